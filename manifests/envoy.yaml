@@ -1,0 +1,121 @@
+# Envoy in front of usher, both on this machine. Clients connect to port 8800.
+#
+#   usher --endpoints 127.0.0.1:8000,127.0.0.1:8001 --bind-address 127.0.0.1
+#   envoy -c manifests/envoy.yaml
+static_resources:
+  listeners:
+    - name: clients
+      address:
+        # There is no authentication here; widen this only behind something that has it.
+        socket_address: { address: 127.0.0.1, port_value: 8800 }
+      # Without this and its twin below, each stalled client costs megabytes.
+      per_connection_buffer_limit_bytes: 32768
+      filter_chains:
+        - filters:
+            - name: envoy.filters.network.http_connection_manager
+              typed_config:
+                "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
+                stat_prefix: clients
+                # A request may be silent for minutes, in a queue or on a long answer.
+                stream_idle_timeout: 0s
+                upgrade_configs:
+                  - upgrade_type: websocket
+                http2_protocol_options:
+                  allow_connect: true
+                  initial_stream_window_size: 262144
+                # Only the picker names a destination, even if it is bypassed.
+                early_header_mutation_extensions:
+                  - name: envoy.http.early_header_mutation.header_mutation
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.http.early_header_mutation.header_mutation.v3.HeaderMutation
+                      mutations:
+                        - remove: x-gateway-destination-endpoint
+                route_config:
+                  virtual_hosts:
+                    - name: models
+                      domains: ["*"]
+                      routes:
+                        - match: { prefix: / }
+                          route: { cluster: model_servers, timeout: 0s, idle_timeout: 0s }
+                http_filters:
+                  - name: envoy.filters.http.ext_proc
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.ext_proc.v3.ExternalProcessor
+                      grpc_service:
+                        envoy_grpc: { cluster_name: usher }
+                      processing_mode:
+                        request_header_mode: SEND
+                        request_body_mode: FULL_DUPLEX_STREAMED
+                        request_trailer_mode: SEND
+                        response_header_mode: SEND
+                        response_body_mode: FULL_DUPLEX_STREAMED
+                        response_trailer_mode: SEND
+                      message_timeout: 1000s
+                      metadata_options:
+                        # Subset hints and the served-endpoint report in; the destination out.
+                        forwarding_namespaces:
+                          untyped: [envoy.lb, envoy.lb.subset_hint]
+                        receiving_namespaces:
+                          untyped: [envoy.lb]
+                  - name: envoy.filters.http.router
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
+                      suppress_envoy_headers: true
+  clusters:
+    - name: model_servers
+      type: ORIGINAL_DST
+      lb_policy: CLUSTER_PROVIDED
+      original_dst_lb_config:
+        use_http_header: true
+        http_header_name: x-gateway-destination-endpoint
+      connect_timeout: 5s
+      per_connection_buffer_limit_bytes: 32768
+      # The default is 1,024 of each.
+      circuit_breakers: &many_requests
+        thresholds:
+          - { max_connections: 100000, max_pending_requests: 100000, max_requests: 100000 }
+      typed_extension_protocol_options:
+        envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+          "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+          explicit_http_config:
+            http_protocol_options: {}
+          # vLLM and llama.cpp close a connection after 5 idle seconds, and would take a request
+          # sent at that moment with it.
+          common_http_protocol_options: { idle_timeout: 4s }
+    - name: usher
+      type: STATIC
+      connect_timeout: 5s
+      circuit_breakers: *many_requests
+      load_assignment:
+        cluster_name: usher
+        endpoints:
+          - lb_endpoints:
+              - endpoint:
+                  address:
+                    socket_address: { address: 127.0.0.1, port_value: 9002 }
+      # With several pickers, this moves traffic off one that is draining.
+      health_checks:
+        - timeout: 2s
+          interval: 2s
+          no_traffic_interval: 2s
+          unhealthy_threshold: 2
+          healthy_threshold: 1
+          grpc_health_check:
+            service_name: envoy.service.ext_proc.v3.ExternalProcessor
+      typed_extension_protocol_options:
+        envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+          "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+          explicit_http_config:
+            http2_protocol_options:
+              # Every request shares one connection, so one must not be able to fill its window.
+              initial_stream_window_size: 262144
+              initial_connection_window_size: 2147483647
+              max_concurrent_streams: 100000
+      # usher's certificate is self-signed, so it is not verified. Remove this block if usher
+      # runs with --secure-serving=false.
+      transport_socket:
+        name: envoy.transport_sockets.tls
+        typed_config:
+          "@type": type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext
+          common_tls_context:
+            alpn_protocols: [h2]

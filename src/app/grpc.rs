@@ -1,0 +1,130 @@
+//! A gRPC server whose HTTP/2 settings suit Envoy, which puts every request on one connection.
+
+use std::{
+    pin::pin,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use hyper::server::conn::http2;
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo, TokioTimer},
+    service::TowerToHyperService,
+};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::{TcpListener, TcpStream},
+    time::{sleep, timeout},
+};
+use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
+use tonic::service::Routes;
+use tracing::{debug, warn};
+
+use super::workers::Workers;
+use crate::telemetry::log::Throttle;
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub struct GrpcServer {
+    routes: Routes,
+    tls: Option<TlsAcceptor>,
+    workers: Workers,
+    stopping: CancellationToken,
+}
+
+impl GrpcServer {
+    pub fn new(routes: Routes, tls: Option<rustls::ServerConfig>, workers: Workers) -> Arc<Self> {
+        let tls = tls.map(|config| TlsAcceptor::from(Arc::new(config)));
+        Arc::new(Self {
+            routes: routes.prepare(),
+            tls,
+            workers,
+            stopping: CancellationToken::new(),
+        })
+    }
+
+    pub async fn accept(self: Arc<Self>, listener: TcpListener) {
+        while let Some(accepted) = self.stopping.run_until_cancelled(listener.accept()).await {
+            match accepted.and_then(|(socket, _)| socket.into_std()) {
+                Ok(socket) => self.workers.spawn(Arc::clone(&self).serve(socket)),
+                Err(error) => {
+                    warn!(%error, "cannot accept a connection");
+                    sleep(Duration::from_secs(1)).await;
+                }
+            }
+        }
+    }
+
+    pub async fn unconnected(&self) {
+        self.workers.idle().await;
+    }
+
+    /// Stops taking connections and streams, and returns when the open streams have ended.
+    pub async fn shut_down(&self) {
+        self.stopping.cancel();
+        self.unconnected().await;
+    }
+
+    async fn serve(self: Arc<Self>, socket: std::net::TcpStream) {
+        static BAD_HANDSHAKE: Throttle = Throttle::new();
+        // With Nagle's algorithm, each small message would wait for a delayed acknowledgement.
+        let Ok(socket) = socket.set_nodelay(true).and_then(|()| TcpStream::from_std(socket)) else {
+            return;
+        };
+        let Some(tls) = &self.tls else { return self.serve_http2(socket).await };
+        match timeout(HANDSHAKE_TIMEOUT, tls.accept(socket)).await {
+            Ok(Ok(stream)) => self.serve_http2(stream).await,
+            Ok(Err(error))
+                if error.kind() == std::io::ErrorKind::InvalidData
+                    && BAD_HANDSHAKE.allows(Instant::now()) =>
+            {
+                warn!(%error, "TLS handshake failed; a plaintext gateway needs --secure-serving=false");
+            }
+            _ => {}
+        }
+    }
+
+    async fn serve_http2(&self, io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
+        static BAD_PREFACE: Throttle = Throttle::new();
+        let service = TowerToHyperService::new(self.routes.clone());
+        let mut connection = pin!(http2_settings().serve_connection(TokioIo::new(io), service));
+        let result = match self.stopping.run_until_cancelled(connection.as_mut()).await {
+            Some(result) => result,
+            None => {
+                connection.as_mut().graceful_shutdown();
+                connection.await
+            }
+        };
+        let Err(error) = result else { return };
+        let cause =
+            std::error::Error::source(&error).and_then(|cause| cause.downcast_ref::<h2::Error>());
+        let is_not_http2 = cause.and_then(h2::Error::reason) == Some(h2::Reason::PROTOCOL_ERROR);
+        if is_not_http2 && self.tls.is_none() && BAD_PREFACE.allows(Instant::now()) {
+            warn!(
+                "a client did not speak plaintext HTTP/2; a gateway that uses TLS needs --secure-serving"
+            );
+        }
+        debug!(?error, "connection ended");
+    }
+}
+
+fn http2_settings() -> http2::Builder<TokioExecutor> {
+    let mut builder = http2::Builder::new(TokioExecutor::new());
+    builder
+        .timer(TokioTimer::new())
+        .auto_date_header(false)
+        // The gateway's circuit breakers are the limit.
+        .max_concurrent_streams(None)
+        // Many clients that abort at once look like a reset flood, whose cure cuts every stream.
+        .max_pending_accept_reset_streams(10_000)
+        .max_local_error_reset_streams(None)
+        // Unread uploads must not fill the window that tokens share, and a small window also
+        // allows few small frames to queue up while the process is paused.
+        .initial_connection_window_size(i32::MAX as u32)
+        .initial_stream_window_size(256 << 10)
+        // A gateway that vanishes would otherwise leave its requests counted for good.
+        .keep_alive_interval(Duration::from_secs(60))
+        .keep_alive_timeout(Duration::from_secs(30));
+    builder
+}

@@ -1,0 +1,57 @@
+//! Single-threaded runtimes among which connections are dealt.
+//!
+//! A connection and all of its streams stay on one thread. Work stealing would move them between
+//! cores, at a cost for each token.
+
+use std::{future::pending, io, num::NonZeroUsize, thread};
+
+use tokio::runtime::{Builder, Handle, Runtime};
+use tokio_util::task::TaskTracker;
+
+pub fn single_threaded_runtime() -> io::Result<Runtime> {
+    Builder::new_current_thread().enable_all().build()
+}
+
+pub struct Workers(Vec<(Handle, TaskTracker)>);
+
+impl Workers {
+    /// The threads last as long as the process.
+    pub fn start(count: Option<NonZeroUsize>) -> io::Result<Self> {
+        let count = count.map_or_else(thread::available_parallelism, Ok)?;
+        let start_one = |index| {
+            let runtime = single_threaded_runtime()?;
+            let handle = runtime.handle().clone();
+            let thread = thread::Builder::new().name(format!("usher-worker-{index}"));
+            thread.spawn(move || runtime.block_on(pending::<()>()))?;
+            Ok(handle)
+        };
+        Ok(Self::on((0..count.get()).map(start_one).collect::<io::Result<Vec<_>>>()?))
+    }
+
+    pub fn this_thread() -> Self {
+        Self::on([Handle::current()])
+    }
+
+    fn on(handles: impl IntoIterator<Item = Handle>) -> Self {
+        let with_tracker = |handle| {
+            let tracker = TaskTracker::new();
+            // A closed tracker still takes tasks, and can be awaited whenever it is empty.
+            tracker.close();
+            (handle, tracker)
+        };
+        Self(handles.into_iter().map(with_tracker).collect())
+    }
+
+    /// Runs `task` on the worker that has the fewest.
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        if let Some((handle, tracker)) = self.0.iter().min_by_key(|(_, tracker)| tracker.len()) {
+            tracker.spawn_on(task, handle);
+        }
+    }
+
+    pub async fn idle(&self) {
+        while let Some((_, tracker)) = self.0.iter().find(|(_, tracker)| !tracker.is_empty()) {
+            tracker.wait().await;
+        }
+    }
+}

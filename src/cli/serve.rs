@@ -1,0 +1,222 @@
+//! The flags of the picker itself.
+
+use std::{net::IpAddr, num::NonZeroUsize, path::PathBuf, time::Duration};
+
+use clap::{Args, FromArgMatches as _};
+use http::uri::PathAndQuery;
+use tracing::level_filters::LevelFilter;
+
+use super::values::{self, GoBool as _, Servers};
+use crate::{
+    discovery::HostPort,
+    extproc::{self, Modes, RequestMode, ResponseMode},
+    scrape::{self, Access},
+    telemetry::{Generation, View, log},
+};
+
+#[derive(Debug, Args)]
+pub struct ServeFlags {
+    #[command(flatten, next_help_heading = "Pool")]
+    pub pool: PoolFlags,
+    #[command(flatten, next_help_heading = "Listening")]
+    pub listen: ListenFlags,
+    #[command(flatten, next_help_heading = "Routing")]
+    pub routing: RoutingFlags,
+    #[command(flatten, next_help_heading = "Scraping")]
+    pub scrape: ScrapeFlags,
+    #[command(flatten, next_help_heading = "Metrics")]
+    pub telemetry: TelemetryFlags,
+    #[command(flatten, next_help_heading = "Logs")]
+    pub log: LogFlags,
+}
+
+impl Default for ServeFlags {
+    fn default() -> Self {
+        let matches = Self::augment_args(clap::Command::new("usher")).get_matches_from(["usher"]);
+        Self::from_arg_matches(&matches).expect("no flag is required")
+    }
+}
+
+#[derive(Debug, Args)]
+pub struct PoolFlags {
+    /// The model servers. Each address of a host name is one; names are looked up every 2 s
+    #[arg(long, value_name = "HOST:PORT,...", value_parser = values::servers)]
+    pub endpoints: Vec<Servers>,
+    /// The pool's name in metrics
+    #[arg(long, value_name = "NAME", default_value = "default")]
+    pub pool_name: String,
+    /// The pool's namespace in metrics
+    #[arg(long, value_name = "NAME", env = "NAMESPACE", default_value = "default")]
+    pub pool_namespace: String,
+}
+
+#[derive(Debug, Args)]
+pub struct ListenFlags {
+    /// Listen on this address only [default: every interface]
+    #[arg(long, value_name = "IP")]
+    pub bind_address: Option<IpAddr>,
+    /// Port for ext_proc, and gRPC health; 0 takes a free one, as for the other ports
+    #[arg(long, value_name = "PORT", default_value_t = 9002)]
+    pub grpc_port: u16,
+    /// Port for gRPC health, in plaintext
+    #[arg(long, value_name = "PORT", default_value_t = 9003)]
+    pub grpc_health_port: u16,
+    /// Port for /metrics
+    #[arg(long, value_name = "PORT", default_value_t = 9090)]
+    pub metrics_port: u16,
+    /// Serve ext_proc over TLS, with a self-signed certificate
+    #[arg(long, go_bool = true)]
+    pub secure_serving: bool,
+    /// How long to accept new streams after SIGTERM [default: 30s, or until no gateway is connected]
+    #[arg(long, value_name = "DURATION", value_parser = values::duration)]
+    pub drain_timeout: Option<Duration>,
+    /// Threads that serve ext_proc [default: one for each core that the process may use]
+    #[arg(long, value_name = "N")]
+    pub worker_threads: Option<NonZeroUsize>,
+}
+
+#[derive(Debug, Args)]
+pub struct RoutingFlags {
+    /// Envoy's request_body_mode, for a gateway that does not send it [default: FULL_DUPLEX_STREAMED]
+    #[arg(long, value_name = "MODE", ignore_case = true)]
+    assume_request_body_mode: Option<RequestMode>,
+    /// Envoy's response_body_mode, for a gateway that does not send it
+    #[arg(long, value_name = "MODE", ignore_case = true, value_enum, default_value_t)]
+    assume_response_body_mode: ResponseMode,
+    /// Ignore the gateway's subset hints
+    #[arg(long, go_bool = false)]
+    disable_endpoint_subset_filter: bool,
+    /// Refuse larger bodies on the APIs that usher reads
+    #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = values::size)]
+    max_request_body: usize,
+    /// The most memory that the prefix index may take, shared evenly among the endpoints
+    #[arg(long, value_name = "SIZE", default_value = "512MiB", value_parser = values::size)]
+    pub prefix_index_memory: usize,
+}
+
+impl RoutingFlags {
+    pub fn settings(&self) -> extproc::Settings {
+        extproc::Settings {
+            assumed_modes: Modes {
+                request: self.assume_request_body_mode.unwrap_or_default(),
+                response: self.assume_response_body_mode,
+                is_guess: self.assume_request_body_mode.is_none(),
+            },
+            max_body_bytes: self.max_request_body,
+            honours_subset: !self.disable_endpoint_subset_filter,
+        }
+    }
+}
+
+#[derive(Debug, Args)]
+pub struct ScrapeFlags {
+    /// How often to read each model server's metrics
+    #[arg(long, value_name = "DURATION", default_value = "50ms", value_parser = values::interval)]
+    pub refresh_metrics_interval: Duration,
+    /// How long a reading is trusted once the next one is overdue
+    #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = values::interval)]
+    metrics_staleness_threshold: Duration,
+    /// The scheme of the model servers' metrics
+    #[arg(long, value_name = "SCHEME", default_value = "http", value_parser = ["http", "https"])]
+    model_server_metrics_scheme: String,
+    /// The port of the model servers' metrics; 0 is the port that they serve on
+    #[arg(long, value_name = "PORT", default_value_t = 0)]
+    model_server_metrics_port: u16,
+    /// The path of the model servers' metrics
+    #[arg(long, value_name = "PATH", default_value = "/metrics", value_parser = values::url_path)]
+    model_server_metrics_path: PathAndQuery,
+    #[command(flatten)]
+    pub access: ScrapeAccessFlags,
+}
+
+impl ScrapeFlags {
+    pub fn settings(&self) -> anyhow::Result<scrape::Settings> {
+        Ok(scrape::Settings {
+            interval: self.refresh_metrics_interval,
+            staleness: self.metrics_staleness_threshold,
+            scheme: self.model_server_metrics_scheme.clone(),
+            port: Some(self.model_server_metrics_port).filter(|&port| port != 0),
+            path: self.model_server_metrics_path.clone(),
+            access: self.access.access()?,
+        })
+    }
+}
+
+#[derive(Debug, Args)]
+pub struct ScrapeAccessFlags {
+    /// A file with the bearer token for the model servers' metrics; read again after a 401
+    #[arg(long, value_name = "FILE")]
+    scrape_token_file: Option<PathBuf>,
+    /// Accept any certificate from a model server
+    #[arg(long, go_bool = true)]
+    model_server_metrics_https_insecure_skip_verify: bool,
+}
+
+impl ScrapeAccessFlags {
+    pub fn access(&self) -> anyhow::Result<Access> {
+        let verifies = !self.model_server_metrics_https_insecure_skip_verify;
+        Access::new(self.scrape_token_file.as_deref(), verifies)
+    }
+}
+
+#[derive(Debug, Args)]
+pub struct TelemetryFlags {
+    /// The generations of metric names to expose
+    #[arg(
+        long,
+        value_name = "NAMES",
+        value_delimiter = ',',
+        default_value = "inference_model,inference_objective,llm_d_epp"
+    )]
+    metrics_generations: Vec<Generation>,
+    /// How many sets of client-chosen labels to keep; the rest count as "other"
+    #[arg(long, value_name = "N", default_value_t = 1000)]
+    pub metrics_max_label_sets: usize,
+    /// No effect: with no cluster to check tokens against, /metrics is open
+    #[arg(long, go_bool = true)]
+    pub metrics_endpoint_auth: bool,
+    /// No effect: usher exports no traces, and passes trace headers on unchanged
+    #[arg(long, go_bool = true)]
+    pub tracing: bool,
+}
+
+impl ServeFlags {
+    pub fn servers(&self) -> Vec<HostPort> {
+        self.pool.endpoints.iter().flat_map(|list| list.0.clone()).collect()
+    }
+
+    pub fn metrics_view(&self) -> View {
+        View {
+            generations: self.telemetry.metrics_generations.clone(),
+            pool_name: self.pool.pool_name.clone(),
+            namespace: self.pool.pool_namespace.clone(),
+        }
+    }
+}
+
+#[derive(Debug, Args)]
+pub struct LogFlags {
+    /// The form of log lines, which go to standard error
+    #[arg(long, visible_alias = "zap-encoder", value_name = "FORMAT", default_value = "text")]
+    log_format: log::Format,
+    /// 4 adds a line for each request. RUST_LOG overrides this
+    #[arg(
+        short,
+        long = "v",
+        value_name = "LEVEL",
+        default_value_t = 2,
+        allow_negative_numbers = true
+    )]
+    verbosity: i32,
+}
+
+impl LogFlags {
+    pub fn init(&self) {
+        let level = match self.verbosity {
+            ..4 => LevelFilter::INFO,
+            4 => LevelFilter::DEBUG,
+            5.. => LevelFilter::TRACE,
+        };
+        log::init(self.log_format, level);
+    }
+}

@@ -1,0 +1,61 @@
+//! Parsers for flag values, in the forms that the Go picker takes.
+
+use std::time::Duration;
+
+use clap::{Arg, ArgAction, builder::BoolishValueParser};
+use http::uri::PathAndQuery;
+
+use crate::discovery::HostPort;
+
+/// Keeps sums of instants and durations far from overflow.
+const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+
+/// Makes a boolean flag behave as Go's do: bare, or with `=`, and never taking the next word.
+pub trait GoBool {
+    fn go_bool(self, default: bool) -> Self;
+}
+
+impl GoBool for Arg {
+    fn go_bool(self, default: bool) -> Self {
+        self.action(ArgAction::Set)
+            .value_parser(BoolishValueParser::new())
+            .value_name("BOOL")
+            .hide_possible_values(true)
+            .num_args(0..=1)
+            .require_equals(true)
+            .required(false)
+            .default_value(if default { "true" } else { "false" })
+            .default_missing_value("true")
+    }
+}
+
+pub fn duration(text: &str) -> Result<Duration, String> {
+    match humantime::parse_duration(text) {
+        Ok(duration) if duration <= LONGEST => Ok(duration),
+        _ => Err("expected a duration with its unit, such as 50ms or 1m30s".into()),
+    }
+}
+
+pub fn interval(text: &str) -> Result<Duration, String> {
+    Some(duration(text)?).filter(|d| !d.is_zero()).ok_or_else(|| "it must be above zero".into())
+}
+
+pub fn size(text: &str) -> Result<usize, String> {
+    let bytes = text.parse::<bytesize::ByteSize>().ok().and_then(|size| size.0.try_into().ok());
+    bytes.ok_or_else(|| "expected a size, such as 64MiB".into())
+}
+
+pub fn url_path(text: &str) -> Result<PathAndQuery, String> {
+    let path = text.parse().ok().filter(|_| text.starts_with('/'));
+    path.ok_or_else(|| "expected a path that starts with /".into())
+}
+
+/// One occurrence of a flag that takes a comma-separated list, which may be empty.
+#[derive(Clone, Debug)]
+pub struct Servers(pub Vec<HostPort>);
+
+pub fn servers(text: &str) -> Result<Servers, String> {
+    let entries = text.split(',').filter(|entry| !entry.trim().is_empty());
+    let parse = |entry: &str| entry.parse().map_err(|problem| format!("{entry:?}: {problem}"));
+    entries.map(parse).collect::<Result<_, _>>().map(Servers)
+}

@@ -1,0 +1,142 @@
+//! The ext_proc service: a short driver around one [`Exchange`] for each gRPC stream.
+
+mod exchange;
+mod flight;
+mod headers;
+mod inspection;
+mod metadata;
+mod modes;
+mod outbox;
+mod refusal;
+
+use std::{
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, ready},
+    time::{Duration, Instant},
+};
+
+use envoy_types::pb::envoy::service::ext_proc::v3::{
+    ProcessingRequest, ProcessingResponse,
+    external_processor_server::{ExternalProcessor, ExternalProcessorServer},
+};
+use exchange::Exchange;
+use futures_util::{FutureExt as _, Stream, StreamExt as _};
+use inspection::Inspected;
+pub use modes::{Modes, RequestMode, ResponseMode};
+use refusal::Refusal;
+use tokio::{task::JoinHandle, time::Sleep};
+use tonic::{Code, Status, Streaming};
+
+use crate::picker::Picker;
+
+/// Scanning more than this would delay the tokens of other streams by over a millisecond.
+const INLINE_SCAN_BYTES: usize = 1 << 20;
+/// Room for the fields around a `BUFFERED` body.
+const ENVELOPE_BYTES: usize = 1 << 20;
+/// How long a guessed full-duplex stream may go without a body before the guess counts as wrong.
+const GUESS_PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    /// For gateways that do not say which modes they use.
+    pub assumed_modes: Modes,
+    pub max_body_bytes: usize,
+    pub honours_subset: bool,
+}
+
+pub struct Service {
+    picker: Arc<Picker>,
+    settings: Settings,
+}
+
+pub fn server(picker: Arc<Picker>, settings: Settings) -> ExternalProcessorServer<Service> {
+    ExternalProcessorServer::new(Service { picker, settings })
+        .max_decoding_message_size(settings.max_body_bytes.saturating_add(ENVELOPE_BYTES))
+}
+
+#[tonic::async_trait]
+impl ExternalProcessor for Service {
+    type ProcessStream = Driver;
+
+    async fn process(
+        &self,
+        request: tonic::Request<Streaming<ProcessingRequest>>,
+    ) -> Result<tonic::Response<Driver>, Status> {
+        let exchange = Exchange::new(Arc::clone(&self.picker), self.settings, Instant::now());
+        let inbound = request.into_inner();
+        Ok(tonic::Response::new(Driver { exchange, inbound, inspection: None, patience: None }))
+    }
+}
+
+/// The reply stream reads the request stream itself, so a token crosses no task or channel, and a
+/// slow reader holds back only its own stream.
+pub struct Driver {
+    exchange: Exchange,
+    inbound: Streaming<ProcessingRequest>,
+    inspection: Option<JoinHandle<Result<Inspected, Refusal>>>,
+    patience: Option<Pin<Box<Sleep>>>,
+}
+
+impl Driver {
+    fn receive(&mut self, message: ProcessingRequest) {
+        let now = Instant::now();
+        self.patience = None;
+        match self.exchange.handle(message, now) {
+            Some(job) if job.body.len() > INLINE_SCAN_BYTES => {
+                self.inspection = Some(tokio::task::spawn_blocking(|| job.run()));
+            }
+            Some(job) => self.exchange.handle_inspected(job.run(), Instant::now()),
+            None => self.exchange.count_work(now.elapsed()),
+        }
+    }
+
+    fn poll_patience(&mut self, cx: &mut Context) -> Poll<()> {
+        if !self.exchange.awaits_body_on_a_guess() {
+            return Poll::Pending;
+        }
+        let start = || Box::pin(tokio::time::sleep(GUESS_PATIENCE));
+        self.patience.get_or_insert_with(start).poll_unpin(cx)
+    }
+}
+
+impl Stream for Driver {
+    type Item = Result<ProcessingResponse, Status>;
+
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context) -> Poll<Option<Self::Item>> {
+        let this = self.get_mut();
+        loop {
+            if let Some(message) = this.exchange.poll_message() {
+                return Poll::Ready(Some(Ok(message)));
+            }
+            // Otherwise only Envoy ends the stream: ending it early would lose what it still holds.
+            if this.exchange.is_refused() {
+                return Poll::Ready(None);
+            }
+            if let Some(inspection) = &mut this.inspection {
+                let inspected = ready!(inspection.poll_unpin(cx)).unwrap_or(Err(Refusal::Bug));
+                this.inspection = None;
+                this.exchange.handle_inspected(inspected, Instant::now());
+                continue;
+            }
+            match this.inbound.poll_next_unpin(cx) {
+                Poll::Ready(Some(Ok(message))) => this.receive(message),
+                Poll::Ready(Some(Err(status))) if status.code() == Code::OutOfRange => {
+                    this.exchange.handle_oversized_message(Instant::now());
+                }
+                // Envoy resets the stream of a successful request too, so an error means nothing.
+                Poll::Ready(_) => return Poll::Ready(None),
+                Poll::Pending => {
+                    ready!(this.poll_patience(cx));
+                    this.exchange.handle_wrong_guess(Instant::now());
+                }
+            }
+        }
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        self.exchange.handle_close(Instant::now());
+    }
+}

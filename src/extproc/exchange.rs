@@ -1,0 +1,188 @@
+//! One HTTP request's conversation with Envoy, as a state machine with no I/O.
+//!
+//! `handle*` takes events in and `poll_message` hands replies out. The two directions are
+//! independent: request chunks can follow the response's headers.
+
+mod download;
+mod upload;
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use envoy_types::pb::envoy::service::ext_proc::v3::{
+    ProcessingRequest, ProcessingResponse, processing_request::Request,
+};
+use tracing::{debug, error};
+use upload::Upload;
+
+use super::{
+    Modes, Refusal, ResponseMode, Settings,
+    flight::Flight,
+    headers::Headers,
+    inspection::{Inspection, Summary},
+    metadata,
+    outbox::Outbox,
+};
+use crate::{
+    picker::Picker,
+    schedule::Subset,
+    telemetry::{Labels, RequestSeries, log::Throttle},
+};
+
+#[derive(Debug)]
+pub struct Exchange {
+    picker: Arc<Picker>,
+    settings: Settings,
+    modes: Modes,
+    arrived_at: Instant,
+    upload: Upload,
+    /// Both are kept only until the request is routed.
+    headers: Headers,
+    subset: Option<Subset>,
+    flight: Option<Flight>,
+    /// Time spent on the reply; `None` until it begins.
+    reply_work: Option<Duration>,
+    has_reply_ended: bool,
+    is_refused: bool,
+    outbox: Outbox,
+}
+
+impl Exchange {
+    pub fn new(picker: Arc<Picker>, settings: Settings, now: Instant) -> Self {
+        Self {
+            picker,
+            settings,
+            modes: settings.assumed_modes,
+            arrived_at: now,
+            upload: Upload::AwaitingHeaders,
+            headers: Headers::default(),
+            subset: None,
+            flight: None,
+            reply_work: None,
+            has_reply_ended: false,
+            is_refused: false,
+            outbox: Outbox::default(),
+        }
+    }
+
+    /// If this returns an inspection, its result must reach `handle_inspected` before anything else.
+    pub fn handle(&mut self, message: ProcessingRequest, now: Instant) -> Option<Inspection> {
+        if self.is_refused {
+            return None;
+        }
+        self.try_handle(message, now).unwrap_or_else(|refusal| {
+            self.refuse(&refusal, &Summary::default(), now);
+            None
+        })
+    }
+
+    fn try_handle(
+        &mut self,
+        message: ProcessingRequest,
+        now: Instant,
+    ) -> Result<Option<Inspection>, Refusal> {
+        if message.observability_mode {
+            let problem = "observability_mode is on, so every pick would be ignored; turn it off";
+            return Err(Refusal::Misconfigured(problem.into()));
+        }
+        if let (Some(config), Upload::AwaitingHeaders) = (message.protocol_config, &self.upload) {
+            self.modes = config.try_into()?;
+        }
+        let metadata = message.metadata_context.as_ref();
+        if self.settings.honours_subset && self.upload.is_undecided() {
+            self.subset = metadata.and_then(metadata::subset).or(self.subset.take());
+        }
+        match message.request {
+            Some(Request::RequestHeaders(headers)) => self.request_headers(headers, now)?,
+            Some(Request::RequestBody(body)) => return self.request_body(body),
+            Some(Request::RequestTrailers(_)) => return self.request_trailers(),
+            Some(Request::ResponseHeaders(headers)) => {
+                self.response_headers(headers, metadata.and_then(metadata::served), now);
+            }
+            Some(Request::ResponseBody(body)) => self.response_body(body, now),
+            Some(Request::ResponseTrailers(_)) => self.response_trailers(now),
+            None => {}
+        }
+        Ok(None)
+    }
+
+    /// A gateway in another mode would wait for our answer while we wait for its body.
+    pub fn awaits_body_on_a_guess(&self) -> bool {
+        self.modes.is_guess && matches!(self.upload, Upload::Collecting { .. })
+    }
+
+    pub fn handle_wrong_guess(&mut self, now: Instant) {
+        let problem = "no body followed the request's headers, so request_body_mode is probably not \
+                       FULL_DUPLEX_STREAMED; set it to that, or give usher \
+                       --assume-request-body-mode";
+        self.refuse(&Refusal::Misconfigured(problem.into()), &Summary::default(), now);
+    }
+
+    pub fn handle_oversized_message(&mut self, now: Instant) {
+        let refusal = match self.flight.as_ref().is_some_and(Flight::has_reply_begun) {
+            true => Refusal::Misconfigured(
+                "response_body_mode is BUFFERED and a reply exceeds --max-request-body; set it \
+                 to FULL_DUPLEX_STREAMED"
+                    .into(),
+            ),
+            false => Refusal::TooLarge(self.settings.max_body_bytes),
+        };
+        self.refuse(&refusal, &Summary::default(), now);
+    }
+
+    pub fn handle_close(&mut self, now: Instant) {
+        // With no body sent to us, the stream's end is the only sign of the reply's.
+        match self.flight.take() {
+            Some(flight)
+                if self.modes.response == ResponseMode::None && flight.has_reply_begun() =>
+            {
+                flight.complete(now);
+            }
+            _ => {}
+        }
+        if let Some(work) = self.reply_work.take() {
+            self.picker.metrics.requests.response_processing.observe_time(work);
+        }
+    }
+
+    pub fn count_work(&mut self, work: Duration) {
+        self.reply_work = self.reply_work.map(|total| total + work);
+    }
+
+    pub fn poll_message(&mut self) -> Option<ProcessingResponse> {
+        self.outbox.pop()
+    }
+
+    /// Nothing follows a refusal.
+    pub fn is_refused(&self) -> bool {
+        self.is_refused
+    }
+
+    fn series(&self, summary: &Summary) -> Arc<RequestSeries> {
+        let fairness_id = self.headers.fairness_id();
+        let labels = Labels::new(&summary.model, &summary.target_model, fairness_id.as_deref());
+        self.picker.metrics.requests.series(labels)
+    }
+
+    fn refuse(&mut self, refusal: &Refusal, summary: &Summary, now: Instant) {
+        static MISCONFIGURED: Throttle = Throttle::new();
+        match refusal {
+            Refusal::Misconfigured(_) if MISCONFIGURED.allows(now) => error!("{refusal}"),
+            _ => debug!(%refusal, "request refused"),
+        }
+        // A refusal counts as a request too, so that errors over requests is a true ratio.
+        if self.flight.take().is_none() {
+            let series = self.series(summary);
+            series.requests.fetch_add(1, Relaxed);
+            series.count_error(refusal.error_code());
+        }
+        self.outbox.refuse(refusal);
+        self.upload = Upload::Done;
+        self.is_refused = true;
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,91 @@
+//! The reply's direction: pass it on at once, and let the flight see it.
+//!
+//! Envoy's own replies come this way too, so there may be no flight.
+
+use std::time::Instant;
+
+use envoy_types::pb::envoy::service::ext_proc::v3::{HttpBody, HttpHeaders};
+
+use super::{Exchange, Upload};
+use crate::extproc::{
+    ResponseMode,
+    outbox::{Changes, Side},
+};
+
+impl Exchange {
+    pub(super) fn response_headers(
+        &mut self,
+        message: HttpHeaders,
+        served: Option<&str>,
+        now: Instant,
+    ) {
+        let is_whole_reply = message.end_of_stream;
+        self.reply_work.get_or_insert_default();
+        if self.upload.is_undecided() {
+            self.upload = Upload::Done;
+        }
+        let mut changes = Changes::default();
+        changes.set("x-went-into-resp-headers", true);
+        if let Some(flight) = &mut self.flight {
+            flight.handle_headers(&message.into());
+            if let Some(served) = served {
+                flight.handle_served(served, now);
+            }
+            let has_chunks = matches!(
+                self.modes.response,
+                ResponseMode::FullDuplexStreamed | ResponseMode::Streamed
+            );
+            if flight.restores_model() && has_chunks && !is_whole_reply {
+                changes.remove("content-length");
+            }
+        }
+        self.outbox.answer_headers(Side::Response, changes);
+        if is_whole_reply {
+            self.flight = None;
+            self.has_reply_ended = true;
+        }
+    }
+
+    pub(super) fn response_body(&mut self, chunk: HttpBody, now: Instant) {
+        if self.has_reply_ended {
+            return;
+        }
+        let mode = self.modes.response;
+        let is_last = chunk.end_of_stream || mode == ResponseMode::Buffered;
+        let replacement =
+            self.flight.as_mut().and_then(|f| f.handle_chunk(&chunk.body, is_last, now));
+        if mode == ResponseMode::FullDuplexStreamed {
+            self.outbox.stream_body(Side::Response, replacement.unwrap_or(chunk.body), is_last);
+        } else {
+            let mut changes = Changes::default();
+            if let (ResponseMode::Buffered, Some(body)) = (mode, &replacement) {
+                changes.set("content-length", body.len());
+            }
+            changes.body = replacement;
+            self.outbox.answer_body(Side::Response, changes);
+        }
+        if is_last {
+            self.end_reply(now);
+        }
+    }
+
+    pub(super) fn response_trailers(&mut self, now: Instant) {
+        if self.modes.response != ResponseMode::None {
+            let held = self.flight.as_mut().and_then(|flight| flight.handle_chunk(&[], true, now));
+            // `STREAMED` has no way to send more, but all it can lose is an unfinished event,
+            // which clients discard.
+            if let (Some(held), ResponseMode::FullDuplexStreamed) = (held, self.modes.response) {
+                self.outbox.stream_body(Side::Response, held, false);
+            }
+        }
+        self.outbox.answer_trailers(Side::Response);
+        self.end_reply(now);
+    }
+
+    fn end_reply(&mut self, now: Instant) {
+        self.has_reply_ended = true;
+        if let Some(flight) = self.flight.take() {
+            flight.complete(now);
+        }
+    }
+}

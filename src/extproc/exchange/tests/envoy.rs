@@ -1,0 +1,242 @@
+//! Plays Envoy's part against an exchange.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Instant,
+};
+
+use envoy_types::pb::{
+    envoy::{
+        config::core::v3::{HeaderMap, HeaderValue, Metadata},
+        extensions::filters::http::ext_proc::v3::processing_mode::BodySendMode,
+        service::ext_proc::v3::{
+            CommonResponse, HttpBody, HttpHeaders, HttpTrailers, ProcessingRequest,
+            ProcessingResponse, ProtocolConfiguration, body_mutation::Mutation,
+            processing_request::Request, processing_response::Response,
+        },
+    },
+    google::protobuf::{ListValue, Struct, Value, value::Kind},
+};
+
+use crate::{
+    cli::ServeFlags,
+    extproc::{Exchange, Settings, metadata},
+    picker::Picker,
+    telemetry::Metrics,
+    testing::pool_of,
+};
+
+pub const MAX_BODY: usize = 1 << 20;
+pub const MAX_LABEL_SETS: usize = 10;
+
+pub struct Rig(Arc<Picker>);
+
+impl Rig {
+    pub fn new(endpoints: usize) -> Self {
+        Self(Arc::new(Picker::new(pool_of(endpoints), Metrics::new(MAX_LABEL_SETS), 1 << 24)))
+    }
+
+    pub fn stream(&self) -> Stream {
+        let settings = Settings {
+            assumed_modes: Default::default(),
+            max_body_bytes: MAX_BODY,
+            honours_subset: true,
+        };
+        let now = Instant::now();
+        Stream { exchange: Exchange::new(Arc::clone(&self.0), settings, now), now }
+    }
+
+    pub fn in_flight(&self) -> Vec<u32> {
+        self.0.pool.members().iter().map(|endpoint| endpoint.in_flight.load(Relaxed)).collect()
+    }
+
+    pub fn page(&self) -> String {
+        ServeFlags::default().metrics_view().render(&self.0, Instant::now())
+    }
+
+    /// The value of the first series that starts with `prefix`.
+    pub fn metric(&self, prefix: &str) -> Option<f64> {
+        let page = self.page();
+        let line = page.lines().find(|line| line.starts_with(prefix))?;
+        Some(line.rsplit(' ').next().unwrap().parse().unwrap())
+    }
+}
+
+pub struct Stream {
+    exchange: Exchange,
+    pub now: Instant,
+}
+
+impl Stream {
+    pub fn send(&mut self, message: ProcessingRequest) -> Vec<Reply> {
+        if let Some(inspection) = self.exchange.handle(message, self.now) {
+            self.exchange.handle_inspected(inspection.run(), self.now);
+        }
+        std::iter::from_fn(|| self.exchange.poll_message()).map(Reply::from).collect()
+    }
+
+    pub fn request(&mut self, path: &str, headers: &[(&str, &str)], body: &str) -> Vec<Reply> {
+        let mut replies = self.send(post(path, headers));
+        replies.extend(self.send(upload(body, true)));
+        replies
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        self.exchange.handle_close(self.now);
+    }
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Reply {
+    pub kind: &'static str,
+    pub set: BTreeMap<String, String>,
+    pub removed: Vec<String>,
+    pub body: Option<String>,
+    pub ends: bool,
+    pub clears_route: bool,
+    pub status: Option<i32>,
+    metadata: Option<Struct>,
+}
+
+impl Reply {
+    /// The header's value, which the metadata must repeat.
+    pub fn destination(&self) -> &str {
+        let header = &self.set["x-gateway-destination-endpoint"];
+        assert_eq!(self.metadata, Some(metadata::destination(header.clone())));
+        header
+    }
+
+    pub fn message(&self) -> String {
+        let body: serde_json::Value = serde_json::from_str(self.body.as_ref().unwrap()).unwrap();
+        body["error"]["message"].as_str().unwrap().to_owned()
+    }
+}
+
+impl From<ProcessingResponse> for Reply {
+    fn from(message: ProcessingResponse) -> Self {
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        let mut reply = Self { metadata: message.dynamic_metadata, ..Self::default() };
+        let (kind, common) = match message.response.unwrap() {
+            Response::RequestHeaders(answer) => ("request headers", answer.response),
+            Response::ResponseHeaders(answer) => ("response headers", answer.response),
+            Response::RequestBody(answer) => ("request body", answer.response),
+            Response::ResponseBody(answer) => ("response body", answer.response),
+            Response::RequestTrailers(_) => ("request trailers", None),
+            Response::ResponseTrailers(_) => ("response trailers", None),
+            Response::ImmediateResponse(refusal) => {
+                (reply.status, reply.body) =
+                    (refusal.status.map(|s| s.code), Some(text(refusal.body)));
+                (
+                    "refusal",
+                    Some(CommonResponse { header_mutation: refusal.headers, ..Default::default() }),
+                )
+            }
+            other => panic!("unexpected {other:?}"),
+        };
+        let common = common.unwrap_or_default();
+        let mutation = common.header_mutation.unwrap_or_default();
+        let set = mutation.set_headers.into_iter().filter_map(|option| option.header);
+        match common.body_mutation.and_then(|body| body.mutation) {
+            Some(Mutation::StreamedResponse(chunk)) => {
+                (reply.body, reply.ends) = (Some(text(chunk.body)), chunk.end_of_stream);
+            }
+            Some(Mutation::Body(body)) => reply.body = Some(text(body)),
+            Some(Mutation::ClearBody(_)) => reply.body = Some(String::new()),
+            None => {}
+        }
+        Self {
+            kind,
+            set: set.map(|header| (header.key, text(header.raw_value))).collect(),
+            removed: mutation.remove_headers,
+            clears_route: common.clear_route_cache,
+            ..reply
+        }
+    }
+}
+
+fn message(request: Request) -> ProcessingRequest {
+    ProcessingRequest { request: Some(request), ..Default::default() }
+}
+
+fn header_list(pairs: &[(&str, &str)], end_of_stream: bool) -> HttpHeaders {
+    let header = |&(key, value): &(&str, &str)| HeaderValue {
+        key: key.into(),
+        raw_value: value.into(),
+        ..Default::default()
+    };
+    let headers = Some(HeaderMap { headers: pairs.iter().map(header).collect() });
+    HttpHeaders { headers, end_of_stream, ..Default::default() }
+}
+
+fn chunk(text: &str, end_of_stream: bool) -> HttpBody {
+    HttpBody { body: text.into(), end_of_stream, ..Default::default() }
+}
+
+pub fn headers(pairs: &[(&str, &str)], ends: bool) -> ProcessingRequest {
+    message(Request::RequestHeaders(header_list(pairs, ends)))
+}
+
+pub fn post(path: &str, more: &[(&str, &str)]) -> ProcessingRequest {
+    headers(&[&[(":method", "POST"), (":path", path)], more].concat(), false)
+}
+
+pub fn status(code: u16, more: &[(&str, &str)]) -> ProcessingRequest {
+    let code = code.to_string();
+    message(Request::ResponseHeaders(header_list(&[&[(":status", &*code)], more].concat(), false)))
+}
+
+pub fn upload(text: &str, ends: bool) -> ProcessingRequest {
+    message(Request::RequestBody(chunk(text, ends)))
+}
+
+pub fn download(text: &str, ends: bool) -> ProcessingRequest {
+    message(Request::ResponseBody(chunk(text, ends)))
+}
+
+pub fn request_trailers() -> ProcessingRequest {
+    message(Request::RequestTrailers(HttpTrailers::default()))
+}
+
+pub fn response_trailers() -> ProcessingRequest {
+    message(Request::ResponseTrailers(HttpTrailers::default()))
+}
+
+pub fn in_modes(
+    request: BodySendMode,
+    response: BodySendMode,
+    first: ProcessingRequest,
+) -> ProcessingRequest {
+    let config = ProtocolConfiguration {
+        request_body_mode: request.into(),
+        response_body_mode: response.into(),
+        ..Default::default()
+    };
+    ProcessingRequest { protocol_config: Some(config), ..first }
+}
+
+fn protobuf(json: &serde_json::Value) -> Value {
+    let kind = match json {
+        serde_json::Value::String(text) => Kind::StringValue(text.clone()),
+        serde_json::Value::Array(items) => {
+            Kind::ListValue(ListValue { values: items.iter().map(protobuf).collect() })
+        }
+        other => Kind::NumberValue(other.as_f64().unwrap()),
+    };
+    Value { kind: Some(kind) }
+}
+
+fn one_field(namespace: &str, key: &str, value: &serde_json::Value) -> Metadata {
+    let fields = Struct { fields: [(key.into(), protobuf(value))].into() };
+    Metadata { filter_metadata: [(namespace.into(), fields)].into(), ..Default::default() }
+}
+
+pub fn subset_hint(value: &serde_json::Value) -> Metadata {
+    one_field("envoy.lb.subset_hint", "x-gateway-destination-endpoint-subset", value)
+}
+
+pub fn served(address: &str) -> Metadata {
+    one_field("envoy.lb", "x-gateway-destination-endpoint-served", &address.into())
+}

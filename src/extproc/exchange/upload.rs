@@ -1,0 +1,237 @@
+//! The request's direction: collect it, route it, and send it back.
+
+use std::{mem, time::Instant};
+
+use envoy_types::pb::envoy::service::ext_proc::v3::{HttpBody, HttpHeaders};
+use tracing::{debug, warn};
+
+use super::Exchange;
+use crate::{
+    extproc::{
+        Refusal, RequestMode,
+        flight::Flight,
+        headers::{DESTINATION, REQUEST_ID},
+        inspection::{Inspected, Inspection, Summary},
+        metadata,
+        outbox::{Changes, Side},
+    },
+    payload::Api,
+    schedule::Demand,
+    telemetry::log::Throttle,
+};
+
+/// An upload that is too large is read to its end first, because some clients cannot see a reply
+/// while they write. This much more of it is enough.
+const MAX_DISCARDED_BYTES: usize = 256 << 20;
+
+#[derive(Debug)]
+pub(super) enum Upload {
+    AwaitingHeaders,
+    Collecting {
+        api: Api,
+        body: Vec<u8>,
+    },
+    Discarding {
+        bytes: usize,
+    },
+    Inspecting {
+        ends_in_trailers: bool,
+    },
+    /// Routed by its headers; the body passes unread.
+    Forwarding {
+        bytes: usize,
+    },
+    Done,
+}
+
+impl Upload {
+    pub fn is_undecided(&self) -> bool {
+        matches!(self, Self::AwaitingHeaders | Self::Collecting { .. })
+    }
+}
+
+impl Exchange {
+    pub(super) fn request_headers(
+        &mut self,
+        message: HttpHeaders,
+        now: Instant,
+    ) -> Result<(), Refusal> {
+        if !matches!(self.upload, Upload::AwaitingHeaders) {
+            return Ok(());
+        }
+        let has_body = !message.end_of_stream;
+        self.headers = message.into();
+        let is_upgrade = has_body && self.headers.is_upgrade();
+        if is_upgrade {
+            self.modes.check_upgrade()?;
+        }
+        match self.headers.api().filter(|_| has_body && !is_upgrade) {
+            Some(_) if self.modes.request == RequestMode::None => self.warn_of_lost_rewrite(now),
+            Some(api) => {
+                if self.modes.request == RequestMode::Buffered {
+                    // The body comes only after this answer. Should none come, the client's own
+                    // destination must not stand.
+                    let mut changes = Changes::default();
+                    changes.remove(DESTINATION);
+                    self.outbox.answer_headers(Side::Request, changes);
+                }
+                self.upload = Upload::Collecting { api, body: Vec::new() };
+                return Ok(());
+            }
+            None => {}
+        }
+        let is_inference = has_body && !is_upgrade;
+        if let Some(changes) = self.route(Summary::default(), Demand::default(), is_inference, now)
+        {
+            self.outbox.answer_headers(Side::Request, changes);
+            self.upload = if has_body { Upload::Forwarding { bytes: 0 } } else { Upload::Done };
+        }
+        Ok(())
+    }
+
+    pub(super) fn request_body(&mut self, chunk: HttpBody) -> Result<Option<Inspection>, Refusal> {
+        let is_buffered = self.modes.request == RequestMode::Buffered;
+        let is_last = chunk.end_of_stream || is_buffered;
+        let limit = self.settings.max_body_bytes;
+        self.modes.is_guess = false;
+        match &mut self.upload {
+            Upload::Collecting { body, .. } if body.len() + chunk.body.len() > limit => {
+                self.upload = Upload::Discarding { bytes: 0 };
+            }
+            Upload::Collecting { body, .. } if body.is_empty() => *body = chunk.body,
+            Upload::Collecting { body, .. } => body.extend_from_slice(&chunk.body),
+            Upload::Discarding { bytes } => {
+                *bytes += chunk.body.len();
+                if *bytes > MAX_DISCARDED_BYTES {
+                    return Err(Refusal::TooLarge(limit));
+                }
+            }
+            Upload::Forwarding { bytes } => {
+                *bytes += chunk.body.len();
+                match is_buffered {
+                    true => self.outbox.answer_body(Side::Request, Changes::default()),
+                    false => self.outbox.stream_body(Side::Request, chunk.body, is_last),
+                }
+            }
+            // Some Envoy releases send the last chunk twice.
+            Upload::Inspecting { .. } | Upload::Done => {}
+            Upload::AwaitingHeaders => return Err(skipped_headers()),
+        }
+        if is_last { self.end_upload(false) } else { Ok(None) }
+    }
+
+    pub(super) fn request_trailers(&mut self) -> Result<Option<Inspection>, Refusal> {
+        if self.modes.request == RequestMode::Buffered && self.upload.is_undecided() {
+            let problem = "request_body_mode is BUFFERED, which cannot route a request that has \
+                           trailers and an empty body; set it to FULL_DUPLEX_STREAMED";
+            return Err(Refusal::Misconfigured(problem.into()));
+        }
+        let inspection = self.end_upload(true)?;
+        if inspection.is_none() {
+            self.outbox.answer_trailers(Side::Request);
+        }
+        Ok(inspection)
+    }
+
+    fn end_upload(&mut self, ends_in_trailers: bool) -> Result<Option<Inspection>, Refusal> {
+        match mem::replace(&mut self.upload, Upload::Done) {
+            Upload::Collecting { api, body } => {
+                self.upload = Upload::Inspecting { ends_in_trailers };
+                return Ok(Some(Inspection { api, body, rewrite: self.headers.model_rewrite() }));
+            }
+            Upload::Forwarding { bytes } => {
+                self.flight.iter().for_each(|flight| flight.record_request_size(bytes));
+            }
+            Upload::Discarding { .. } => {
+                return Err(Refusal::TooLarge(self.settings.max_body_bytes));
+            }
+            Upload::AwaitingHeaders => return Err(skipped_headers()),
+            Upload::Inspecting { .. } | Upload::Done => {}
+        }
+        Ok(None)
+    }
+
+    pub fn handle_inspected(&mut self, inspected: Result<Inspected, Refusal>, now: Instant) {
+        let Upload::Inspecting { ends_in_trailers } = mem::replace(&mut self.upload, Upload::Done)
+        else {
+            return;
+        };
+        let Inspected { body, summary, demand } = match inspected {
+            Ok(inspected) => inspected,
+            Err(refusal) => return self.refuse(&refusal, &Summary::default(), now),
+        };
+        let is_rewritten = summary.is_rewritten();
+        let Some(mut changes) = self.route(summary, demand, true, now) else { return };
+        self.flight.iter().for_each(|flight| flight.record_request_size(body.len()));
+        if is_rewritten {
+            // The name could not be restored in a compressed reply.
+            changes.remove("accept-encoding");
+        }
+        if self.modes.request == RequestMode::Buffered {
+            if is_rewritten {
+                changes.set("content-length", body.len());
+                changes.body = Some(body);
+            }
+            return self.outbox.answer_body(Side::Request, changes);
+        }
+        if !ends_in_trailers && !body.is_empty() {
+            changes.set("content-length", body.len());
+        } else if is_rewritten {
+            changes.remove("content-length");
+        }
+        self.outbox.answer_headers(Side::Request, changes);
+        self.outbox.stream_body(Side::Request, body, !ends_in_trailers);
+        if ends_in_trailers {
+            self.outbox.answer_trailers(Side::Request);
+        }
+    }
+
+    /// Picks the endpoint and returns the changes that send the request there, or else refuses.
+    fn route(
+        &mut self,
+        summary: Summary,
+        demand: Demand,
+        is_inference: bool,
+        now: Instant,
+    ) -> Option<Changes> {
+        let series = self.series(&summary);
+        let subset = self.subset.take();
+        let model_label = &series.labels.target_model;
+        let Some(in_flight) = self.picker.dispatch(demand, subset.as_ref(), model_label, now)
+        else {
+            let is_empty = self.picker.pool.members().is_empty();
+            let refusal = if is_empty { Refusal::EmptyPool } else { Refusal::EmptySubset };
+            self.refuse(&refusal, &summary, now);
+            return None;
+        };
+
+        let headers = mem::take(&mut self.headers);
+        let destination = in_flight.address().to_string();
+        let mut changes = Changes::default();
+        changes.set(DESTINATION, &destination);
+        headers.control_headers().into_iter().for_each(|name| changes.remove(name));
+        let request_id = headers.get(REQUEST_ID).unwrap_or_else(|| {
+            let id = uuid::Builder::from_random_bytes(fastrand::u128(..).to_le_bytes()).into_uuid();
+            changes.set(REQUEST_ID, id);
+            id.to_string().into()
+        });
+        debug!(?request_id, model = ?series.labels.model, endpoint = destination, "request routed");
+        changes.routing = Some(metadata::destination(destination));
+
+        self.picker.metrics.requests.request_processing.observe_time(now - self.arrived_at);
+        let series = is_inference.then_some(series);
+        self.flight = Some(Flight::new(in_flight, series, summary, self.arrived_at));
+        Some(changes)
+    }
+
+    fn warn_of_lost_rewrite(&self, now: Instant) {
+        static LOST_REWRITE: Throttle = Throttle::new();
+        if self.headers.model_rewrite().is_some() && LOST_REWRITE.allows(now) {
+            warn!("a model rewrite has no effect, because request_body_mode is NONE");
+        }
+    }
+}
+
+fn skipped_headers() -> Refusal {
+    Refusal::Misconfigured("request_header_mode is SKIP; set it to SEND".into())
+}

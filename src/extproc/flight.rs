@@ -1,0 +1,194 @@
+//! A routed request, followed through its reply. However it ends, it is recorded once, on drop.
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Instant,
+};
+
+use tracing::{debug, warn};
+
+use super::{headers::Headers, inspection::Summary};
+use crate::{
+    payload::{Framing, Rename, ReplyReader, Usage},
+    picker::InFlight,
+    schedule::Outcome,
+    telemetry::{ErrorCode, RequestSeries, log::Throttle},
+};
+
+#[derive(Debug)]
+pub struct Flight {
+    in_flight: InFlight,
+    /// `None` for a request with no body, which is not inference.
+    series: Option<Arc<RequestSeries>>,
+    summary: Summary,
+    status: Option<u16>,
+    framing: Option<Framing>,
+    reader: Option<ReplyReader>,
+    reply_bytes: u64,
+    arrived_at: Instant,
+    first_token_at: Option<Instant>,
+    last_chunk_at: Option<Instant>,
+    ended_at: Option<Instant>,
+}
+
+impl Flight {
+    pub fn new(
+        in_flight: InFlight,
+        series: Option<Arc<RequestSeries>>,
+        summary: Summary,
+        arrived_at: Instant,
+    ) -> Self {
+        if let Some(series) = &series {
+            series.requests.fetch_add(1, Relaxed);
+            series.running.fetch_add(1, Relaxed);
+        }
+        Self {
+            in_flight,
+            series,
+            summary,
+            status: None,
+            framing: None,
+            reader: None,
+            reply_bytes: 0,
+            arrived_at,
+            first_token_at: None,
+            last_chunk_at: None,
+            ended_at: None,
+        }
+    }
+
+    pub fn record_request_size(&self, bytes: usize) {
+        if let Some(series) = &self.series {
+            series.request_bytes.observe(bytes as f64);
+        }
+    }
+
+    pub fn restores_model(&self) -> bool {
+        self.summary.is_rewritten() && !self.summary.model.is_empty()
+    }
+
+    pub fn has_reply_begun(&self) -> bool {
+        self.status.is_some()
+    }
+
+    pub fn handle_headers(&mut self, headers: &Headers) {
+        self.status = headers.status();
+        self.framing = headers.framing();
+    }
+
+    pub fn handle_served(&mut self, served: &str, now: Instant) {
+        static FOREIGN: Throttle = Throttle::new();
+        let is_member = served.parse().is_ok_and(|address| self.in_flight.served_by(address));
+        if !is_member && FOREIGN.allows(now) {
+            let picked = self.in_flight.address();
+            warn!(served, %picked, "served from outside the pool; does another pool use this picker?");
+        }
+    }
+
+    /// Returns what to send in the chunk's place, if that differs.
+    pub fn handle_chunk(&mut self, chunk: &[u8], is_last: bool, now: Instant) -> Option<Vec<u8>> {
+        if self.reader.is_none() {
+            self.reader = Some(self.new_reader());
+        }
+        let reader = self.reader.as_mut()?;
+        let replacement = reader.feed(chunk, is_last);
+        let has_output = reader.has_output();
+        if !chunk.is_empty() {
+            self.reply_bytes += chunk.len() as u64;
+            let previous = self.last_chunk_at.replace(now);
+            if self.first_token_at.is_some() {
+                if let (Some(series), Some(previous)) = (&self.series, previous) {
+                    series.between_tokens.observe_time(now - previous);
+                }
+            } else if has_output && !self.has_failed() {
+                self.first_token_at = Some(now);
+                self.in_flight.first_token(now);
+            }
+        }
+        replacement
+    }
+
+    /// The whole reply has passed.
+    pub fn complete(mut self, now: Instant) {
+        self.ended_at = Some(now);
+    }
+
+    fn new_reader(&self) -> ReplyReader {
+        let Summary { is_understood, asks_for_stream, model, target_model } = &self.summary;
+        let framing = match self.framing {
+            _ if !is_understood => Framing::Opaque,
+            Some(framing) => framing,
+            None if *asks_for_stream => Framing::Events,
+            None => Framing::Document,
+        };
+        ReplyReader::new(framing, self.restores_model().then(|| Rename::new(model, target_model)))
+    }
+
+    fn has_failed(&self) -> bool {
+        self.status.is_some_and(|status| status >= 400)
+    }
+
+    fn record(&self, series: &RequestSeries, usage: Option<Usage>) {
+        series.running.fetch_sub(1, Relaxed);
+        if self.has_failed() {
+            series.count_error(ErrorCode::ModelServerError);
+        }
+        let Usage { input, output, cached } = usage.unwrap_or_default();
+        let (input, output) = (input.filter(|&n| n > 0), output.filter(|&n| n > 0));
+        for (histogram, tokens) in [
+            (&series.input_tokens, input),
+            (&series.output_tokens, output),
+            (&series.cached_tokens, cached),
+        ] {
+            if let Some(tokens) = tokens {
+                histogram.observe(tokens.into());
+            }
+        }
+
+        let has_last_event = self.reader.as_ref().is_some_and(ReplyReader::has_last_event);
+        let Some(ended_at) = self.ended_at.or(self.last_chunk_at.filter(|_| has_last_event)) else {
+            return;
+        };
+        let duration = ended_at - self.arrived_at;
+        series.duration.observe_time(duration);
+        if self.summary.is_understood && usage.is_none() && !self.has_failed() {
+            series.without_usage.fetch_add(1, Relaxed);
+        }
+        let Some(reader) = &self.reader else { return };
+        series.response_bytes.observe(self.reply_bytes as f64);
+        if self.has_failed() {
+            return;
+        }
+        let first_token_at = self.first_token_at.unwrap_or(ended_at);
+        series.first_token[usize::from(reader.is_streamed())]
+            .observe_time(first_token_at - self.arrived_at);
+        if let Some(output) = output {
+            series.normalized_per_token.observe_time(duration / output);
+            if self.first_token_at.is_some() && output > 1 {
+                series.per_token.observe_time((ended_at - first_token_at) / (output - 1));
+            }
+        }
+    }
+}
+
+impl Drop for Flight {
+    fn drop(&mut self) {
+        let usage = self.reader.as_ref().and_then(ReplyReader::usage);
+        self.in_flight.outcome = match self.status {
+            Some(300..) => Outcome::Refused,
+            _ => {
+                // Without usage, the reply's size gives a rough count.
+                let bytes_per_token = if self.first_token_at.is_some() { 200 } else { 4 };
+                let estimate = u32::try_from(self.reply_bytes / bytes_per_token).unwrap_or(0);
+                let generates = self.summary.is_understood && usage.is_none();
+                let estimate = if generates { estimate } else { 0 };
+                Outcome::Ran { output_tokens: usage.and_then(|u| u.output).unwrap_or(estimate) }
+            }
+        };
+        if let Some(series) = &self.series {
+            self.record(series, usage);
+        }
+        let (endpoint, is_complete) = (self.in_flight.address(), self.ended_at.is_some());
+        debug!(%endpoint, status = self.status, is_complete, ?usage, "request ended");
+    }
+}

@@ -1,0 +1,113 @@
+//! The headers that the protocol gives a meaning to.
+
+use std::borrow::Cow;
+
+use envoy_types::pb::envoy::{config::core::v3::HeaderValue, service::ext_proc::v3::HttpHeaders};
+
+use crate::payload::{Api, Framing};
+
+pub const DESTINATION: &str = "x-gateway-destination-endpoint";
+pub const SUBSET: &str = "x-gateway-destination-endpoint-subset";
+pub const SERVED: &str = "x-gateway-destination-endpoint-served";
+pub const DROPPED_REASON: &str = "x-llm-d-request-dropped-reason";
+pub const REQUEST_ID: &str = "x-request-id";
+
+// The newer name comes first, and wins even when it is empty.
+const MODEL_REWRITE: [&str; 2] = ["x-llm-d-model-name-rewrite", "x-gateway-model-name-rewrite"];
+const FAIRNESS: [&str; 2] = ["x-llm-d-inference-fairness-id", "x-gateway-inference-fairness-id"];
+
+/// Meant for the picker, or its own to set: a client's copy never reaches a model server.
+const CONTROL: [&[&str]; 6] = [
+    &MODEL_REWRITE,
+    &FAIRNESS,
+    &[
+        SUBSET,
+        SERVED,
+        DROPPED_REASON,
+        "x-llm-d-inference-objective",
+        "x-gateway-inference-objective",
+    ],
+    &["x-llm-d-slo-ttft-ms", "x-llm-d-slo-tpot-ms", "x-slo-ttft-ms", "x-slo-tpot-ms"],
+    &["x-llm-d-video-fps", "x-llm-d-video-duration-seconds", "x-llm-d-video-resolution"],
+    // A pod's sidecar connects to the addresses in these.
+    &[
+        "x-prefiller-host-port",
+        "x-encoder-hosts-ports",
+        "x-data-parallel-host-port",
+        "x-kv-cache-source-host-port",
+    ],
+];
+
+#[derive(Debug, Default)]
+pub struct Headers(Vec<HeaderValue>);
+
+impl From<HttpHeaders> for Headers {
+    fn from(message: HttpHeaders) -> Self {
+        Self(message.headers.unwrap_or_default().headers)
+    }
+}
+
+impl Headers {
+    pub fn get(&self, name: &str) -> Option<Cow<'_, str>> {
+        let header = self.0.iter().find(|header| header.key.eq_ignore_ascii_case(name))?;
+        Some(match &*header.raw_value {
+            [] => Cow::Borrowed(&*header.value),
+            raw => String::from_utf8_lossy(raw),
+        })
+    }
+
+    fn first_of(&self, names: &[&str]) -> Option<Cow<'_, str>> {
+        names.iter().find_map(|name| self.get(name))
+    }
+
+    /// The API whose JSON the body should hold. A compressed body is the engine's to read.
+    pub fn api(&self) -> Option<Api> {
+        let path = self.first_of(&[":path", "x-original-path", "x-forwarded-path"]);
+        path.map_or(Some(Api::Completions), |path| Api::of_path(&path))
+            .filter(|_| !self.is_compressed())
+    }
+
+    /// The headers of an upgrade do not end the stream, yet no body follows until it is answered.
+    pub fn is_upgrade(&self) -> bool {
+        match self.get(":method").as_deref() {
+            Some("CONNECT") => true,
+            Some("GET") | None => self.get("upgrade").is_some(),
+            Some(_) => false,
+        }
+    }
+
+    pub fn model_rewrite(&self) -> Option<String> {
+        self.first_of(&MODEL_REWRITE).filter(|name| !name.is_empty()).map(Cow::into_owned)
+    }
+
+    pub fn fairness_id(&self) -> Option<Cow<'_, str>> {
+        self.first_of(&FAIRNESS)
+    }
+
+    pub fn control_headers(&self) -> Vec<String> {
+        let names = CONTROL.into_iter().flatten();
+        names.filter(|name| self.get(name).is_some()).map(|&name| name.to_owned()).collect()
+    }
+
+    pub fn status(&self) -> Option<u16> {
+        self.get(":status")?.parse().ok()
+    }
+
+    /// `None` if the content type does not tell.
+    pub fn framing(&self) -> Option<Framing> {
+        if self.is_compressed() {
+            return Some(Framing::Opaque);
+        }
+        let content_type = self.get("content-type")?.to_ascii_lowercase();
+        if content_type.contains("text/event-stream") {
+            Some(Framing::Events)
+        } else {
+            content_type.contains("json").then_some(Framing::Document)
+        }
+    }
+
+    fn is_compressed(&self) -> bool {
+        let is_plain = |coding: &str| coding.is_empty() || coding.eq_ignore_ascii_case("identity");
+        self.get("content-encoding").is_some_and(|coding| !is_plain(&coding))
+    }
+}

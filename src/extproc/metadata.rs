@@ -1,0 +1,47 @@
+//! What the gateway and the picker tell each other in metadata, which no client can set.
+
+use envoy_types::pb::{
+    envoy::config::core::v3::Metadata,
+    google::protobuf::{Struct, Value, value::Kind},
+};
+
+use super::headers::{DESTINATION, SERVED, SUBSET};
+use crate::schedule::Subset;
+
+const LOAD_BALANCER: &str = "envoy.lb";
+const SUBSET_HINT: &str = "envoy.lb.subset_hint";
+
+fn lookup<'a>(metadata: &'a Metadata, namespace: &str, key: &str) -> Option<&'a Kind> {
+    metadata.filter_metadata.get(namespace)?.fields.get(key)?.kind.as_ref()
+}
+
+fn text(kind: &Kind) -> Option<&str> {
+    match kind {
+        Kind::StringValue(text) => Some(text),
+        _ => None,
+    }
+}
+
+/// A hint that cannot be read allows nothing, rather than everything.
+pub fn subset(metadata: &Metadata) -> Option<Subset> {
+    let mut subset = Subset::default();
+    match lookup(metadata, SUBSET_HINT, SUBSET)? {
+        Kind::NullValue(_) => return None,
+        Kind::ListValue(list) => {
+            let items = list.values.iter().filter_map(|value| text(value.kind.as_ref()?));
+            items.for_each(|item| subset.add(item));
+        }
+        other => subset.add(text(other).unwrap_or_default()),
+    }
+    Some(subset)
+}
+
+pub fn served(metadata: &Metadata) -> Option<&str> {
+    text(lookup(metadata, LOAD_BALANCER, SERVED)?)
+}
+
+pub fn destination(address: String) -> Struct {
+    let single =
+        |key: &str, kind| Struct { fields: [(key.into(), Value { kind: Some(kind) })].into() };
+    single(LOAD_BALANCER, Kind::StructValue(single(DESTINATION, Kind::StringValue(address))))
+}

@@ -1,0 +1,167 @@
+//! Builds the replies to Envoy, and keeps them in order until they are sent.
+
+use std::collections::VecDeque;
+
+use envoy_types::pb::{
+    envoy::{
+        config::core::v3::{
+            HeaderValue, HeaderValueOption, header_value_option::HeaderAppendAction,
+        },
+        service::ext_proc::v3::{
+            BodyMutation, BodyResponse, CommonResponse, HeaderMutation, HeadersResponse,
+            ImmediateResponse, ProcessingResponse, StreamedBodyResponse, TrailersResponse,
+            body_mutation::Mutation, processing_response::Response,
+        },
+        r#type::v3::HttpStatus,
+    },
+    google::protobuf::Struct,
+};
+
+use super::{Refusal, headers::DROPPED_REASON};
+
+/// A held body sent as one message would triple its memory and stall other streams' tokens.
+/// With its framing, a chunk stays within the 64 KiB that some gateways allow a message.
+const CHUNK_BYTES: usize = 62_000;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Side {
+    Request,
+    Response,
+}
+
+/// Changes to headers, and in the buffered modes to the body.
+#[derive(Debug, Default)]
+pub struct Changes {
+    headers: HeaderMutation,
+    pub body: Option<Vec<u8>>,
+    /// Also makes Envoy choose the route again.
+    pub routing: Option<Struct>,
+}
+
+impl Changes {
+    /// Replaces every value that the header had.
+    pub fn set(&mut self, name: &str, value: impl ToString) {
+        let raw_value = value.to_string().into_bytes();
+        self.headers.set_headers.push(HeaderValueOption {
+            header: Some(HeaderValue { key: name.into(), raw_value, ..Default::default() }),
+            append_action: HeaderAppendAction::OverwriteIfExistsOrAdd.into(),
+            ..Default::default()
+        });
+    }
+
+    pub fn remove(&mut self, name: impl Into<String>) {
+        self.headers.remove_headers.push(name.into());
+    }
+
+    fn into_reply(
+        self,
+        wrap: impl FnOnce(Option<CommonResponse>) -> Response,
+    ) -> ProcessingResponse {
+        let replace = |body: Vec<u8>| match body.is_empty() {
+            true => Mutation::ClearBody(true),
+            false => Mutation::Body(body),
+        };
+        let common = CommonResponse {
+            header_mutation: Some(self.headers).filter(|all| *all != HeaderMutation::default()),
+            body_mutation: self.body.map(|body| BodyMutation { mutation: Some(replace(body)) }),
+            clear_route_cache: self.routing.is_some(),
+            ..Default::default()
+        };
+        ProcessingResponse { dynamic_metadata: self.routing, ..reply(wrap(Some(common))) }
+    }
+}
+
+#[derive(Debug)]
+enum Item {
+    Message(Box<ProcessingResponse>),
+    /// Cut into messages only as the connection takes them.
+    Stream {
+        side: Side,
+        bytes: Vec<u8>,
+        sent: usize,
+        is_last: bool,
+    },
+}
+
+#[derive(Debug, Default)]
+pub struct Outbox(VecDeque<Item>);
+
+impl Outbox {
+    pub fn answer_headers(&mut self, side: Side, changes: Changes) {
+        self.push(changes.into_reply(|response| match side {
+            Side::Request => Response::RequestHeaders(HeadersResponse { response }),
+            Side::Response => Response::ResponseHeaders(HeadersResponse { response }),
+        }));
+    }
+
+    /// In the modes where Envoy keeps the bytes and waits for one answer to each message.
+    pub fn answer_body(&mut self, side: Side, changes: Changes) {
+        self.push(changes.into_reply(|response| body_response(side, response)));
+    }
+
+    /// In full duplex, where only the bytes that are sent back go on.
+    pub fn stream_body(&mut self, side: Side, bytes: Vec<u8>, is_last: bool) {
+        if is_last || !bytes.is_empty() {
+            self.0.push_back(Item::Stream { side, bytes, sent: 0, is_last });
+        }
+    }
+
+    pub fn answer_trailers(&mut self, side: Side) {
+        self.push(reply(match side {
+            Side::Request => Response::RequestTrailers(TrailersResponse::default()),
+            Side::Response => Response::ResponseTrailers(TrailersResponse::default()),
+        }));
+    }
+
+    pub fn refuse(&mut self, refusal: &Refusal) {
+        let mut changes = Changes::default();
+        changes.set("content-type", "application/json");
+        if let Some(reason) = refusal.dropped_reason() {
+            changes.set(DROPPED_REASON, reason);
+        }
+        self.push(reply(Response::ImmediateResponse(ImmediateResponse {
+            status: Some(HttpStatus { code: refusal.status().as_u16().into() }),
+            headers: Some(changes.headers),
+            body: refusal.body().into_bytes(),
+            details: format!("usher_{}", refusal.code()),
+            grpc_status: None,
+        })));
+    }
+
+    pub fn pop(&mut self) -> Option<ProcessingResponse> {
+        if let Item::Stream { side, bytes, sent, .. } = self.0.front_mut()?
+            && bytes.len() - *sent > CHUNK_BYTES
+        {
+            *sent += CHUNK_BYTES;
+            return Some(chunk(*side, bytes[*sent - CHUNK_BYTES..*sent].to_vec(), false));
+        }
+        Some(match self.0.pop_front()? {
+            Item::Message(message) => *message,
+            Item::Stream { side, bytes, sent: 0, is_last } => chunk(side, bytes, is_last),
+            Item::Stream { side, bytes, sent, is_last } => {
+                chunk(side, bytes[sent..].to_vec(), is_last)
+            }
+        })
+    }
+
+    fn push(&mut self, message: ProcessingResponse) {
+        self.0.push_back(Item::Message(Box::new(message)));
+    }
+}
+
+fn reply(response: Response) -> ProcessingResponse {
+    ProcessingResponse { response: Some(response), ..Default::default() }
+}
+
+fn body_response(side: Side, response: Option<CommonResponse>) -> Response {
+    match side {
+        Side::Request => Response::RequestBody(BodyResponse { response }),
+        Side::Response => Response::ResponseBody(BodyResponse { response }),
+    }
+}
+
+fn chunk(side: Side, body: Vec<u8>, end_of_stream: bool) -> ProcessingResponse {
+    let streamed = StreamedBodyResponse { body, end_of_stream, ..Default::default() };
+    let body_mutation = Some(BodyMutation { mutation: Some(Mutation::StreamedResponse(streamed)) });
+    reply(body_response(side, Some(CommonResponse { body_mutation, ..Default::default() })))
+}

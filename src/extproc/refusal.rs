@@ -1,0 +1,66 @@
+//! Why a request is not routed, and what its client is told.
+
+use bytesize::ByteSize;
+use http::StatusCode;
+use serde_json::json;
+
+use crate::telemetry::ErrorCode;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Refusal {
+    #[error("the request body is not valid JSON: {0}")]
+    BadJson(String),
+    #[error("the body is larger than {} (--max-request-body)", ByteSize(*.0 as u64))]
+    TooLarge(usize),
+    #[error("no model server is available: the pool has no endpoints")]
+    EmptyPool,
+    #[error("no model server is available: the gateway's subset hint matches no endpoint")]
+    EmptySubset,
+    #[error("the gateway's ext_proc filter cannot work with the endpoint picker: {0}")]
+    Misconfigured(String),
+    #[error("the endpoint picker failed on this request; its log says why")]
+    Bug,
+}
+
+impl Refusal {
+    fn classify(&self) -> (StatusCode, ErrorCode, &'static str) {
+        use ErrorCode::*;
+        match self {
+            Self::BadJson(_) => (StatusCode::BAD_REQUEST, BadRequest, "invalid_json"),
+            Self::TooLarge(_) => (StatusCode::PAYLOAD_TOO_LARGE, BadRequest, "request_too_large"),
+            Self::EmptyPool | Self::EmptySubset => {
+                (StatusCode::SERVICE_UNAVAILABLE, ServiceUnavailable, "no_endpoints")
+            }
+            Self::Misconfigured(_) => {
+                (StatusCode::INTERNAL_SERVER_ERROR, Internal, "gateway_misconfigured")
+            }
+            Self::Bug => (StatusCode::INTERNAL_SERVER_ERROR, Internal, "internal_error"),
+        }
+    }
+
+    pub fn status(&self) -> StatusCode {
+        self.classify().0
+    }
+
+    pub fn error_code(&self) -> ErrorCode {
+        self.classify().1
+    }
+
+    /// A short name, for the client's code and for Envoy's access log.
+    pub fn code(&self) -> &'static str {
+        self.classify().2
+    }
+
+    pub fn dropped_reason(&self) -> Option<&'static str> {
+        matches!(self, Self::EmptyPool | Self::EmptySubset).then_some("rejected-no-endpoints")
+    }
+
+    /// In OpenAI's form, which the client libraries turn into a readable exception.
+    pub fn body(&self) -> String {
+        let is_clients = self.status().is_client_error();
+        let kind = if is_clients { "invalid_request_error" } else { "server_error" };
+        let message = self.to_string();
+        json!({"error": {"message": message, "type": kind, "param": null, "code": self.code()}})
+            .to_string()
+    }
+}

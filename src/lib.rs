@@ -1,0 +1,51 @@
+//! usher, an endpoint picker for LLM inference gateways. The product is the binary.
+
+mod app;
+mod cli;
+mod discovery;
+mod extproc;
+mod lab;
+mod payload;
+mod picker;
+mod pool;
+mod prefix;
+mod probe;
+mod schedule;
+mod scrape;
+mod telemetry;
+#[cfg(test)]
+mod testing;
+mod text;
+mod tls;
+mod up;
+
+use std::process::ExitCode;
+
+use clap::Parser as _;
+use cli::{Cli, Command};
+
+/// Runs the `usher` command with this process's arguments.
+pub fn run() -> ExitCode {
+    let cli = Cli::parse();
+    let command = async {
+        match cli.command {
+            None => app::serve(cli.serve).await,
+            Some(Command::Up(args)) => up::run(args).await,
+            Some(Command::Probe(args)) => probe::run(args).await,
+            Some(Command::Mock(args)) => lab::mock::run(args).await,
+        }
+    };
+    let result = app::single_threaded_runtime().map_err(Into::into).and_then(|runtime| {
+        let result = runtime.block_on(command);
+        // A name lookup that hangs must not keep the process alive.
+        runtime.shutdown_background();
+        result
+    });
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,18 @@
+//! Reads what routing needs from request and reply bodies, which otherwise stay bytes.
+
+mod api;
+mod document;
+mod events;
+pub mod json;
+mod media;
+mod prompt;
+mod reply;
+mod request;
+mod usage;
+
+pub use api::Api;
+pub use media::MediaCosts;
+pub use prompt::{BYTES_PER_TOKEN, Piece, Prompt};
+pub use reply::{Framing, Rename, ReplyReader};
+pub use request::Request;
+pub use usage::Usage;

@@ -1,0 +1,147 @@
+//! Picks three top-level values out of a JSON reply as it passes, without keeping the reply.
+
+use std::mem;
+
+use super::{Rename, json::Cursor, usage::Tally};
+
+/// A longer `usage`, `timings` or `model` value passes unread.
+const MAX_VALUE_BYTES: usize = 64 << 10;
+const MAX_KEY_BYTES: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Place {
+    Key,
+    Usage,
+    Timings,
+    /// The only bytes that are ever held back.
+    Model,
+    OtherValue,
+}
+
+#[derive(Debug)]
+pub(super) struct DocumentReader {
+    rename: Option<Rename>,
+    depth: u64,
+    in_string: bool,
+    after_backslash: bool,
+    place: Place,
+    /// The text of the current key or wanted value.
+    kept: Vec<u8>,
+}
+
+impl DocumentReader {
+    pub fn new(rename: Option<Rename>) -> Self {
+        let (place, kept) = (Place::OtherValue, Vec::new());
+        Self { rename, depth: 0, in_string: false, after_backslash: false, place, kept }
+    }
+
+    pub fn feed(&mut self, chunk: &[u8], is_last: bool, tally: &mut Tally) -> Option<Vec<u8>> {
+        let mut out = self.rename.as_ref().map(|_| Vec::with_capacity(chunk.len() + 32));
+        let mut rest = chunk;
+        while let Some(at) = self.find_separator(rest) {
+            self.take_in(&rest[..at], &mut out);
+            self.cross(rest[at], tally, &mut out);
+            rest = &rest[at + 1..];
+        }
+        self.take_in(rest, &mut out);
+        if is_last {
+            self.give_up(&mut out);
+        }
+        out
+    }
+
+    /// Finds the next bracket, colon or comma that belongs to the outermost value.
+    fn find_separator(&mut self, bytes: &[u8]) -> Option<usize> {
+        let mut at = 0;
+        while at < bytes.len() {
+            if mem::take(&mut self.after_backslash) {
+                // The escaped byte means nothing here.
+            } else if self.in_string {
+                at += memchr::memchr2(b'"', b'\\', &bytes[at..])?;
+                self.after_backslash = bytes[at] == b'\\';
+                self.in_string = self.after_backslash;
+            } else {
+                let was_outermost = self.depth <= 1;
+                match bytes[at] {
+                    b'"' => self.in_string = true,
+                    b':' | b',' if was_outermost => return Some(at),
+                    b'{' | b'[' => {
+                        self.depth += 1;
+                        if self.depth == 1 {
+                            return Some(at);
+                        }
+                    }
+                    b'}' | b']' => {
+                        self.depth = self.depth.saturating_sub(1);
+                        if was_outermost {
+                            return Some(at);
+                        }
+                    }
+                    _ => {}
+                }
+            }
+            at += 1;
+        }
+        None
+    }
+
+    fn take_in(&mut self, bytes: &[u8], out: &mut Option<Vec<u8>>) {
+        let bytes_to_keep = match self.place {
+            Place::Key if self.kept.is_empty() => bytes.trim_ascii_start(),
+            _ => bytes,
+        };
+        let limit = if self.place == Place::Key { MAX_KEY_BYTES } else { MAX_VALUE_BYTES };
+        if self.kept.len() + bytes_to_keep.len() > limit {
+            self.give_up(out);
+        }
+        if self.place != Place::OtherValue {
+            self.kept.extend_from_slice(bytes_to_keep);
+        }
+        if let Some(out) = out.as_mut().filter(|_| self.place != Place::Model) {
+            out.extend_from_slice(bytes);
+        }
+    }
+
+    fn cross(&mut self, separator: u8, tally: &mut Tally, out: &mut Option<Vec<u8>>) {
+        let mut next =
+            if matches!(separator, b'{' | b',') { Place::Key } else { Place::OtherValue };
+        // A value that is not JSON is the client's business.
+        match self.place {
+            Place::Key if separator == b':' => {
+                next = match self.kept.trim_ascii() {
+                    br#""usage""# => Place::Usage,
+                    br#""timings""# => Place::Timings,
+                    br#""model""# if self.rename.is_some() => Place::Model,
+                    _ => Place::OtherValue,
+                };
+            }
+            Place::Usage => drop(Cursor::document(&self.kept, |value| tally.read_usage(value))),
+            Place::Timings => drop(Cursor::document(&self.kept, |value| tally.read_timings(value))),
+            Place::Model => self.restore_model(),
+            Place::Key | Place::OtherValue => {}
+        }
+        self.give_up(out);
+        self.place = next;
+        if let Some(out) = out {
+            out.push(separator);
+        }
+    }
+
+    fn restore_model(&mut self) {
+        let value = Cursor::document(&self.kept, |value| value.spanned(Cursor::string));
+        if let (Some(rename), Ok((span, Some(name)))) = (&self.rename, value)
+            && *name == *rename.target.as_bytes()
+        {
+            self.kept.splice(span, rename.original_json.bytes());
+        }
+    }
+
+    /// Stops keeping the current key or value, and releases it if it was held back.
+    fn give_up(&mut self, out: &mut Option<Vec<u8>>) {
+        if let Some(out) = out.as_mut().filter(|_| self.place == Place::Model) {
+            out.extend_from_slice(&self.kept);
+        }
+        self.kept.clear();
+        self.place = Place::OtherValue;
+    }
+}

@@ -1,0 +1,98 @@
+//! One pass over a request body: the model, the prompt and a few flags.
+
+use std::ops::Range;
+
+use super::{
+    Api, MediaCosts,
+    json::{self, Cursor, Kind},
+    prompt::{Prompt, PromptBuilder},
+};
+
+#[derive(Debug, Default)]
+pub struct Request {
+    /// Empty if the body names none.
+    pub model: String,
+    pub stream: bool,
+    pub cache_salt: Vec<u8>,
+    pub max_tokens: Option<u32>,
+    pub prompt: Prompt,
+    model_place: ModelPlace,
+}
+
+#[derive(Debug, Default)]
+enum ModelPlace {
+    Value(Range<usize>),
+    /// The object has no `model`; one can go in at this offset.
+    Missing {
+        after_brace: usize,
+        has_members: bool,
+    },
+    /// The body is not an object.
+    #[default]
+    Nowhere,
+}
+
+impl Request {
+    /// Where a key is repeated the last one counts, as it does in the engines.
+    pub fn scan(api: Api, body: &[u8], costs: &MediaCosts) -> json::Result<Self> {
+        let mut request = Self::default();
+        let mut prompt = PromptBuilder::new(body.len(), costs);
+        Cursor::document(body, |cursor| {
+            if cursor.peek()? != Kind::Object {
+                return cursor.skip();
+            }
+            let mut has_members = false;
+            let (object, ()) = cursor.spanned(|cursor| {
+                cursor.object(|cursor, key| {
+                    has_members = true;
+                    match api.section_of(key) {
+                        Some(section) => prompt.read(section, cursor),
+                        None => request.read_option(cursor, key),
+                    }
+                })
+            })?;
+            if matches!(request.model_place, ModelPlace::Nowhere) {
+                request.model_place =
+                    ModelPlace::Missing { after_brace: object.start + 1, has_members };
+            }
+            Ok(())
+        })?;
+        request.prompt = prompt.finish();
+        Ok(request)
+    }
+
+    fn read_option(&mut self, cursor: &mut Cursor, key: &[u8]) -> json::Result<()> {
+        match key {
+            b"model" => {
+                let (span, name) = cursor.spanned(Cursor::string)?;
+                self.model = String::from_utf8_lossy(&name.unwrap_or_default()).into_owned();
+                self.model_place = ModelPlace::Value(span);
+            }
+            b"stream" => self.stream = cursor.raw()? == b"true",
+            b"cache_salt" => self.cache_salt = cursor.string()?.unwrap_or_default().into_owned(),
+            b"max_completion_tokens" | b"max_output_tokens" => {
+                self.max_tokens = cursor.count()?.or(self.max_tokens);
+            }
+            b"max_tokens" => self.max_tokens = self.max_tokens.or(cursor.count()?),
+            _ => cursor.skip()?,
+        }
+        Ok(())
+    }
+
+    /// Makes `target` the top-level model of the `body` that was scanned. No other byte changes.
+    pub fn set_model(&self, body: &mut Vec<u8>, target: &str) {
+        let value = serde_json::Value::from(target);
+        let (span, text) = match &self.model_place {
+            ModelPlace::Value(span) => (span.clone(), value.to_string()),
+            &ModelPlace::Missing { after_brace, has_members } => {
+                let comma = if has_members { "," } else { "" };
+                (after_brace..after_brace, format!("\"model\":{value}{comma}"))
+            }
+            ModelPlace::Nowhere => return,
+        };
+        body.splice(span, text.into_bytes());
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,7 @@
+//! Hashes prompts into blocks, and remembers which blocks an endpoint is likely to hold.
+
+mod hash;
+mod lru;
+
+pub use hash::{BLOCK_TOKENS, hash_blocks};
+pub use lru::{BYTES_PER_BLOCK, BlockCache, Pinned};

@@ -1,0 +1,118 @@
+//! Polls each endpoint's metrics and publishes them to the pool.
+
+mod engines;
+mod exposition;
+mod fetch;
+mod pasted;
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+pub use engines::{Engine, read_page};
+pub use fetch::{Access, Fetcher, MAX_PAGE_BYTES, ScrapeError};
+use http::Uri;
+pub use pasted::recover_samples;
+use tokio_util::task::AbortOnDropHandle;
+use tracing::{info, warn};
+
+use crate::pool::{Endpoint, Pool};
+
+/// A server that keeps failing is asked this often, so that its own log stays readable.
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+/// A fault that comes and goes, as time-outs do on a busy llama.cpp, is logged this seldom.
+const RELOG_INTERVAL: Duration = Duration::from_secs(300);
+
+#[derive(Debug)]
+pub struct Settings {
+    pub interval: Duration,
+    /// How long a reading is trusted once the next one is due.
+    pub staleness: Duration,
+    pub scheme: String,
+    pub port: Option<u16>,
+    pub path: http::uri::PathAndQuery,
+    pub access: Access,
+}
+
+impl Settings {
+    fn url_of(&self, endpoint: &Endpoint) -> Uri {
+        let mut address = endpoint.target.address;
+        address.set_port(self.port.unwrap_or(address.port()));
+        let url = Uri::builder().scheme(&*self.scheme).authority(address.to_string());
+        url.path_and_query(self.path.clone()).build().unwrap_or_default()
+    }
+}
+
+/// Keeps one task for each endpoint, so that a slow one delays no other.
+pub async fn follow(pool: Arc<Pool>, settings: Arc<Settings>) {
+    let mut changes = pool.changes();
+    let mut tasks = HashMap::new();
+    loop {
+        let members = Arc::clone(&pool.members());
+        let keep_or_start = |endpoint: &Arc<Endpoint>| {
+            let task = tasks.remove(&endpoint.id).unwrap_or_else(|| {
+                AbortOnDropHandle::new(tokio::spawn(poll(endpoint.clone(), settings.clone())))
+            });
+            (endpoint.id, task)
+        };
+        tasks = members.iter().map(keep_or_start).collect();
+        drop(members);
+        if changes.changed().await.is_err() {
+            return;
+        }
+    }
+}
+
+async fn poll(endpoint: Arc<Endpoint>, settings: Arc<Settings>) {
+    let mut fetcher = Fetcher::new(settings.url_of(&endpoint), &settings.access);
+    let mut log = StateLog::default();
+    let mut pause = settings.interval;
+    loop {
+        let started = tokio::time::Instant::now();
+        let ours_before = endpoint.in_flight.load(Relaxed);
+        match fetcher.scrape().await {
+            Ok((engine, reading)) => {
+                // A request that began or ended meanwhile is ours, not another client's.
+                let ours = ours_before.max(endpoint.in_flight.load(Relaxed));
+                let fresh_until = Instant::now() + settings.interval + settings.staleness;
+                endpoint.publish(reading, ours, fresh_until);
+                log.success(&endpoint, engine);
+                pause = settings.interval;
+            }
+            Err(error) => {
+                log.failure(&endpoint, &error);
+                pause = (pause * 2).min(RETRY_INTERVAL).max(settings.interval);
+            }
+        }
+        tokio::time::sleep_until(started + pause).await;
+    }
+}
+
+/// Logs changes of state, not scrapes.
+#[derive(Default)]
+struct StateLog {
+    engine: Option<Engine>,
+    last_fault: Option<(String, Instant)>,
+}
+
+impl StateLog {
+    fn success(&mut self, endpoint: &Endpoint, engine: Engine) {
+        if self.engine.replace(engine) != Some(engine) {
+            info!(endpoint = endpoint.target.name, engine = engine.name(), "reading metrics");
+        }
+    }
+
+    fn failure(&mut self, endpoint: &Endpoint, error: &ScrapeError) {
+        let fault = error.to_string();
+        let is_known = self.last_fault.as_ref().is_some_and(|(logged, at)| {
+            *logged == fault && (self.engine.is_none() || at.elapsed() < RELOG_INTERVAL)
+        });
+        if !is_known {
+            warn!(endpoint = endpoint.target.name, "no metrics, so its load is unknown: {fault}");
+            self.engine = None;
+            self.last_fault = Some((fault, Instant::now()));
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! Recognises an engine by its metric names, and maps those to a [`Reading`].
+
+mod family;
+mod mappings;
+
+use family::Families;
+
+use super::exposition::{Sample, sample_lines};
+use crate::pool::Reading;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Engine {
+    Vllm,
+    Sglang,
+    TrtllmServe,
+    TritonTrtllm,
+    Triton,
+    Tgi,
+    LlamaCpp,
+    Gufo,
+}
+
+impl Engine {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Vllm => "vllm",
+            Self::Sglang => "sglang",
+            Self::TrtllmServe => "trtllm-serve",
+            Self::TritonTrtllm => "triton-tensorrt-llm",
+            Self::Triton => "triton",
+            Self::Tgi => "tgi",
+            Self::LlamaCpp => "llama.cpp",
+            Self::Gufo => "gufo",
+        }
+    }
+}
+
+struct Mapping {
+    engine: Engine,
+    /// Followed by `:` or `_`, which exporters exchange freely.
+    prefix: &'static str,
+    /// The names, without the prefix, that `read` asks for.
+    names: &'static [&'static str],
+    read: fn(&Families) -> Reading,
+}
+
+/// `None` if no name on the page belongs to a known engine.
+pub fn read_page(page: &str) -> Option<(Engine, Reading)> {
+    let mut found: [Option<Families>; mappings::ALL.len()] = Default::default();
+    let mut is_gufo = false;
+    for (name, rest) in sample_lines(page) {
+        is_gufo |= name.starts_with("gufo_");
+        let name = name.strip_prefix("ray_").unwrap_or(name);
+        for (mapping, families) in mappings::ALL.iter().zip(&mut found) {
+            let Some(name) = name.strip_prefix(mapping.prefix) else { continue };
+            let Some(name) = name.strip_prefix([':', '_']) else { continue };
+            let families = families.get_or_insert_default();
+            if mapping.names.contains(&name)
+                && let Some((sample, _)) = Sample::parse(rest)
+            {
+                families.push(name, sample);
+            }
+            break;
+        }
+    }
+    let readings = mappings::ALL.iter().zip(&found).filter_map(|(mapping, families)| {
+        Some((mapping.engine, (mapping.read)(families.as_ref()?)))
+    });
+    // Triton's vLLM backend shows `vllm:` names too, but only Triton's own tell the load.
+    match readings.min_by_key(|(_, reading)| reading.waiting.or(reading.running).is_none()) {
+        Some((Engine::LlamaCpp, reading)) if is_gufo => Some((Engine::Gufo, reading)),
+        None if is_gufo => Some((Engine::Gufo, Reading::default())),
+        best => best,
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,167 @@
+//! Fetches one server's metrics page, and names the likely fix when it cannot.
+
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::Context as _;
+use bytes::Bytes;
+use http::{HeaderValue, StatusCode, Uri, header, uri::PathAndQuery};
+use http_body_util::{BodyExt as _, Empty, LengthLimitError, Limited};
+use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::{
+    client::legacy::{Client, connect::HttpConnector},
+    rt::TokioExecutor,
+};
+
+use super::{Engine, read_page};
+use crate::{pool::Reading, text, tls};
+
+pub const MAX_PAGE_BYTES: usize = 16 << 20;
+const TIMEOUT: Duration = Duration::from_secs(3);
+/// trtllm-serve answers JSON on `/metrics`, and Prometheus text here.
+const TRTLLM_PATH: &str = "/prometheus/metrics";
+
+#[derive(Debug, thiserror::Error)]
+pub enum ScrapeError {
+    #[error("{0}; check that the server is running and listens on this address")]
+    Unreachable(String),
+    #[error("no answer within 3 s; the server is hung, or is llama.cpp in a long prefill")]
+    TimedOut,
+    #[error("HTTP {0}; {fix}", fix = fix_for(*.0))]
+    Status(StatusCode),
+    #[error("the page is larger than 16 MiB")]
+    TooLarge,
+    #[error(
+        "the page is JSON, not Prometheus text; trtllm-serve needs return_perf_metrics and \
+         enable_iter_perf_stats"
+    )]
+    Json,
+    #[error(
+        "no metric of vLLM, SGLang, TensorRT-LLM, Triton, TGI, llama.cpp or gufo is there; check \
+         that these are a model server's metrics, and that vLLM runs without --disable-log-stats"
+    )]
+    UnknownEngine,
+}
+
+fn fix_for(status: StatusCode) -> &'static str {
+    match status.as_u16() {
+        401 | 403 => "put the server's API key in a file and pass --scrape-token-file",
+        501 => "start llama.cpp with --metrics",
+        404 => {
+            "start SGLang with --enable-metrics or llama.cpp with --metrics, or set \
+             --model-server-metrics-path and --model-server-metrics-port (Triton's is 8002)"
+        }
+        400 => "llama.cpp in router mode needs --model-server-metrics-path '/metrics?model=NAME'",
+        503 => "the server may still be loading its model",
+        300..400 => "set --model-server-metrics-path to where it redirects",
+        _ => "see the server's own log",
+    }
+}
+
+/// How to be let in by the model servers.
+#[derive(Clone, Debug)]
+pub struct Access {
+    token: Option<(PathBuf, HeaderValue)>,
+    tls: rustls::ClientConfig,
+}
+
+impl Access {
+    pub fn new(token_file: Option<&Path>, verifies_certificates: bool) -> anyhow::Result<Self> {
+        let load = |path: &Path| {
+            let token =
+                read_token(path).with_context(|| format!("--scrape-token-file {path:?}"))?;
+            anyhow::Ok((path.to_owned(), token))
+        };
+        let token = token_file.map(load).transpose()?;
+        Ok(Self { token, tls: tls::client_config(verifies_certificates)? })
+    }
+}
+
+fn read_token(path: &Path) -> anyhow::Result<HeaderValue> {
+    let text = text::read_file(path, 64 << 10)?;
+    let token = text.trim();
+    anyhow::ensure!(!token.is_empty(), "the file is empty");
+    let mut value = HeaderValue::try_from(format!("Bearer {token}"))
+        .context("the file must hold one token on one line")?;
+    value.set_sensitive(true);
+    Ok(value)
+}
+
+/// Has one connection to its server, which closes when this is dropped.
+pub struct Fetcher {
+    client: Client<HttpsConnector<HttpConnector>, Empty<Bytes>>,
+    url: Uri,
+    token: Option<(PathBuf, HeaderValue)>,
+}
+
+impl Fetcher {
+    pub fn new(url: Uri, access: &Access) -> Self {
+        let mut tcp = HttpConnector::new();
+        tcp.set_nodelay(true);
+        tcp.enforce_http(false);
+        let connector = HttpsConnectorBuilder::new().with_tls_config(access.tls.clone());
+        let connector = connector.https_or_http().enable_http1().wrap_connector(tcp);
+        let client = Client::builder(TokioExecutor::new()).build(connector);
+        Self { client, url, token: access.token.clone() }
+    }
+
+    pub async fn scrape(&mut self) -> Result<(Engine, Reading), ScrapeError> {
+        match self.scrape_url(self.url.clone()).await {
+            Err(ScrapeError::Json) if self.url.path() == "/metrics" => {
+                let mut parts = self.url.clone().into_parts();
+                parts.path_and_query = Some(PathAndQuery::from_static(TRTLLM_PATH));
+                let url = Uri::from_parts(parts).map_err(|_| ScrapeError::Json)?;
+                let found = self.scrape_url(url.clone()).await.map_err(|_| ScrapeError::Json)?;
+                self.url = url;
+                Ok(found)
+            }
+            result => result,
+        }
+    }
+
+    async fn scrape_url(&mut self, url: Uri) -> Result<(Engine, Reading), ScrapeError> {
+        let page = self.get(url, "text/plain").await?;
+        if let [b'[' | b'{', ..] = page.trim_ascii_start() {
+            return Err(ScrapeError::Json);
+        }
+        let (text, _) = encoding_rs::UTF_8.decode_with_bom_removal(&page);
+        read_page(&text).ok_or(ScrapeError::UnknownEngine)
+    }
+
+    pub async fn get(&mut self, url: Uri, accept: &'static str) -> Result<Bytes, ScrapeError> {
+        let mut request = http::Request::new(Empty::new());
+        *request.uri_mut() = url;
+        request.headers_mut().insert(header::ACCEPT, HeaderValue::from_static(accept));
+        if let Some((_, token)) = &self.token {
+            request.headers_mut().insert(header::AUTHORIZATION, token.clone());
+        }
+        let fetch = async {
+            let response = self.client.request(request).await.map_err(|e| unreachable(&e))?;
+            let status = response.status();
+            let body = Limited::new(response.into_body(), MAX_PAGE_BYTES).collect().await;
+            match body {
+                _ if !status.is_success() => Err(ScrapeError::Status(status)),
+                Ok(body) => Ok(body.to_bytes()),
+                Err(error) if error.is::<LengthLimitError>() => Err(ScrapeError::TooLarge),
+                Err(error) => Err(unreachable(&*error)),
+            }
+        };
+        let result =
+            tokio::time::timeout(TIMEOUT, fetch).await.unwrap_or(Err(ScrapeError::TimedOut));
+        // The key may have been rotated.
+        if let Err(ScrapeError::Status(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)) = result
+            && let Some((path, token)) = &mut self.token
+            && let Ok(current) = read_token(path)
+        {
+            *token = current;
+        }
+        result
+    }
+}
+
+fn unreachable(error: &(dyn std::error::Error + 'static)) -> ScrapeError {
+    let root_cause = anyhow::Chain::new(error).last().unwrap_or(error);
+    ScrapeError::Unreachable(root_cause.to_string())
+}

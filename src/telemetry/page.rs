@@ -1,0 +1,111 @@
+//! Collects series for one reading of `/metrics`, and encodes them as Prometheus text.
+
+use std::{
+    collections::{BTreeMap, btree_map::Entry},
+    fmt,
+};
+
+pub use prometheus_client::encoding::prometheus_text::CONTENT_TYPE;
+use prometheus_client::{
+    collector::Collector,
+    encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet, prometheus_text},
+    metrics::MetricType,
+    registry::Registry,
+};
+
+#[derive(Clone, Debug)]
+pub enum Value {
+    Counter(u64),
+    Gauge(f64),
+    Histogram { bounds: &'static [f64], counts: Vec<u64>, sum: f64 },
+}
+
+impl Value {
+    fn add(&mut self, other: Self) {
+        match (self, other) {
+            (Self::Counter(total), Self::Counter(more)) => *total += more,
+            (Self::Gauge(total), Self::Gauge(more)) => *total += more,
+            (
+                Self::Histogram { counts, sum, .. },
+                Self::Histogram { counts: more, sum: add, .. },
+            ) => {
+                counts.iter_mut().zip(more).for_each(|(count, more)| *count += more);
+                *sum += add;
+            }
+            (kept, other) => debug_assert!(false, "{kept:?} and {other:?} share a name"),
+        }
+    }
+
+    fn kind(&self) -> MetricType {
+        match self {
+            Self::Counter(_) => MetricType::Counter,
+            Self::Gauge(_) => MetricType::Gauge,
+            Self::Histogram { .. } => MetricType::Histogram,
+        }
+    }
+
+    fn encode(&self, mut encoder: MetricEncoder) -> fmt::Result {
+        match self {
+            Self::Counter(count) => encoder.encode_counter::<NoLabelSet, _, u64>(count, None),
+            Self::Gauge(value) => encoder.encode_gauge(value),
+            Self::Histogram { bounds, counts, sum } => {
+                let buckets: Vec<_> = bounds.iter().copied().zip(counts.iter().copied()).collect();
+                encoder.encode_histogram::<NoLabelSet>(*sum, counts.iter().sum(), &buckets, None)
+            }
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Family {
+    help: String,
+    series: BTreeMap<Vec<(&'static str, String)>, Value>,
+}
+
+impl Family {
+    /// Values with the same labels add up, which is how a view drops a label.
+    pub fn add(&mut self, labels: &[(&'static str, &str)], value: impl Into<Option<Value>>) {
+        let Some(value) = value.into() else { return };
+        let mut labels: Vec<_> = labels.iter().map(|&(name, text)| (name, text.into())).collect();
+        labels.sort();
+        match self.series.entry(labels) {
+            Entry::Vacant(entry) => _ = entry.insert(value),
+            Entry::Occupied(mut entry) => entry.get_mut().add(value),
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Page(BTreeMap<String, Family>);
+
+impl Page {
+    /// A family that gets no series is left out.
+    pub fn family(&mut self, name: impl Into<String>, help: impl Into<String>) -> &mut Family {
+        let empty = || Family { help: help.into(), series: BTreeMap::new() };
+        self.0.entry(name.into()).or_insert_with(empty)
+    }
+
+    pub fn into_text(self) -> String {
+        let mut registry = Registry::default();
+        registry.register_collector(Box::new(self));
+        let mut text = String::new();
+        prometheus_text::encode(&mut text, &registry).expect("writing to a String cannot fail");
+        // Go prints whole numbers without a fraction. Only a value can end a line this way.
+        text.replace(".0\n", "\n")
+    }
+}
+
+impl Collector for Page {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        for (name, family) in &self.0 {
+            let Some(first) = family.series.values().next() else { continue };
+            // The encoder appends this to counters.
+            let name = name.strip_suffix("_total").unwrap_or(name);
+            let mut encoder = encoder.encode_descriptor(name, &family.help, None, first.kind())?;
+            for (labels, value) in &family.series {
+                value.encode(encoder.encode_family(labels)?)?;
+            }
+        }
+        Ok(())
+    }
+}

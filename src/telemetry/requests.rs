@@ -1,0 +1,145 @@
+//! Request metrics, under labels that clients choose and that must therefore be bounded.
+
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use parking_lot::RwLock;
+
+use super::histogram::{Histogram, bounds};
+
+const MAX_LABEL_BYTES: usize = 256;
+const DEFAULT_FLOW: &str = "default-flow";
+const OVERFLOW: &str = "other";
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Labels {
+    pub model: Arc<str>,
+    pub target_model: Arc<str>,
+    pub fairness_id: Arc<str>,
+}
+
+impl Labels {
+    pub fn new(model: &str, target_model: &str, fairness_id: Option<&str>) -> Self {
+        let label = |text: &str| Arc::from(&text[..text.floor_char_boundary(MAX_LABEL_BYTES)]);
+        Self {
+            model: label(model),
+            target_model: label(target_model),
+            fairness_id: label(fairness_id.filter(|id| !id.is_empty()).unwrap_or(DEFAULT_FLOW)),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorCode {
+    BadRequest,
+    ServiceUnavailable,
+    Internal,
+    ModelServerError,
+}
+
+impl ErrorCode {
+    pub const ALL: [Self; 4] =
+        [Self::BadRequest, Self::ServiceUnavailable, Self::Internal, Self::ModelServerError];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::BadRequest => "BadRequest",
+            Self::ServiceUnavailable => "ServiceUnavailable",
+            Self::Internal => "Internal",
+            Self::ModelServerError => "ModelServerError",
+        }
+    }
+}
+
+/// A stream holds on to its series, so a token costs no lookup.
+#[derive(Debug)]
+pub struct RequestSeries {
+    pub labels: Labels,
+    pub requests: AtomicU64,
+    pub running: AtomicU64,
+    pub without_usage: AtomicU64,
+    pub errors: [AtomicU64; ErrorCode::ALL.len()],
+    pub request_bytes: Histogram,
+    pub response_bytes: Histogram,
+    pub duration: Histogram,
+    pub input_tokens: Histogram,
+    pub output_tokens: Histogram,
+    pub cached_tokens: Histogram,
+    pub normalized_per_token: Histogram,
+    /// Not streamed, then streamed.
+    pub first_token: [Histogram; 2],
+    pub per_token: Histogram,
+    pub between_tokens: Histogram,
+}
+
+impl RequestSeries {
+    fn new(labels: Labels) -> Arc<Self> {
+        Arc::new(Self {
+            labels,
+            requests: AtomicU64::new(0),
+            running: AtomicU64::new(0),
+            without_usage: AtomicU64::new(0),
+            errors: Default::default(),
+            request_bytes: Histogram::new(bounds::REQUEST_BYTES),
+            response_bytes: Histogram::new(bounds::RESPONSE_BYTES),
+            duration: Histogram::new(bounds::LATENCY),
+            input_tokens: Histogram::new(bounds::TOKENS),
+            output_tokens: Histogram::new(bounds::OUTPUT_TOKENS),
+            cached_tokens: Histogram::new(bounds::TOKENS),
+            normalized_per_token: Histogram::new(bounds::NORMALIZED_PER_TOKEN),
+            first_token: [bounds::FIRST_TOKEN; 2].map(Histogram::new),
+            per_token: Histogram::new(bounds::PER_TOKEN),
+            between_tokens: Histogram::new(bounds::BETWEEN_TOKENS),
+        })
+    }
+
+    pub fn count_error(&self, code: ErrorCode) {
+        self.errors[code as usize].fetch_add(1, Relaxed);
+    }
+}
+
+#[derive(Debug)]
+pub struct RequestMetrics {
+    series: RwLock<HashMap<Labels, Arc<RequestSeries>>>,
+    overflow: Arc<RequestSeries>,
+    capacity: usize,
+    pub request_processing: Histogram,
+    pub response_processing: Histogram,
+}
+
+impl RequestMetrics {
+    pub fn new(max_label_sets: usize) -> Self {
+        // Requests that name nothing choose no label, so theirs is not one of the limited sets.
+        let unnamed = Labels::new("", "", None);
+        Self {
+            series: RwLock::new(HashMap::from([(unnamed.clone(), RequestSeries::new(unnamed))])),
+            overflow: RequestSeries::new(Labels::new(OVERFLOW, OVERFLOW, Some(OVERFLOW))),
+            capacity: max_label_sets.saturating_add(1),
+            request_processing: Histogram::new(bounds::REQUEST_PROCESSING),
+            response_processing: Histogram::new(bounds::RESPONSE_PROCESSING),
+        }
+    }
+
+    pub fn series(&self, labels: Labels) -> Arc<RequestSeries> {
+        if let Some(series) = self.series.read().get(&labels) {
+            return Arc::clone(series);
+        }
+        let mut all = self.series.write();
+        if all.len() >= self.capacity && !all.contains_key(&labels) {
+            return Arc::clone(&self.overflow);
+        }
+        Arc::clone(all.entry(labels).or_insert_with_key(|key| RequestSeries::new(key.clone())))
+    }
+
+    /// The series that have had a request.
+    pub(super) fn used(&self) -> Vec<Arc<RequestSeries>> {
+        let all = self.series.read();
+        let is_used = |series: &&Arc<RequestSeries>| series.requests.load(Relaxed) > 0;
+        all.values().chain([&self.overflow]).filter(is_used).cloned().collect()
+    }
+}

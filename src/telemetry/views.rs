@@ -1,0 +1,64 @@
+//! Shows the recorded facts under the names that each generation of the Go picker used.
+
+mod internals;
+mod pool;
+mod requests;
+
+use std::time::Instant;
+
+use super::{Page, page::Family};
+use crate::picker::Picker;
+
+/// Named after the prefix of its request metrics.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[value(rename_all = "snake_case")]
+pub enum Generation {
+    InferenceModel,
+    InferenceObjective,
+    LlmDEpp,
+}
+
+#[derive(Clone, Debug)]
+pub struct View {
+    pub generations: Vec<Generation>,
+    pub pool_name: String,
+    pub namespace: String,
+}
+
+impl View {
+    pub fn render(&self, picker: &Picker, now: Instant) -> String {
+        let mut page = Page::default();
+        let shows = |generation| self.generations.contains(&generation);
+        let series = picker.metrics.requests.used();
+        for &generation in clap::ValueEnum::value_variants().iter().filter(|&&g| shows(g)) {
+            requests::write(&mut page, generation, &series);
+        }
+        requests::write_own(&mut page, &series);
+
+        let shows_old = shows(Generation::InferenceModel) || shows(Generation::InferenceObjective);
+        for (era, is_shown) in [(Era::Old, shows_old), (Era::New, shows(Generation::LlmDEpp))] {
+            if is_shown {
+                pool::write(&mut page, era, &self.pool_name, &picker.pool.members(), now);
+                internals::write(&mut page, era, &self.namespace, picker);
+            }
+        }
+        page.into_text()
+    }
+}
+
+/// The two older generations share their pool and scheduler metrics.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Era {
+    Old,
+    New,
+}
+
+impl Era {
+    fn choose<T>(self, old: T, new: T) -> T {
+        if self == Self::Old { old } else { new }
+    }
+}
+
+fn alpha<'a>(page: &'a mut Page, prefix: &str, suffix: &str, help: &str) -> &'a mut Family {
+    page.family(format!("{prefix}_{suffix}"), format!("[ALPHA] {help}"))
+}

@@ -1,0 +1,75 @@
+//! The scheduler and prefix families.
+
+use super::{Era, alpha};
+use crate::{
+    picker::Picker,
+    telemetry::{Page, Value},
+};
+
+const SCORER: &str = "usher-cost-scorer";
+const PREFIX_PRODUCER: &str = "approx-prefix-cache-producer";
+
+pub(super) fn write(page: &mut Page, era: Era, namespace: &str, picker: &Picker) {
+    let prefix = era.choose("inference_extension", "llm_d_epp");
+    let metrics = &picker.metrics.scheduling;
+
+    let commit = option_env!("USHER_COMMIT").unwrap_or_default();
+    let build = [("commit", commit), ("build_ref", concat!("usher-", env!("CARGO_PKG_VERSION")))];
+    alpha(page, prefix, "info", "The build that is running.").add(&build, Value::Gauge(1.0));
+
+    alpha(page, prefix, "scheduler_e2e_duration_seconds", "Seconds to choose an endpoint.")
+        .add(&[], metrics.duration.value());
+    let scorer = [("extension_point", "Scorer"), ("plugin_name", SCORER), ("plugin_type", SCORER)];
+    alpha(page, prefix, "plugin_duration_seconds", "Seconds spent in each plugin.")
+        .add(&scorer, metrics.duration.value());
+
+    let attempts =
+        alpha(page, prefix, "scheduler_attempts_total", "Attempts to choose an endpoint.");
+    let mut add_attempts = |status, model: &str, [name, namespace, port]: [&str; 3], count| {
+        let labels = [
+            ("status", status),
+            ("target_model_name", model),
+            (era.choose("pod_name", "endpoint_name"), name),
+            ("namespace", namespace),
+            ("port", port),
+        ];
+        attempts.add(&labels, Value::Counter(count));
+    };
+    for (model, count) in metrics.failures.lock().clone() {
+        add_attempts("failure", &model, [""; 3], count);
+    }
+    for endpoint in picker.pool.members().iter() {
+        let port = endpoint.target.address.port().to_string();
+        let picks = endpoint.picks.lock().clone();
+        for (model, count) in picks {
+            add_attempts("success", &model, [&endpoint.target.name, namespace, &port], count);
+        }
+    }
+
+    let producer = [("plugin_name", PREFIX_PRODUCER), ("plugin_type", PREFIX_PRODUCER)];
+    let producer = era.choose(&[][..], &producer);
+    alpha(page, prefix, "prefix_indexer_size", "Blocks in the prefix index.")
+        .add(producer, Value::Gauge(picker.indexed_blocks() as f64));
+    alpha(page, prefix, "prefix_indexer_hit_ratio", "Share of each prompt that the pick holds.")
+        .add(producer, metrics.hit_ratio.value());
+    alpha(page, prefix, "prefix_indexer_hit_bytes", "Bytes of each prompt that the pick holds.")
+        .add(producer, metrics.hit_bytes.value());
+
+    if era == Era::New {
+        let requests = &picker.metrics.requests;
+        alpha(
+            page,
+            prefix,
+            "request_processing_duration_seconds",
+            "Seconds from arrival to routing.",
+        )
+        .add(&[], requests.request_processing.value());
+        alpha(
+            page,
+            prefix,
+            "response_processing_duration_seconds",
+            "Seconds of work on each reply.",
+        )
+        .add(&[], requests.response_processing.value());
+    }
+}

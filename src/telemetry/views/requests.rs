@@ -1,0 +1,115 @@
+//! The request families.
+
+use std::sync::{Arc, atomic::Ordering::Relaxed};
+
+use super::{Generation, alpha};
+use crate::telemetry::{ErrorCode, Page, RequestSeries, Value, histogram::Histogram};
+
+const PRIORITY: (&str, &str) = ("priority", "0");
+
+/// Dashboards and tests hold this one to the letter.
+const FIRST_INPUT_TOKENS_HELP: &str =
+    "Inference model input token count distribution for requests in each model.";
+
+/// The suffix in each generation (empty where it has none), the help, and the source.
+type Row = ([&'static str; 3], &'static str, fn(&RequestSeries) -> &Histogram);
+
+const HISTOGRAMS: [Row; 9] = [
+    (
+        ["request_sizes", "request_sizes", "request_size_bytes"],
+        "Bytes in each request body.",
+        |s| &s.request_bytes,
+    ),
+    (["response_sizes", "response_sizes", "response_size_bytes"], "Bytes in each reply.", |s| {
+        &s.response_bytes
+    }),
+    (
+        ["request_duration_seconds"; 3],
+        "Seconds from a request's arrival to its reply's end.",
+        |s| &s.duration,
+    ),
+    (["input_tokens", "input_tokens", "request_input_tokens"], "Prompt tokens per request.", |s| {
+        &s.input_tokens
+    }),
+    (["output_tokens", "output_tokens", "request_output_tokens"], "Tokens per reply.", |s| {
+        &s.output_tokens
+    }),
+    (["", "prompt_cached_tokens", "request_cached_tokens"], "Prompt tokens found in cache.", |s| {
+        &s.cached_tokens
+    }),
+    (
+        [NORMALIZED, NORMALIZED, "request_ntpot_seconds"],
+        "A request's duration divided by its output tokens.",
+        |s| &s.normalized_per_token,
+    ),
+    (["", "", "request_streaming_tpot_seconds"], "Mean seconds per token after the first.", |s| {
+        &s.per_token
+    }),
+    (["", "", "request_streaming_itl_seconds"], "Seconds between streamed chunks.", |s| {
+        &s.between_tokens
+    }),
+];
+const NORMALIZED: &str = "normalized_time_per_output_token_seconds";
+
+pub(super) fn write(page: &mut Page, generation: Generation, all: &[Arc<RequestSeries>]) {
+    use Generation::*;
+    let prefix = ["inference_model", "inference_objective", "llm_d_epp"][generation as usize];
+    for series in all {
+        let mut labels = model_labels(series).to_vec();
+        if generation == LlmDEpp {
+            labels.extend([("fairness_id", &*series.labels.fairness_id), PRIORITY]);
+        }
+        let with = |label| [&labels[..], &[label]].concat();
+
+        let total_labels =
+            if generation == InferenceObjective { with(PRIORITY) } else { labels.clone() };
+        alpha(page, prefix, "request_total", "Requests, routed or refused.")
+            .add(&total_labels, Value::Counter(series.requests.load(Relaxed)));
+
+        for (code, count) in ErrorCode::ALL.into_iter().zip(&series.errors) {
+            let count = Some(count.load(Relaxed)).filter(|&count| count > 0);
+            alpha(page, prefix, "request_error_total", "Requests that were refused or failed.")
+                .add(&with(("error_code", code.name())), count.map(Value::Counter));
+        }
+
+        if !series.labels.model.is_empty() {
+            let (suffix, labels) = match generation {
+                LlmDEpp => ("request_running", &labels[..]),
+                _ => ("running_requests", &labels[..1]),
+            };
+            alpha(page, prefix, suffix, "Requests that were routed and have not ended.")
+                .add(labels, Value::Gauge(series.running.load(Relaxed) as f64));
+        }
+
+        for (suffixes, help, source) in HISTOGRAMS {
+            let help = match (generation, suffixes[generation as usize]) {
+                (_, "") => continue,
+                (InferenceModel, "input_tokens") => FIRST_INPUT_TOKENS_HELP,
+                _ => help,
+            };
+            alpha(page, prefix, suffixes[generation as usize], help)
+                .add(&labels, source(series).value());
+        }
+
+        if generation == LlmDEpp {
+            for (streaming, histogram) in ["false", "true"].into_iter().zip(&series.first_token) {
+                alpha(page, prefix, "request_ttft_seconds", "Seconds to a reply's first token.")
+                    .add(&with(("streaming", streaming)), histogram.value());
+            }
+        }
+    }
+}
+
+pub(super) fn write_own(page: &mut Page, all: &[Arc<RequestSeries>]) {
+    let family = page.family(
+        "usher_replies_without_usage_total",
+        "Successful replies that the token histograms miss, because they carried no usage.",
+    );
+    for series in all {
+        family.add(&model_labels(series), Value::Counter(series.without_usage.load(Relaxed)));
+    }
+}
+
+fn model_labels(series: &RequestSeries) -> [(&'static str, &str); 2] {
+    [("model_name", &series.labels.model), ("target_model_name", &series.labels.target_model)]
+}
