@@ -119,8 +119,8 @@ impl App {
 
     /// Gateways go on sending until their health checks fail, so stopping at once loses requests.
     async fn drain(&self, timeout: Option<Duration>) {
-        info!(timeout = ?timeout.unwrap_or(DEFAULT_DRAIN), "draining; signal again to stop at once");
         self.health.set_ready(false);
+        info!(timeout = ?timeout.unwrap_or(DEFAULT_DRAIN), "draining; signal again to stop at once");
         match timeout {
             Some(timeout) => sleep(timeout).await,
             None => _ = tokio::time::timeout(DEFAULT_DRAIN, self.gateways.unconnected()).await,

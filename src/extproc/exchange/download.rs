@@ -5,11 +5,16 @@
 use std::time::Instant;
 
 use envoy_types::pb::envoy::service::ext_proc::v3::{HttpBody, HttpHeaders};
+use tracing::error;
 
 use super::{Exchange, Upload};
-use crate::extproc::{
-    ResponseMode,
-    outbox::{Changes, Side},
+use crate::{
+    extproc::{
+        ResponseMode,
+        headers::Headers,
+        outbox::{Changes, Side},
+    },
+    telemetry::log::Throttle,
 };
 
 impl Exchange {
@@ -21,13 +26,17 @@ impl Exchange {
     ) {
         let is_whole_reply = message.end_of_stream;
         self.reply_work.get_or_insert_default();
+        let headers = Headers::from(message);
+        if matches!(self.upload, Upload::AwaitingHeaders) {
+            note_unseen_request(&headers, now);
+        }
         if self.upload.is_undecided() {
             self.upload = Upload::Done;
         }
         let mut changes = Changes::default();
         changes.set("x-went-into-resp-headers", true);
         if let Some(flight) = &mut self.flight {
-            flight.handle_headers(&message.into());
+            flight.handle_headers(&headers);
             if let Some(served) = served {
                 flight.handle_served(served, now);
             }
@@ -87,5 +96,13 @@ impl Exchange {
         if let Some(flight) = self.flight.take() {
             flight.complete(now);
         }
+    }
+}
+
+/// Envoy answers 503 to a request that has no destination, before we have heard of it.
+fn note_unseen_request(reply: &Headers, now: Instant) {
+    static UNSEEN: Throttle = Throttle::new();
+    if reply.status() == Some(503) && UNSEEN.allows(now) {
+        error!("a request failed before usher saw it; check that request_header_mode is SEND");
     }
 }

@@ -1,0 +1,105 @@
+"""`usher probe`, on files and on servers."""
+
+import csv
+import json
+import shutil
+import ssl
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from fakes import vllm
+from processes import free_port, usher_binary
+
+ROOT = Path(__file__).parents[2]
+FIELDS = ["waiting", "running", "kv_usage", "capacity_tokens", "prefix_hits", "prefix_queries"]
+GUFO = ["gufo", 0, 0, 0, None, 38070188, 38283972]
+EXPECTED = {"vllm.prom": ["vllm", 0, 12, 0.38, None, 610, 1000], "gufo.prom": GUFO}
+EXPECTED["gufo-one-line.prom"] = GUFO
+SAVED_FORMS = {
+    "plain": str.encode,
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "one-line": lambda text: text.replace("\n", " ").encode(),
+    "prompt": lambda text: f"me@gpu:~$ curl -s localhost:8000/metrics\n{text}\nme@gpu:~$ ".encode(),
+    "root-prompt-one-line": lambda text: f"# curl :8000/metrics {' '.join(text.split())}".encode(),
+}
+
+
+def run(*arguments, **options):
+    command = [usher_binary(), "probe", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=30, **options)
+
+
+def probe(*arguments, **options):
+    result = run("--json", *arguments, **options)
+    assert result.returncode == 0, result.stderr
+    report = json.loads(result.stdout)
+    return [report[field] for field in ["engine", *FIELDS]]
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_reads_dumps_as_people_save_them(name, tmp_path):
+    text = (ROOT / "tests/fixtures" / name).read_text()
+    for form, save in SAVED_FORMS.items():
+        (tmp_path / form).write_bytes(save(text))
+        assert probe(tmp_path / form) == EXPECTED[name], form
+    assert probe("-", input=text) == EXPECTED[name]
+
+
+@pytest.mark.parametrize("folder", ["captures", "public"])
+def test_reads_real_engines(folder, fake):
+    folder = ROOT.parent / "shared/engines" / folder
+    if not folder.is_dir():
+        pytest.skip("../shared is absent")
+    for row in csv.DictReader((folder / "expected.tsv").read_text().splitlines(), delimiter="\t"):
+        expected = [None if row[f] == "-" else pytest.approx(float(row[f]), 1e-4) for f in FIELDS]
+        path = folder / row["file"]
+        for source in (path, fake(path.read_text()).address):
+            assert probe(source)[1:] == expected, row["file"]
+
+
+def test_takes_any_form_of_address(fake):
+    address = fake(vllm(waiting=7)).address
+    for form in ["{}", "http://{}", "http://{}/v1/", "http://{}/metrics"]:
+        assert probe(form.format(address))[1] == 7
+    assert "waiting      7\n" in run(address).stdout
+
+
+def test_finds_the_text_page_of_trtllm_serve(fake):
+    def pages(handler):
+        is_text = handler.path == "/prometheus/metrics"
+        handler.whole(200, "trtllm_num_requests_waiting 2" if is_text else "[]")
+
+    assert probe(fake(pages).address)[:2] == ["trtllm-serve", 2]
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is absent")
+def test_https_is_verified_on_request(fake, tmp_path):
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=pod -keyout key -out cert"
+    subprocess.run(make.split(), cwd=tmp_path, check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(tmp_path / "cert", tmp_path / "key")
+    url = f"https://{fake(tls=tls).address}"
+    assert probe(url)[0] == "vllm"
+    strict = run(url, "--model-server-metrics-https-insecure-skip-verify=false")
+    assert strict.returncode == 1 and "certificate" in strict.stderr
+
+
+def test_says_why_it_cannot_read(fake, tmp_path):
+    (tmp_path / "empty").touch()
+    for source, cause in [
+        (f"127.0.0.1:{free_port()}", "refused"),
+        (fake(lambda handler: handler.whole(401, "")).address, "--scrape-token-file"),
+        (fake(lambda handler: handler.whole(404, "")).address, "--enable-metrics"),
+        (fake("<html></html>").address, "no metric of vLLM"),
+        (fake("#" * (17 << 20)).address, "larger than 16 MiB"),
+        (tmp_path / "absent", "No such file"),
+        (tmp_path / "empty", "empty"),
+        ("/dev/zero", "larger than"),
+    ]:
+        result = run(source)
+        assert (result.returncode, result.stdout) == (1, "")
+        assert cause in result.stderr
