@@ -20,6 +20,26 @@ static_resources:
                 stream_idle_timeout: 0s
                 upgrade_configs:
                   - upgrade_type: websocket
+                    # Frames bypass the picker: one that is there when its sender closes is lost.
+                    filters:
+                      - name: envoy.filters.http.ext_proc
+                        typed_config:
+                          "@type": type.googleapis.com/envoy.extensions.filters.http.ext_proc.v3.ExternalProcessor
+                          grpc_service:
+                            envoy_grpc: { cluster_name: usher }
+                          processing_mode: { response_trailer_mode: SEND }
+                          message_timeout: 1000s
+                          metadata_options: &metadata
+                            # Subset hints and the served-endpoint report in; the destination out.
+                            forwarding_namespaces:
+                              untyped: [envoy.lb, envoy.lb.subset_hint]
+                            receiving_namespaces:
+                              untyped: [envoy.lb]
+                      - &router
+                        name: envoy.filters.http.router
+                        typed_config:
+                          "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
+                          suppress_envoy_headers: true
                 http2_protocol_options:
                   allow_connect: true
                   initial_stream_window_size: 262144
@@ -51,16 +71,8 @@ static_resources:
                         response_body_mode: FULL_DUPLEX_STREAMED
                         response_trailer_mode: SEND
                       message_timeout: 1000s
-                      metadata_options:
-                        # Subset hints and the served-endpoint report in; the destination out.
-                        forwarding_namespaces:
-                          untyped: [envoy.lb, envoy.lb.subset_hint]
-                        receiving_namespaces:
-                          untyped: [envoy.lb]
-                  - name: envoy.filters.http.router
-                    typed_config:
-                      "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
-                      suppress_envoy_headers: true
+                      metadata_options: *metadata
+                  - *router
   clusters:
     - name: model_servers
       type: ORIGINAL_DST

@@ -5,6 +5,7 @@
 mod grpc;
 mod health;
 pub mod listen;
+mod reload;
 mod signals;
 mod workers;
 
@@ -18,8 +19,9 @@ use anyhow::ensure;
 use axum::{http::header::CONTENT_TYPE, routing::get};
 use grpc::GrpcServer;
 use health::Health;
+use reload::{Applier, Source};
 pub use signals::{Signal, Signals};
-use tokio::{task::JoinSet, time::sleep};
+use tokio::{sync::watch, task::JoinSet, time::sleep};
 use tonic::service::Routes;
 use tracing::{info, warn};
 use workers::Workers;
@@ -27,10 +29,10 @@ pub use workers::single_threaded_runtime;
 
 use crate::{
     cli::ServeFlags,
-    discovery, extproc,
+    discovery::resolver::{self, Listed},
+    extproc,
     picker::Picker,
     pool::Pool,
-    scrape,
     telemetry::{self, Metrics, View},
     tls,
 };
@@ -40,10 +42,6 @@ const DEFAULT_DRAIN: Duration = Duration::from_secs(30);
 const WARM_UP: Duration = Duration::from_millis(300);
 
 pub async fn serve(flags: ServeFlags) -> anyhow::Result<()> {
-    ensure!(
-        !flags.pool.endpoints.is_empty(),
-        "no model servers were given; pass --endpoints HOST:PORT,... or see usher --help"
-    );
     flags.log.init();
     let mut signals = Signals::new()?;
     if flags.telemetry.tracing {
@@ -71,7 +69,12 @@ pub struct App {
 
 impl App {
     pub async fn start(flags: &ServeFlags) -> anyhow::Result<Self> {
-        let scrape_settings = Arc::new(flags.scrape.settings()?);
+        let (source, config) = Source::open(&flags.config)?;
+        let has_listed_endpoints = !flags.pool.endpoints.is_empty();
+        ensure!(
+            has_listed_endpoints || config.endpoints_file.is_some(),
+            "no model servers were given; pass --endpoints HOST:PORT,... or see usher --help"
+        );
         let listen = &flags.listen;
         let grpc_listener = listen::bind(listen.bind_address, listen.grpc_port, "--grpc-port")?;
         let health_listener =
@@ -84,11 +87,23 @@ impl App {
 
         let pool = Arc::new(Pool::default());
         let metrics = Metrics::new(flags.telemetry.metrics_max_label_sets);
-        let picker =
-            Arc::new(Picker::new(pool.clone(), metrics, flags.routing.prefix_index_memory));
+        let picker = Arc::new(Picker::new(
+            pool.clone(),
+            config.policy.clone(),
+            metrics,
+            flags.routing.prefix_index_memory,
+        ));
         let mut tasks = JoinSet::new();
-        tasks.spawn(discovery::follow(pool.clone(), flags.servers()));
-        tasks.spawn(scrape::follow(pool.clone(), scrape_settings));
+        let unnamed = |server| Listed::unnamed(server, &flags.pool.pool_namespace);
+        let (list, lists) = watch::channel(flags.servers().into_iter().map(unnamed).collect());
+        let mut applier = Applier::new(
+            picker.clone(),
+            flags.scrape.settings(),
+            Some(list).filter(|_| !has_listed_endpoints),
+        );
+        applier.apply(config)?;
+        tasks.spawn(applier.follow(source));
+        tasks.spawn(resolver::follow(pool.clone(), lists));
         tasks.spawn(picker.clone().follow_pool());
         warm_up(&pool).await;
 

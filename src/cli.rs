@@ -4,10 +4,10 @@ mod serve;
 mod values;
 
 use clap::{Parser, Subcommand};
-pub use serve::{LogFlags, ScrapeAccessFlags, ScrapeFlags, ServeFlags};
+pub use serve::{ConfigFlags, LogFlags, RoutingFlags, ScrapeAccessFlags, ScrapeFlags, ServeFlags};
 pub use values::{Servers, servers};
 
-use crate::{lab::mock, probe, up};
+use crate::{check, lab::mock, probe, up};
 
 /// An endpoint picker for LLM inference gateways.
 ///
@@ -34,7 +34,9 @@ pub struct Cli {
 #[derive(Debug, Subcommand)]
 pub enum Command {
     /// Start Envoy and usher on loopback, in front of some model servers
-    Up(up::Args),
+    Up(Box<up::Args>),
+    /// Print the policy that a config gives, or its mistakes
+    Check(check::Args),
     /// Show what usher reads from a server's metrics, or why it cannot
     Probe(probe::Args),
     /// Run a simulated model server

@@ -1,12 +1,15 @@
 //! usher, an endpoint picker for LLM inference gateways. The product is the binary.
 
 mod app;
+mod check;
 mod cli;
+mod config;
 mod discovery;
 mod extproc;
 mod lab;
 mod payload;
 mod picker;
+mod plugins;
 mod pool;
 mod prefix;
 mod probe;
@@ -18,6 +21,7 @@ mod testing;
 mod text;
 mod tls;
 mod up;
+mod yaml;
 
 use std::process::ExitCode;
 
@@ -30,7 +34,8 @@ pub fn run() -> ExitCode {
     let command = async {
         match cli.command {
             None => app::serve(cli.serve).await,
-            Some(Command::Up(args)) => up::run(args).await,
+            Some(Command::Up(args)) => up::run(*args).await,
+            Some(Command::Check(args)) => check::run(&args),
             Some(Command::Probe(args)) => probe::run(args).await,
             Some(Command::Mock(args)) => lab::mock::run(args).await,
         }

@@ -10,8 +10,8 @@ mod reply;
 mod request;
 mod usage;
 
-pub use api::Api;
-pub use media::MediaCosts;
+pub use api::{Api, Parsers};
+pub use media::{FrameCost, MediaCosts, Sampling, VideoCost, VideoHints};
 pub use prompt::{BYTES_PER_TOKEN, Piece, Prompt};
 pub use reply::{Framing, Rename, ReplyReader};
 pub use request::Request;

@@ -5,62 +5,94 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Instant};
 
+use arc_swap::ArcSwap;
 use parking_lot::{Mutex, MutexGuard};
+use tracing::warn;
 
 use crate::{
     pool::Pool,
-    prefix::BLOCK_TOKENS,
-    schedule::{Demand, Outcome, Placement, Scheduler, Subset},
-    telemetry::Metrics,
+    schedule::{Extent, Order, Outcome, Placement, Policy, Scheduler, Step, Unplaced},
+    telemetry::{Metrics, log::Throttle},
 };
 
 #[derive(Debug)]
 pub struct Picker {
     pub pool: Arc<Pool>,
     pub metrics: Metrics,
+    policy: ArcSwap<Policy>,
     scheduler: Mutex<Scheduler>,
 }
 
 impl Picker {
-    pub fn new(pool: Arc<Pool>, metrics: Metrics, index_bytes: usize) -> Self {
-        let scheduler = Scheduler::new(index_bytes, fastrand::u64(..), Instant::now());
-        Self { pool, metrics, scheduler: Mutex::new(scheduler) }
+    pub fn new(pool: Arc<Pool>, policy: Arc<Policy>, metrics: Metrics, index_bytes: usize) -> Self {
+        let mut scheduler = Scheduler::new(index_bytes, fastrand::u64(..), Instant::now());
+        scheduler.set_indexes(&policy.indexes);
+        Self { pool, metrics, policy: ArcSwap::new(policy), scheduler: Mutex::new(scheduler) }
+    }
+
+    pub fn policy(&self) -> Arc<Policy> {
+        self.policy.load_full()
+    }
+
+    pub fn set_policy(&self, policy: Arc<Policy>) {
+        self.scheduler().set_indexes(&policy.indexes);
+        self.metrics.scheduling.retain(&policy);
+        self.policy.store(policy);
+        self.warn_of_capped_indexes();
     }
 
     /// `model_label` is the target model as the metrics know it.
     pub fn dispatch(
         self: &Arc<Self>,
-        demand: Demand,
-        subset: Option<&Subset>,
+        order: Order,
         model_label: &Arc<str>,
         now: Instant,
-    ) -> Option<InFlight> {
-        let started = Instant::now();
-        let placement = self.scheduler().dispatch(demand, subset, now);
+    ) -> Result<InFlight, Unplaced> {
         let metrics = &self.metrics.scheduling;
-        metrics.record(model_label, placement.as_ref().map(|p| &*p.endpoint), started.elapsed());
-        let placement = placement?;
-        metrics.record_match(placement.matched_blocks, placement.demand.blocks.len(), BLOCK_TOKENS);
+        let started = Instant::now();
+        let mut lap_started = started;
+        let mut lap = |point, step: &Step| {
+            let now = Instant::now();
+            metrics.record_step(point, step, now - std::mem::replace(&mut lap_started, now));
+        };
+        let placement = self.scheduler().dispatch(order, now, &mut lap);
+        metrics.record(model_label, placement.as_ref().ok(), started.elapsed());
         let outcome = Outcome::Ran { output_tokens: 0 };
-        Some(InFlight { picker: Arc::clone(self), placement: Some(placement), outcome })
-    }
-
-    pub fn indexed_blocks(&self) -> usize {
-        self.scheduler().indexed_blocks()
+        Ok(InFlight { picker: Arc::clone(self), placement: Some(placement?), outcome })
     }
 
     /// Frees the state of endpoints that leave, even while no request comes.
     pub async fn follow_pool(self: Arc<Self>) {
         let mut changes = self.pool.changes();
-        while changes.changed().await.is_ok() {
-            drop(self.scheduler());
+        loop {
+            self.warn_of_capped_indexes();
+            if changes.changed().await.is_err() {
+                return;
+            }
         }
     }
 
-    fn scheduler(&self) -> MutexGuard<'_, Scheduler> {
+    /// The scheduler, brought up to date with the pool.
+    pub fn scheduler(&self) -> MutexGuard<'_, Scheduler> {
         let mut scheduler = self.scheduler.lock();
         scheduler.set_members(&self.pool.members());
         scheduler
+    }
+
+    fn warn_of_capped_indexes(&self) {
+        static CAPPED: Throttle = Throttle::new();
+        let share = self.scheduler().block_share();
+        for index in self.policy().indexes.iter().filter(|index| !index.follows_engine_capacity) {
+            if matches!(index.capacity, Extent::Blocks(blocks) if blocks > share as u64)
+                && CAPPED.allows(Instant::now())
+            {
+                warn!(
+                    index = &*index.name,
+                    blocks = share,
+                    "lruCapacityPerServer is cut to fit --prefix-index-memory"
+                );
+            }
+        }
     }
 }
 
@@ -74,8 +106,12 @@ pub struct InFlight {
 }
 
 impl InFlight {
+    pub fn placement(&self) -> &Placement {
+        self.placement.as_ref().expect("present until drop")
+    }
+
     pub fn address(&self) -> SocketAddr {
-        self.placement.as_ref().expect("present until drop").endpoint.target.address
+        self.placement().endpoint.target.address
     }
 
     pub fn first_token(&mut self, now: Instant) {

@@ -1,6 +1,8 @@
 //! The endpoints and what was last read from each. Writers publish whole snapshots, so a reader
 //! never waits.
 
+mod labels;
+
 use std::{
     collections::{BTreeMap, HashMap},
     net::SocketAddr,
@@ -8,10 +10,11 @@ use std::{
         Arc,
         atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
     },
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use arc_swap::{ArcSwap, Guard};
+pub use labels::{Labels, Operator, Requirement, Selector};
 use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::sync::watch;
@@ -24,6 +27,8 @@ pub struct Reading {
     /// From 0 to 1.
     pub kv_usage: Option<f64>,
     pub capacity_tokens: Option<u64>,
+    #[serde(skip)]
+    pub block_tokens: Option<u64>,
     pub prefix_hits: Option<u64>,
     pub prefix_queries: Option<u64>,
     pub lora: Option<Adapters>,
@@ -41,13 +46,19 @@ pub struct Snapshot {
     pub reading: Reading,
     /// Requests on the server that are not ours, when it last gave a load gauge.
     pub last_foreign: Option<u64>,
-    /// `None` until the first scrape.
-    fresh_until: Option<Instant>,
+    /// When the next reading is due; `None` until the first scrape.
+    due_at: Option<Instant>,
+    staleness: Duration,
 }
 
 impl Snapshot {
     pub fn fresh(&self, now: Instant) -> Option<&Reading> {
-        self.fresh_until.is_some_and(|until| now <= until).then_some(&self.reading)
+        self.within(self.staleness, now)
+    }
+
+    /// Counted from when the next reading is due, so that slow scraping makes nothing stale.
+    pub fn within(&self, tolerance: Duration, now: Instant) -> Option<&Reading> {
+        self.due_at.is_some_and(|due_at| now <= due_at + tolerance).then_some(&self.reading)
     }
 
     pub fn foreign(&self, now: Instant) -> Option<u64> {
@@ -56,17 +67,18 @@ impl Snapshot {
     }
 }
 
-/// An endpoint as discovery describes it.
+/// What makes an endpoint the same one.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Target {
     pub name: String,
+    pub namespace: String,
     pub address: SocketAddr,
 }
 
-impl From<SocketAddr> for Target {
-    fn from(address: SocketAddr) -> Self {
-        Self { name: address.to_string(), address }
-    }
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Discovered {
+    pub target: Target,
+    pub labels: Labels,
 }
 
 /// Never reused, so an endpoint that leaves and returns starts with clean counts.
@@ -77,6 +89,7 @@ pub struct EndpointId(u64);
 pub struct Endpoint {
     pub id: EndpointId,
     pub target: Target,
+    pub labels: ArcSwap<Labels>,
     /// Only the scheduler writes this.
     pub in_flight: AtomicU32,
     /// Picks by target model. They live here so that their series end with the endpoint.
@@ -90,6 +103,7 @@ impl Endpoint {
         Self {
             id: EndpointId(NEXT_ID.fetch_add(1, Relaxed)),
             target,
+            labels: ArcSwap::default(),
             in_flight: AtomicU32::new(0),
             picks: Mutex::default(),
             snapshot: ArcSwap::default(),
@@ -101,12 +115,12 @@ impl Endpoint {
     }
 
     /// Publishes a scrape, during which `ours` of the server's requests were sent by us.
-    pub fn publish(&self, reading: Reading, ours: u32, fresh_until: Instant) {
+    pub fn publish(&self, reading: Reading, ours: u32, due_at: Instant, staleness: Duration) {
         let load = [reading.waiting, reading.running].into_iter().flatten();
         let foreign = load.reduce(u64::saturating_add).map(|n| n.saturating_sub(ours.into()));
         let last_foreign = foreign.or(self.snapshot().last_foreign);
-        let fresh_until = Some(fresh_until);
-        self.snapshot.store(Arc::new(Snapshot { reading, last_foreign, fresh_until }));
+        let due_at = Some(due_at);
+        self.snapshot.store(Arc::new(Snapshot { reading, last_foreign, due_at, staleness }));
     }
 }
 
@@ -127,22 +141,25 @@ impl Pool {
         self.changes.subscribe()
     }
 
-    /// Makes `targets` the pool. Those already in it keep their state. There is one writer.
-    pub fn replace(&self, targets: impl IntoIterator<Item = Target>) {
+    /// Makes `found` the pool. Those already in it keep their state. There is one writer.
+    pub fn replace(&self, found: impl IntoIterator<Item = Discovered>) {
         let before = self.members.load_full();
         let mut known: HashMap<_, _> = before.iter().map(|old| (&old.target, old)).collect();
-        let mut targets: Vec<_> = targets.into_iter().collect();
-        targets.sort_by_key(|target| target.address);
-        targets.dedup_by_key(|target| target.address);
+        let mut found: Vec<_> = found.into_iter().collect();
+        found.sort_by_key(|found| found.target.address);
+        found.dedup_by_key(|found| found.target.address);
         let mut has_new = false;
-        let keep_or_add = |target| match known.remove(&target) {
-            Some(endpoint) => Arc::clone(endpoint),
-            None => {
+        let keep_or_add = |Discovered { target, labels }| {
+            let endpoint = known.remove(&target).cloned().unwrap_or_else(|| {
                 has_new = true;
                 Arc::new(Endpoint::new(target))
+            });
+            if **endpoint.labels.load() != labels {
+                endpoint.labels.store(Arc::new(labels));
             }
+            endpoint
         };
-        let after: Vec<_> = targets.into_iter().map(keep_or_add).collect();
+        let after: Vec<_> = found.into_iter().map(keep_or_add).collect();
         if has_new || after.len() != before.len() {
             self.members.store(Arc::new(after));
             self.changes.send_replace(());
@@ -152,18 +169,16 @@ impl Pool {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
-    use crate::testing::{pool_of, target};
+    use crate::testing::{found, pool_of, target};
 
     #[test]
     fn endpoints_that_stay_keep_their_identity() {
         let pool = pool_of(2);
         let (kept, changes) = (pool.members()[1].id, pool.changes());
-        pool.replace([target(1), target(0), target(1)]);
+        pool.replace([1, 0, 1].map(found));
         assert!(!changes.has_changed().unwrap());
-        pool.replace([target(1), target(2)]);
+        pool.replace([1, 2].map(found));
         assert!(changes.has_changed().unwrap());
         assert_eq!((pool.members().len(), pool.members()[0].id), (2, kept));
     }
@@ -174,7 +189,12 @@ mod tests {
         for (waiting, running, foreign) in
             [(None, Some(1), Some(0)), (Some(3), Some(4), Some(5)), (None, None, None)]
         {
-            endpoint.publish(Reading { waiting, running, ..Reading::default() }, 2, now);
+            endpoint.publish(
+                Reading { waiting, running, ..Reading::default() },
+                2,
+                now,
+                Duration::ZERO,
+            );
             assert_eq!(endpoint.snapshot().foreign(now), foreign);
             assert_eq!(endpoint.snapshot().foreign(now + Duration::from_millis(1)), None);
         }

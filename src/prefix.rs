@@ -3,5 +3,5 @@
 mod hash;
 mod lru;
 
-pub use hash::{BLOCK_TOKENS, hash_blocks};
+pub use hash::hash_blocks;
 pub use lru::{BYTES_PER_BLOCK, BlockCache, Pinned};

@@ -50,7 +50,7 @@ async fn read(args: &Args) -> anyhow::Result<(Engine, Reading)> {
     let dump = match metrics_url(source) {
         _ if source == "-" => text::read(io::stdin(), limit)?,
         Some(url) if !path.exists() => {
-            return Ok(Fetcher::new(url, &args.access.access()?).scrape().await?);
+            return Ok(Fetcher::new(url, &args.access.access()?).scrape(scrape::read_page).await?);
         }
         None if source.contains("://") => bail!("expected a URL such as http://HOST:PORT/metrics"),
         _ => text::read_file(path, limit)?,
@@ -58,7 +58,12 @@ async fn read(args: &Args) -> anyhow::Result<(Engine, Reading)> {
     if dump.trim().is_empty() {
         bail!("it is empty");
     }
-    Ok(scrape::read_page(&scrape::recover_samples(&dump)).ok_or(ScrapeError::UnknownEngine)?)
+    let found = scrape::read_page(&scrape::recover_samples(&dump));
+    let has_values = found.as_ref().is_some_and(|(_, reading)| *reading != Reading::default());
+    if !has_values && dump.trim().lines().count() == 1 && dump.contains("# TYPE") {
+        bail!("its lines were joined with nothing between them; save the scrape with its newlines");
+    }
+    Ok(found.ok_or(ScrapeError::UnknownEngine)?)
 }
 
 /// Takes `HOST:PORT` and base URLs as well as the metrics URL itself.

@@ -1,11 +1,18 @@
-//! Chooses an endpoint, and keeps the counts and the prefix index that the choice rests on.
+//! Runs a policy over the endpoints, and keeps the counts and prefix indexes that it reads.
 //!
 //! There is no I/O and no clock here. State changes through three events: dispatch, first token
 //! and finish.
 
-mod cost;
+#[cfg(test)]
+pub mod bench;
+mod candidate;
+mod demand;
+mod ledger;
+mod policy;
 mod speed;
 mod subset;
+#[cfg(test)]
+mod tests;
 
 use std::{
     net::SocketAddr,
@@ -13,30 +20,42 @@ use std::{
     time::Instant,
 };
 
+pub use candidate::{Candidate, IndexRef, LoadRef};
+pub use demand::{
+    Demand, Extent, Flow, IndexSpec, LoadSpec, MAX_BLOCK_TOKENS, MIN_BLOCK_TOKENS, OutputEstimate,
+};
+use fastrand::Rng;
 use foldhash::HashMap;
-use speed::{PoolSpeed, Speed};
+pub use ledger::Account;
+use ledger::{IndexId, Ledger};
+pub use policy::{Ask, HeaderLookup, Plugin, Policy, Step};
+use speed::PoolSpeed;
 pub use subset::Subset;
 
 use crate::{
     pool::{Endpoint, EndpointId, Members},
-    prefix::{BLOCK_TOKENS, BYTES_PER_BLOCK, BlockCache, Pinned},
+    prefix::{BYTES_PER_BLOCK, Pinned},
 };
 
-/// Too large a guess costs far less than too small a one.
-const UNKNOWN_CAPACITY_TOKENS: u64 = 500_000;
+/// An endpoint with no load gauge is charged this many more requests than the busiest that is
+/// known, so that it ranks behind its peers without being starved.
+const UNKNOWN_LOAD_MARGIN: u64 = 2;
 
-/// What a request asks of an endpoint. The default is a request that was not read.
-#[derive(Debug, Default)]
-pub struct Demand {
-    pub prompt_tokens: u32,
-    pub blocks: Vec<u64>,
+/// A request to place.
+pub struct Order<'a> {
+    pub demand: Demand,
+    pub flow: Flow,
+    pub headers: &'a dyn HeaderLookup,
+    pub subset: Option<&'a Subset>,
 }
 
-impl Demand {
-    fn uncached_tokens(&self, matched_blocks: usize) -> u32 {
-        let matched_tokens = matched_blocks as u32 * BLOCK_TOKENS;
-        self.prompt_tokens.saturating_sub(matched_tokens).max(1)
-    }
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unplaced {
+    EmptyPool,
+    EmptySubset,
+    /// The request may be shed, and the pool is saturated.
+    Shed,
+    FilteredOut,
 }
 
 /// A request that is counted on an endpoint until it is handed to [`Scheduler::finish`].
@@ -44,12 +63,18 @@ impl Demand {
 #[must_use]
 pub struct Placement {
     pub endpoint: Arc<Endpoint>,
+    /// The picker's further choices, best first.
+    pub fallbacks: Vec<SocketAddr>,
     pub demand: Demand,
-    pub matched_blocks: usize,
+    /// Blocks that the endpoint held, in each index.
+    pub matched: Vec<usize>,
+    flow: Flow,
     dispatched_at: Instant,
     /// This request's share of the endpoint's backlog; zero after its first token.
     backlog_tokens: u32,
-    pinned: Pinned,
+    /// Its share of each of the policy's loads.
+    load_tokens: Vec<u64>,
+    pins: Vec<Option<(IndexId, Pinned)>>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -61,24 +86,16 @@ pub enum Outcome {
     Refused,
 }
 
-/// What the scheduler knows of one endpoint from its own dispatches.
-#[derive(Debug)]
-struct Ledger {
-    endpoint: Arc<Endpoint>,
-    /// Uncached tokens of the requests that have no first token yet.
-    backlog_tokens: u64,
-    speed: Speed,
-    cache: BlockCache,
-}
-
 #[derive(Debug)]
 pub struct Scheduler {
     members: Members,
     ledgers: Vec<Ledger>,
     places: HashMap<EndpointId, usize>,
-    index_blocks: usize,
+    indexes: Vec<(IndexId, IndexSpec)>,
+    indexes_made: u64,
+    max_blocks: usize,
     faded_at: Instant,
-    random: fastrand::Rng,
+    random: Rng,
 }
 
 impl Scheduler {
@@ -87,9 +104,11 @@ impl Scheduler {
             members: Members::default(),
             ledgers: Vec::new(),
             places: HashMap::default(),
-            index_blocks: index_bytes / BYTES_PER_BLOCK,
+            indexes: Vec::new(),
+            indexes_made: 0,
+            max_blocks: index_bytes / BYTES_PER_BLOCK,
             faded_at: now,
-            random: fastrand::Rng::with_seed(seed),
+            random: Rng::with_seed(seed),
         }
     }
 
@@ -100,67 +119,64 @@ impl Scheduler {
         }
         let mut before: HashMap<_, _> =
             self.ledgers.drain(..).map(|l| (l.endpoint.id, l)).collect();
-        self.ledgers.extend(members.iter().map(|endpoint| {
-            before.remove(&endpoint.id).unwrap_or_else(|| Ledger {
-                endpoint: Arc::clone(endpoint),
-                backlog_tokens: 0,
-                speed: Speed::default(),
-                cache: BlockCache::new(0),
-            })
-        }));
+        let keep_or_open = |endpoint: &Arc<Endpoint>| {
+            before.remove(&endpoint.id).unwrap_or_else(|| Ledger::new(Arc::clone(endpoint)))
+        };
+        self.ledgers.extend(members.iter().map(keep_or_open));
         self.places = members.iter().enumerate().map(|(place, e)| (e.id, place)).collect();
         self.members = Arc::clone(members);
-        (0..members.len()).for_each(|place| self.fit_cache(place));
+        self.enforce_memory_cap();
     }
 
-    /// Picks the cheapest endpoint and counts the request on it. `None` if none is eligible.
+    /// An index is kept as long as its name and block size are.
+    pub fn set_indexes(&mut self, specs: &[IndexSpec]) {
+        let mut indexes = Vec::new();
+        for spec in specs {
+            self.indexes_made += 1;
+            indexes.push((self.id_of(spec).unwrap_or(IndexId(self.indexes_made)), spec.clone()));
+        }
+        for ledger in &mut self.ledgers {
+            ledger.caches.retain(|(held, _)| indexes.iter().any(|(id, _)| id == held));
+        }
+        self.indexes = indexes;
+        self.enforce_memory_cap();
+    }
+
+    /// Runs the request's policy and counts the request on its choice.
     pub fn dispatch(
         &mut self,
-        demand: Demand,
-        subset: Option<&Subset>,
+        order: Order,
         now: Instant,
-    ) -> Option<Placement> {
+        lap: &mut dyn FnMut(&'static str, &Step),
+    ) -> Result<Placement, Unplaced> {
         speed::fade(self.ledgers.iter_mut().map(|l| &mut l.speed), &mut self.faded_at, now);
-        let pool_speed = PoolSpeed::of(self.ledgers.iter().map(|ledger| &ledger.speed));
-        let foreign = self.ledgers.iter().filter_map(|l| l.endpoint.snapshot().last_foreign);
-        let unknown_foreign = cost::unknown_foreign(foreign.max());
-
-        let (mut best, mut lowest, mut ties, mut matched) = (None, f64::INFINITY, 0, 0);
-        for (place, ledger) in self.ledgers.iter().enumerate() {
-            if subset.is_some_and(|subset| !subset.allows(ledger.endpoint.target.address)) {
-                continue;
+        let mut random = self.random.fork();
+        let ask = Ask { demand: &order.demand, headers: order.headers, now };
+        let policy = &order.demand.policy;
+        let (place, fallbacks) = self.with_candidates(ask, order.subset, |mut candidates| {
+            if candidates.is_empty() {
+                let is_empty = self.ledgers.is_empty();
+                return Err(if is_empty { Unplaced::EmptyPool } else { Unplaced::EmptySubset });
             }
-            matched = ledger.cache.matched(&demand.blocks, matched);
-            let snapshot = ledger.endpoint.snapshot();
-            let foreign = snapshot.foreign(now).unwrap_or(unknown_foreign);
-            let cost = cost::Terms {
-                prompt_tokens: demand.prompt_tokens.into(),
-                uncached_tokens: demand.uncached_tokens(matched).into(),
-                backlog_tokens: ledger.backlog_tokens as f64,
-                requests: f64::from(ledger.endpoint.in_flight.load(Relaxed)) + foreign as f64,
-                kv_usage: snapshot.fresh(now).and_then(|reading| reading.kv_usage),
-                slowness: pool_speed.slowness(&ledger.speed),
+            if order.flow.priority < 0 && policy.detector.plugin.saturation(ask, &candidates) >= 1.0
+            {
+                return Err(Unplaced::Shed);
             }
-            .total();
-            if cost < lowest {
-                (lowest, ties) = (cost, 0);
-            }
-            if cost == lowest {
-                ties += 1;
-                if self.random.u32(..ties) == 0 {
-                    best = Some(place);
-                }
-            }
-        }
-        Some(self.place(best?, demand, now))
+            lap("Admission", &policy.detector);
+            policy.choose(ask, &mut candidates, &mut random, lap);
+            let (first, rest) = candidates.split_first().ok_or(Unplaced::FilteredOut)?;
+            Ok((first.place, rest.iter().map(|c| c.endpoint().target.address).collect()))
+        })?;
+        Ok(Placement { fallbacks, ..self.place(place, order.demand, order.flow, now) })
     }
 
     /// Moves a request to the member at `address`, which served it instead.
     pub fn relocate(&mut self, placement: &mut Placement, address: SocketAddr) -> bool {
         let serves = |ledger: &Ledger| ledger.endpoint.target.address == address;
         let Some(place) = self.ledgers.iter().position(serves) else { return false };
-        let demand = std::mem::take(&mut placement.demand);
-        let moved = self.place(place, demand, placement.dispatched_at);
+        let emptied = Demand::unread(Arc::clone(&placement.demand.policy), true);
+        let demand = std::mem::replace(&mut placement.demand, emptied);
+        let moved = self.place(place, demand, placement.flow.clone(), placement.dispatched_at);
         self.finish(std::mem::replace(placement, moved), Outcome::Refused);
         true
     }
@@ -174,55 +190,139 @@ impl Scheduler {
         if tokens > 0 && placement.demand.prompt_tokens > 0 {
             ledger.speed.learn(tokens, placement.dispatched_at, now);
         }
+        let loads = placement.demand.policy.loads.iter().zip(&mut placement.load_tokens);
+        for (load, tokens) in loads.filter(|(load, _)| load.output.is_none()) {
+            ledger.refund(&load.name, &placement.flow, 0, std::mem::take(tokens));
+        }
     }
 
     pub fn finish(&mut self, placement: Placement, outcome: Outcome) {
         placement.endpoint.in_flight.fetch_sub(1, Relaxed);
         let Some(ledger) = self.ledger_of(&placement.endpoint) else { return };
         ledger.backlog_tokens -= u64::from(placement.backlog_tokens);
-        match outcome {
-            Outcome::Ran { output_tokens } => {
-                let filler = output_tokens.saturating_add(BLOCK_TOKENS / 2) / BLOCK_TOKENS;
-                ledger.cache.release(placement.pinned, filler as usize);
+        for (load, tokens) in placement.demand.policy.loads.iter().zip(placement.load_tokens) {
+            ledger.refund(&load.name, &placement.flow, 1, tokens);
+        }
+        for (chain, pins) in placement.demand.chains.iter().zip(placement.pins) {
+            let Some((id, pinned)) = pins else { continue };
+            let Some(cache) = ledger.cache_mut(id) else { continue };
+            match outcome {
+                Outcome::Ran { output_tokens } => {
+                    let filler = output_tokens.saturating_add(chain.block_tokens / 2);
+                    cache.release(pinned, (filler / chain.block_tokens) as usize);
+                }
+                Outcome::Refused => cache.withdraw(pinned),
             }
-            Outcome::Refused => ledger.cache.withdraw(placement.pinned),
         }
     }
 
-    pub fn indexed_blocks(&self) -> usize {
-        self.ledgers.iter().map(|ledger| ledger.cache.len()).sum()
+    /// Each index's name and blocks.
+    pub fn index_sizes(&self) -> Vec<(Arc<str>, usize)> {
+        let size = |id| self.ledgers.iter().filter_map(|l| l.cache(id)).map(|c| c.len()).sum();
+        self.indexes.iter().map(|(id, spec)| (Arc::clone(&spec.name), size(*id))).collect()
     }
 
-    fn place(&mut self, place: usize, demand: Demand, now: Instant) -> Placement {
-        self.fit_cache(place);
+    pub fn accounts(&self) -> Vec<(Arc<Endpoint>, Vec<Account>)> {
+        self.ledgers.iter().map(|l| (Arc::clone(&l.endpoint), l.accounts.clone())).collect()
+    }
+
+    /// The most blocks that one index may hold for one endpoint.
+    pub fn block_share(&self) -> usize {
+        self.max_blocks / (self.ledgers.len() * self.indexes.len()).max(1)
+    }
+
+    fn with_candidates<T>(
+        &self,
+        ask: Ask,
+        subset: Option<&Subset>,
+        use_them: impl FnOnce(Vec<Candidate>) -> T,
+    ) -> T {
+        let snapshots: Vec<_> = self.members.iter().map(|m| Arc::clone(&m.snapshot())).collect();
+        let busiest = snapshots.iter().filter_map(|snapshot| snapshot.last_foreign).max();
+        let unknown_foreign = busiest.unwrap_or(0).saturating_add(UNKNOWN_LOAD_MARGIN);
+        let pool_speed = PoolSpeed::of(self.ledgers.iter().map(|ledger| &ledger.speed));
+
+        let specs = &ask.demand.policy.indexes;
+        let mut matched = vec![0; self.ledgers.len() * specs.len()];
+        for (index, (spec, chain)) in specs.iter().zip(&ask.demand.chains).enumerate() {
+            let Some(id) = self.id_of(spec) else { continue };
+            // Endpoints that hold any of a prompt tend to hold the same part of it.
+            let mut guess = 0;
+            for (place, ledger) in self.ledgers.iter().enumerate() {
+                let Some(cache) = ledger.cache(id) else { continue };
+                guess = cache.matched(&chain.hashes, guess);
+                matched[place * specs.len() + index] = guess;
+            }
+        }
+
+        let all = self.ledgers.iter().zip(&snapshots).enumerate();
+        let candidates = all.map(|(place, (ledger, snapshot))| Candidate {
+            place,
+            ledger,
+            snapshot,
+            matched: &matched[place * specs.len()..][..specs.len()],
+            reading: snapshot.fresh(ask.now),
+            foreign: snapshot.foreign(ask.now).unwrap_or(unknown_foreign),
+            slowness: pool_speed.slowness(&ledger.speed),
+            score: 0.0,
+        });
+        let is_allowed =
+            |c: &Candidate| subset.is_none_or(|s| s.allows(c.endpoint().target.address));
+        use_them(candidates.filter(is_allowed).collect())
+    }
+
+    fn place(&mut self, place: usize, demand: Demand, flow: Flow, now: Instant) -> Placement {
+        let (policy, share) = (&demand.policy, self.block_share());
+        let (mut matched, mut pins) = (Vec::new(), Vec::new());
+        for (spec, chain) in policy.indexes.iter().zip(&demand.chains) {
+            let mut held = 0;
+            pins.push(self.id_of(spec).filter(|_| !chain.hashes.is_empty()).map(|id| {
+                let ledger = &mut self.ledgers[place];
+                let capacity =
+                    spec.capacity_blocks(&ledger.endpoint.snapshot().reading, chain.block_tokens);
+                let cache = ledger.open_cache(id);
+                cache.resize(capacity, share);
+                held = cache.matched(&chain.hashes, 0);
+                (id, cache.pin(&chain.hashes))
+            }));
+            matched.push(held);
+        }
+
         let ledger = &mut self.ledgers[place];
-        let matched_blocks = ledger.cache.matched(&demand.blocks, 0);
-        let backlog_tokens = demand.uncached_tokens(matched_blocks);
+        let backlog_tokens = demand.uncached_tokens(policy.backlog_index, &matched).max(1);
         ledger.backlog_tokens += u64::from(backlog_tokens);
         ledger.endpoint.in_flight.fetch_add(1, Relaxed);
+        let charge = |load: &LoadSpec| {
+            let tokens = load.tokens_of(&demand, &matched);
+            ledger.charge(&load.name, &flow, tokens);
+            tokens
+        };
         Placement {
+            load_tokens: policy.loads.iter().map(charge).collect(),
             endpoint: Arc::clone(&ledger.endpoint),
-            pinned: ledger.cache.pin(&demand.blocks),
+            fallbacks: Vec::new(),
             demand,
-            matched_blocks,
+            matched,
+            flow,
             dispatched_at: now,
             backlog_tokens,
+            pins,
         }
     }
 
-    /// An endpoint's index is as large as its KV cache, within its share of the memory cap.
-    fn fit_cache(&mut self, place: usize) {
-        let share = self.index_blocks / self.ledgers.len();
-        let ledger = &mut self.ledgers[place];
-        let tokens = ledger.endpoint.snapshot().reading.capacity_tokens;
-        let blocks = tokens.unwrap_or(UNKNOWN_CAPACITY_TOKENS).div_ceil(BLOCK_TOKENS.into());
-        ledger.cache.resize(blocks as usize, share);
+    fn enforce_memory_cap(&mut self) {
+        let share = self.block_share();
+        let caches = self.ledgers.iter_mut().flat_map(|ledger| &mut ledger.caches);
+        caches.for_each(|(_, cache)| cache.resize(cache.capacity(), share));
+    }
+
+    fn id_of(&self, spec: &IndexSpec) -> Option<IndexId> {
+        let is_same =
+            |kept: &IndexSpec| kept.name == spec.name && kept.block_tokens == spec.block_tokens;
+        self.indexes.iter().find(|(_, kept)| is_same(kept)).map(|(id, _)| *id)
     }
 
     fn ledger_of(&mut self, endpoint: &Endpoint) -> Option<&mut Ledger> {
         Some(&mut self.ledgers[*self.places.get(&endpoint.id)?])
     }
 }
-
-#[cfg(test)]
-mod tests;

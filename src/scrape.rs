@@ -4,6 +4,7 @@ mod engines;
 mod exposition;
 mod fetch;
 mod pasted;
+mod settings;
 
 use std::{
     collections::HashMap,
@@ -11,49 +12,38 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use engines::{Engine, read_page};
+pub use engines::{CustomEngine, Engine, Extraction, MetricSpec, read_page};
 pub use fetch::{Access, Fetcher, MAX_PAGE_BYTES, ScrapeError};
-use http::Uri;
+
 pub use pasted::recover_samples;
+pub use settings::{Overrides, Settings};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 
-use crate::pool::{Endpoint, Pool};
+use crate::{picker::Picker, pool::Endpoint};
 
 /// A server that keeps failing is asked this often, so that its own log stays readable.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// A fault that comes and goes, as time-outs do on a busy llama.cpp, is logged this seldom.
 const RELOG_INTERVAL: Duration = Duration::from_secs(300);
 
-#[derive(Debug)]
-pub struct Settings {
-    pub interval: Duration,
-    /// How long a reading is trusted once the next one is due.
-    pub staleness: Duration,
-    pub scheme: String,
-    pub port: Option<u16>,
-    pub path: http::uri::PathAndQuery,
-    pub access: Access,
-}
-
-impl Settings {
-    fn url_of(&self, endpoint: &Endpoint) -> Uri {
-        let mut address = endpoint.target.address;
-        address.set_port(self.port.unwrap_or(address.port()));
-        let url = Uri::builder().scheme(&*self.scheme).authority(address.to_string());
-        url.path_and_query(self.path.clone()).build().unwrap_or_default()
-    }
+struct Scraper {
+    picker: Arc<Picker>,
+    settings: Settings,
+    access: Access,
 }
 
 /// Keeps one task for each endpoint, so that a slow one delays no other.
-pub async fn follow(pool: Arc<Pool>, settings: Arc<Settings>) {
+pub async fn follow(picker: Arc<Picker>, settings: Settings, access: Access) {
+    let pool = Arc::clone(&picker.pool);
+    let scraper = Arc::new(Scraper { picker, settings, access });
     let mut changes = pool.changes();
     let mut tasks = HashMap::new();
     loop {
         let members = Arc::clone(&pool.members());
         let keep_or_start = |endpoint: &Arc<Endpoint>| {
             let task = tasks.remove(&endpoint.id).unwrap_or_else(|| {
-                AbortOnDropHandle::new(tokio::spawn(poll(endpoint.clone(), settings.clone())))
+                AbortOnDropHandle::new(tokio::spawn(poll(endpoint.clone(), scraper.clone())))
             });
             (endpoint.id, task)
         };
@@ -65,24 +55,36 @@ pub async fn follow(pool: Arc<Pool>, settings: Arc<Settings>) {
     }
 }
 
-async fn poll(endpoint: Arc<Endpoint>, settings: Arc<Settings>) {
-    let mut fetcher = Fetcher::new(settings.url_of(&endpoint), &settings.access);
+async fn poll(endpoint: Arc<Endpoint>, scraper: Arc<Scraper>) {
+    let Scraper { picker, settings, access } = &*scraper;
+    let mut fetcher = Fetcher::new(settings.url_of(&endpoint), access);
     let mut log = StateLog::default();
     let mut pause = settings.interval;
     loop {
         let started = tokio::time::Instant::now();
         let ours_before = endpoint.in_flight.load(Relaxed);
-        match fetcher.scrape().await {
+        match fetcher.scrape(|page| settings.extraction.read(page, &endpoint.labels.load())).await {
             Ok((engine, reading)) => {
                 // A request that began or ended meanwhile is ours, not another client's.
                 let ours = ours_before.max(endpoint.in_flight.load(Relaxed));
-                let fresh_until = Instant::now() + settings.interval + settings.staleness;
-                endpoint.publish(reading, ours, fresh_until);
+                endpoint.publish(
+                    reading,
+                    ours,
+                    Instant::now() + settings.interval,
+                    settings.staleness,
+                );
                 log.success(&endpoint, engine);
                 pause = settings.interval;
             }
             Err(error) => {
                 log.failure(&endpoint, &error);
+                let errors = &picker.metrics.scrapes;
+                match error {
+                    ScrapeError::UnknownEngine | ScrapeError::Json => {
+                        errors.unrecognised.fetch_add(1, Relaxed)
+                    }
+                    _ => errors.unfetched.fetch_add(1, Relaxed),
+                };
                 pause = (pause * 2).min(RETRY_INTERVAL).max(settings.interval);
             }
         }

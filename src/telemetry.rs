@@ -10,6 +10,8 @@ mod requests;
 mod scheduling;
 mod views;
 
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
 pub use page::{CONTENT_TYPE, Page, Value};
 pub use requests::{ErrorCode, Labels, RequestSeries};
 pub use views::{Generation, View};
@@ -18,6 +20,21 @@ pub use views::{Generation, View};
 pub struct Metrics {
     pub requests: requests::RequestMetrics,
     pub scheduling: scheduling::SchedulingMetrics,
+    pub scrapes: ScrapeErrors,
+    pub reloads: Reloads,
+}
+
+#[derive(Debug, Default)]
+pub struct ScrapeErrors {
+    pub unfetched: AtomicU64,
+    pub unrecognised: AtomicU64,
+}
+
+#[derive(Debug, Default)]
+pub struct Reloads {
+    pub successes: AtomicU64,
+    pub failures: AtomicU64,
+    pub is_failing: AtomicBool,
 }
 
 impl Metrics {
@@ -25,6 +42,8 @@ impl Metrics {
         Self {
             requests: requests::RequestMetrics::new(max_label_sets),
             scheduling: scheduling::SchedulingMetrics::default(),
+            scrapes: ScrapeErrors::default(),
+            reloads: Reloads::default(),
         }
     }
 }

@@ -2,12 +2,17 @@
 
 use std::{fs, io::Write as _, net::SocketAddr, path::Path, sync::Arc};
 
-use proptest::test_runner::{Config, RngSeed};
+use proptest::test_runner::{Config as Cases, RngSeed};
 
-use crate::pool::{Pool, Target};
+use crate::{
+    config::{Config, PolicyChoice},
+    pool::{Discovered, Pool, Target},
+    schedule::Policy,
+    yaml::{Report, Severity},
+};
 
-pub fn seeded(cases: u32) -> Config {
-    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+pub fn seeded(cases: u32) -> Cases {
+    Cases { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Cases::default() }
 }
 
 /// The files of a reference folder beside the checkout, by name. None if it is absent.
@@ -26,11 +31,26 @@ pub fn shared_files(folder: &str) -> Vec<(String, Vec<u8>)> {
 
 /// The endpoint `127.0.0.1:8000 + index`.
 pub fn target(index: usize) -> Target {
-    SocketAddr::from(([127, 0, 0, 1], 8000 + index as u16)).into()
+    let address = SocketAddr::from(([127, 0, 0, 1], 8000 + index as u16));
+    Target { name: address.to_string(), namespace: "default".into(), address }
+}
+
+pub fn found(index: usize) -> Discovered {
+    Discovered { target: target(index), labels: Default::default() }
 }
 
 pub fn pool_of(size: usize) -> Arc<Pool> {
     let pool = Pool::default();
-    pool.replace((0..size).map(target));
+    pool.replace((0..size).map(found));
     Arc::new(pool)
+}
+
+pub const PREAMBLE: &str = "apiVersion: llm-d.ai/v1\nkind: EndpointPickerConfig\n";
+
+/// The policy of a config, given without its preamble.
+pub fn policy(body: &str) -> Arc<Policy> {
+    let report = Report::default();
+    let config = Config::load(&format!("{PREAMBLE}{body}"), PolicyChoice::Config, None, &report);
+    assert!(report.problems().iter().all(|p| p.severity == Severity::Note), "{report:?}");
+    config.unwrap().policy
 }

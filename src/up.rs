@@ -4,18 +4,18 @@ mod envoy;
 mod models;
 
 use std::{
-    io::{self, Write as _},
+    io::{self, IsTerminal as _, Write as _},
     net::{Ipv4Addr, SocketAddr, TcpListener},
     path::PathBuf,
 };
 
-use anyhow::Context as _;
+use anyhow::{Context as _, ensure};
 use envoy::Envoy;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{
     app::{App, Signals},
-    cli::{LogFlags, ScrapeFlags, ServeFlags, Servers},
+    cli::{ConfigFlags, LogFlags, RoutingFlags, ScrapeFlags, ServeFlags, Servers},
 };
 
 const DEFAULT_PORT: u16 = 8800;
@@ -35,6 +35,10 @@ pub struct Args {
     /// The Envoy binary
     #[arg(long, value_name = "FILE", env = "USHER_ENVOY", default_value = "envoy")]
     envoy: PathBuf,
+    #[command(flatten, next_help_heading = "Config")]
+    config: ConfigFlags,
+    #[command(flatten, next_help_heading = "Routing")]
+    routing: RoutingFlags,
     #[command(flatten, next_help_heading = "Scraping")]
     scrape: ScrapeFlags,
     #[command(flatten, next_help_heading = "Logs")]
@@ -42,13 +46,16 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let Args { servers, port, metrics_port, envoy, scrape, log } = args;
+    let Args { servers, port, metrics_port, envoy, config, routing, scrape, log } = args;
+    ensure!(servers.iter().all(|list| !list.0.is_empty()), "a server's URL is empty");
     envoy::check_installed(&envoy).await?;
     log.init();
     let mut signals = Signals::new()?;
     let mut hangup = signal(SignalKind::hangup())?;
 
-    let mut flags = ServeFlags { scrape, ..ServeFlags::default() };
+    let is_on_terminal = io::stdout().is_terminal();
+
+    let mut flags = ServeFlags { config, routing, scrape, ..ServeFlags::default() };
     flags.pool.endpoints = servers;
     flags.listen.bind_address = Some(Ipv4Addr::LOCALHOST.into());
     flags.listen.secure_serving = false;
@@ -69,11 +76,12 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     };
     // Ctrl-C reaches Envoy too, and its exit is then no failure.
     let result = tokio::select! {
-        biased;
-        _ = signals.next() => Ok(()),
-        _ = hangup.recv() => Ok(()),
-        result = serve => result,
-    };
+            biased;
+            _ = signals.next() => Ok(()),
+            // A terminal that closes stops us; under nohup the output is no terminal.
+    _ = hangup.recv(), if is_on_terminal => Ok(()),
+            result = serve => result,
+        };
     envoy.stop().await;
     result
 }

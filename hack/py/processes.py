@@ -15,6 +15,13 @@ from typing import TypeVar
 T = TypeVar("T")
 P = TypeVar("P", bound="Process")
 
+ANY_PORTS = [
+    "--bind-address=127.0.0.1",
+    "--grpc-port=0",
+    "--grpc-health-port=0",
+    "--metrics-port=0",
+]
+
 # Everything here is on loopback, whatever proxy the environment names.
 direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -129,10 +136,7 @@ class Picker(Process):
     """usher alone, on free ports of loopback."""
 
     def __init__(self, *flags: object) -> None:
-        ports = ["--grpc-port=0", "--grpc-health-port=0", "--metrics-port=0"]
-        super().__init__(
-            usher_binary(), "--bind-address=127.0.0.1", "--log-format=json", *ports, *flags
-        )
+        super().__init__(usher_binary(), *ANY_PORTS, "--log-format=json", *flags)
         serving = json.loads(self.expect(r'.*"message":"serving".*\n')[0])
         self.port = int(serving["grpc"].rpartition(":")[2])
         self.metrics_address = str(serving["metrics"])

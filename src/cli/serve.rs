@@ -1,6 +1,11 @@
 //! The flags of the picker itself.
 
-use std::{net::IpAddr, num::NonZeroUsize, path::PathBuf, time::Duration};
+use std::{
+    net::IpAddr,
+    num::NonZeroUsize,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use clap::{Args, FromArgMatches as _};
 use http::uri::PathAndQuery;
@@ -8,16 +13,20 @@ use tracing::level_filters::LevelFilter;
 
 use super::values::{self, GoBool as _, Servers};
 use crate::{
+    config::{self, PolicyChoice},
     discovery::HostPort,
     extproc::{self, Modes, RequestMode, ResponseMode},
     scrape::{self, Access},
     telemetry::{Generation, View, log},
+    tls::Trust,
 };
 
 #[derive(Debug, Args)]
 pub struct ServeFlags {
     #[command(flatten, next_help_heading = "Pool")]
     pub pool: PoolFlags,
+    #[command(flatten, next_help_heading = "Config")]
+    pub config: ConfigFlags,
     #[command(flatten, next_help_heading = "Listening")]
     pub listen: ListenFlags,
     #[command(flatten, next_help_heading = "Routing")]
@@ -48,6 +57,29 @@ pub struct PoolFlags {
     /// The pool's namespace in metrics
     #[arg(long, value_name = "NAME", env = "NAMESPACE", default_value = "default")]
     pub pool_namespace: String,
+}
+
+#[derive(Debug, Args)]
+pub struct ConfigFlags {
+    /// An EndpointPickerConfig, in YAML or JSON; it is reloaded when it changes
+    #[arg(long, value_name = "FILE", conflicts_with = "config_text")]
+    config_file: Option<String>,
+    /// An EndpointPickerConfig, given in place
+    #[arg(long, value_name = "YAML", allow_hyphen_values = true)]
+    config_text: Option<String>,
+    /// Who chooses the endpoint
+    #[arg(long, value_enum, default_value_t)]
+    pub policy: PolicyChoice,
+}
+
+impl ConfigFlags {
+    pub fn file(&self) -> Option<&Path> {
+        self.config_file.as_deref().filter(|path| !path.is_empty()).map(Path::new)
+    }
+
+    pub fn text(&self) -> &str {
+        self.config_text.as_deref().filter(|text| !text.is_empty()).unwrap_or(config::EMPTY)
+    }
 }
 
 #[derive(Debug, Args)]
@@ -130,15 +162,17 @@ pub struct ScrapeFlags {
 }
 
 impl ScrapeFlags {
-    pub fn settings(&self) -> anyhow::Result<scrape::Settings> {
-        Ok(scrape::Settings {
+    pub fn settings(&self) -> scrape::Settings {
+        scrape::Settings {
             interval: self.refresh_metrics_interval,
             staleness: self.metrics_staleness_threshold,
             scheme: self.model_server_metrics_scheme.clone(),
-            port: Some(self.model_server_metrics_port).filter(|&port| port != 0),
+            port: self.model_server_metrics_port,
             path: self.model_server_metrics_path.clone(),
-            access: self.access.access()?,
-        })
+            token_file: self.access.scrape_token_file.clone(),
+            trust: self.access.trust(),
+            extraction: Default::default(),
+        }
     }
 }
 
@@ -154,8 +188,14 @@ pub struct ScrapeAccessFlags {
 
 impl ScrapeAccessFlags {
     pub fn access(&self) -> anyhow::Result<Access> {
-        let verifies = !self.model_server_metrics_https_insecure_skip_verify;
-        Access::new(self.scrape_token_file.as_deref(), verifies)
+        Access::new(self.scrape_token_file.as_deref(), &self.trust())
+    }
+
+    fn trust(&self) -> Trust {
+        Trust {
+            verifies: !self.model_server_metrics_https_insecure_skip_verify,
+            ..Trust::default()
+        }
     }
 }
 
@@ -189,7 +229,6 @@ impl ServeFlags {
         View {
             generations: self.telemetry.metrics_generations.clone(),
             pool_name: self.pool.pool_name.clone(),
-            namespace: self.pool.pool_namespace.clone(),
         }
     }
 }

@@ -5,10 +5,7 @@ use std::time::Duration;
 use clap::{Arg, ArgAction, builder::BoolishValueParser};
 use http::uri::PathAndQuery;
 
-use crate::discovery::HostPort;
-
-/// Keeps sums of instants and durations far from overflow.
-const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+use crate::{discovery::HostPort, text};
 
 /// Makes a boolean flag behave as Go's do: bare, or with `=`, and never taking the next word.
 pub trait GoBool {
@@ -30,10 +27,8 @@ impl GoBool for Arg {
 }
 
 pub fn duration(text: &str) -> Result<Duration, String> {
-    match humantime::parse_duration(text) {
-        Ok(duration) if duration <= LONGEST => Ok(duration),
-        _ => Err("expected a duration with its unit, such as 50ms or 1m30s".into()),
-    }
+    text::parse_duration(text)
+        .ok_or_else(|| "expected a duration with its unit, such as 50ms or 1m30s".into())
 }
 
 pub fn interval(text: &str) -> Result<Duration, String> {

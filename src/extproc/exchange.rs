@@ -99,7 +99,7 @@ impl Exchange {
             Some(Request::RequestBody(body)) => return self.request_body(body),
             Some(Request::RequestTrailers(_)) => return self.request_trailers(),
             Some(Request::ResponseHeaders(headers)) => {
-                self.response_headers(headers, metadata.and_then(metadata::served), now);
+                self.response_headers(headers, metadata::served(metadata), now);
             }
             Some(Request::ResponseBody(body)) => self.response_body(body, now),
             Some(Request::ResponseTrailers(_)) => self.response_trailers(now),

@@ -11,7 +11,7 @@ use super::{headers::Headers, inspection::Summary};
 use crate::{
     payload::{Framing, Rename, ReplyReader, Usage},
     picker::InFlight,
-    schedule::Outcome,
+    schedule::{Outcome, Placement},
     telemetry::{ErrorCode, RequestSeries, log::Throttle},
 };
 
@@ -55,6 +55,10 @@ impl Flight {
             last_chunk_at: None,
             ended_at: None,
         }
+    }
+
+    pub fn placement(&self) -> &Placement {
+        self.in_flight.placement()
     }
 
     pub fn record_request_size(&self, bytes: usize) {

@@ -4,7 +4,10 @@ use std::borrow::Cow;
 
 use envoy_types::pb::envoy::{config::core::v3::HeaderValue, service::ext_proc::v3::HttpHeaders};
 
-use crate::payload::{Api, Framing};
+use crate::{
+    payload::{Framing, VideoHints},
+    schedule::HeaderLookup,
+};
 
 pub const DESTINATION: &str = "x-gateway-destination-endpoint";
 pub const SUBSET: &str = "x-gateway-destination-endpoint-subset";
@@ -15,6 +18,9 @@ pub const REQUEST_ID: &str = "x-request-id";
 // The newer name comes first, and wins even when it is empty.
 const MODEL_REWRITE: [&str; 2] = ["x-llm-d-model-name-rewrite", "x-gateway-model-name-rewrite"];
 const FAIRNESS: [&str; 2] = ["x-llm-d-inference-fairness-id", "x-gateway-inference-fairness-id"];
+
+const VIDEO: [&str; 3] =
+    ["x-llm-d-video-fps", "x-llm-d-video-duration-seconds", "x-llm-d-video-resolution"];
 
 /// Meant for the picker, or its own to set: a client's copy never reaches a model server.
 const CONTROL: [&[&str]; 6] = [
@@ -28,7 +34,7 @@ const CONTROL: [&[&str]; 6] = [
         "x-gateway-inference-objective",
     ],
     &["x-llm-d-slo-ttft-ms", "x-llm-d-slo-tpot-ms", "x-slo-ttft-ms", "x-slo-tpot-ms"],
-    &["x-llm-d-video-fps", "x-llm-d-video-duration-seconds", "x-llm-d-video-resolution"],
+    &VIDEO,
     // A pod's sidecar connects to the addresses in these.
     &[
         "x-prefiller-host-port",
@@ -60,11 +66,20 @@ impl Headers {
         names.iter().find_map(|name| self.get(name))
     }
 
-    /// The API whose JSON the body should hold. A compressed body is the engine's to read.
-    pub fn api(&self) -> Option<Api> {
-        let path = self.first_of(&[":path", "x-original-path", "x-forwarded-path"]);
-        path.map_or(Some(Api::Completions), |path| Api::of_path(&path))
-            .filter(|_| !self.is_compressed())
+    pub fn path(&self) -> Cow<'_, str> {
+        self.first_of(&[":path", "x-original-path", "x-forwarded-path"])
+            .unwrap_or("/v1/completions".into())
+    }
+
+    pub fn video_hints(&self) -> VideoHints {
+        let [fps, seconds, size] = VIDEO.map(|name| self.get(name));
+        let positive = |text: &str| text.trim().parse().ok().filter(|&number: &f64| number > 0.0);
+        let pixels = |(width, height)| Some((positive(width)? * positive(height)?) as u64);
+        VideoHints {
+            fps: fps.and_then(|text| positive(&text)),
+            seconds: seconds.and_then(|text| positive(&text)),
+            pixels: size.as_deref().and_then(|text| text.split_once(['x', 'X'])).and_then(pixels),
+        }
     }
 
     /// The headers of an upgrade do not end the stream, yet no body follows until it is answered.
@@ -106,8 +121,14 @@ impl Headers {
         }
     }
 
-    fn is_compressed(&self) -> bool {
+    pub fn is_compressed(&self) -> bool {
         let is_plain = |coding: &str| coding.is_empty() || coding.eq_ignore_ascii_case("identity");
         self.get("content-encoding").is_some_and(|coding| !is_plain(&coding))
+    }
+}
+
+impl HeaderLookup for Headers {
+    fn header(&self, name: &str) -> Option<Cow<'_, str>> {
+        self.get(name)
     }
 }

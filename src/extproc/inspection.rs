@@ -1,20 +1,24 @@
 //! The work on a request body that grows with its size. It needs no lock and can run on any thread.
 
+use std::sync::Arc;
+
 use super::Refusal;
 use crate::{
-    payload::{Api, MediaCosts, Request},
-    prefix::{BLOCK_TOKENS, hash_blocks},
+    payload::{Api, MediaCosts, Request, VideoHints},
+    picker::Picker,
     schedule::Demand,
 };
 
 #[derive(Debug)]
 pub struct Inspection {
+    pub picker: Arc<Picker>,
     pub api: Api,
     pub body: Vec<u8>,
     pub rewrite: Option<String>,
+    pub hints: VideoHints,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Inspected {
     /// As it should reach the engine.
     pub body: Vec<u8>,
@@ -39,18 +43,22 @@ impl Summary {
 
 impl Inspection {
     pub fn run(self) -> Result<Inspected, Refusal> {
-        let Self { api, mut body, rewrite } = self;
+        let Self { picker, api, mut body, rewrite, hints } = self;
+        let policy = picker.policy();
         if body.is_empty() {
-            return Ok(Inspected::default());
+            return Ok(Inspected {
+                body,
+                summary: Summary::default(),
+                demand: Demand::unread(policy, true),
+            });
         }
-        let request = Request::scan(api, &body, &MediaCosts::default())
+        let request = Request::scan(api, &body, &MediaCosts { hints, ..policy.media })
             .map_err(|error| Refusal::BadJson(error.locate(&body).to_string()))?;
         let target_model = rewrite.unwrap_or_else(|| request.model.clone());
         if target_model != request.model {
             request.set_model(&mut body, &target_model);
         }
-        let blocks = hash_blocks(&request.prompt, &target_model, &request.cache_salt, BLOCK_TOKENS);
-        let demand = Demand { prompt_tokens: request.prompt.tokens(), blocks };
+        let demand = Demand::of(&request, &target_model, policy, &picker.pool.members());
         let (model, asks_for_stream) = (request.model, request.stream);
         let summary = Summary { is_understood: true, asks_for_stream, model, target_model };
         Ok(Inspected { body, summary, demand })

@@ -36,8 +36,11 @@ pub fn subset(metadata: &Metadata) -> Option<Subset> {
     Some(subset)
 }
 
-pub fn served(metadata: &Metadata) -> Option<&str> {
-    text(lookup(metadata, LOAD_BALANCER, SERVED)?)
+/// The error says what is missing, in the words that the conformance suite expects.
+pub fn served(metadata: Option<&Metadata>) -> Result<&str, &'static str> {
+    let metadata = metadata.filter(|metadata| metadata.filter_metadata.contains_key(LOAD_BALANCER));
+    let served = lookup(metadata.ok_or("missing envoy lb metadata")?, LOAD_BALANCER, SERVED);
+    served.and_then(text).ok_or("missing destination endpoint served metadata")
 }
 
 pub fn destination(address: String) -> Struct {

@@ -75,8 +75,8 @@ impl Modes {
             _ => return Ok(()),
         };
         Err(Refusal::Misconfigured(format!(
-            "{setting} is BUFFERED, which stalls an upgraded connection; set it to \
-             FULL_DUPLEX_STREAMED or NONE"
+            "{setting} is BUFFERED, which stalls an upgraded connection; set it to NONE for \
+ upgrades"
         )))
     }
 }

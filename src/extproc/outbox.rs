@@ -116,6 +116,9 @@ impl Outbox {
     pub fn refuse(&mut self, refusal: &Refusal) {
         let mut changes = Changes::default();
         changes.set("content-type", "application/json");
+        if refusal.status() == http::StatusCode::TOO_MANY_REQUESTS {
+            changes.set("retry-after", 1);
+        }
         if let Some(reason) = refusal.dropped_reason() {
             changes.set(DROPPED_REASON, reason);
         }

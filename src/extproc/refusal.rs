@@ -4,7 +4,7 @@ use bytesize::ByteSize;
 use http::StatusCode;
 use serde_json::json;
 
-use crate::telemetry::ErrorCode;
+use crate::{schedule::Unplaced, telemetry::ErrorCode};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Refusal {
@@ -12,14 +12,25 @@ pub enum Refusal {
     BadJson(String),
     #[error("the body is larger than {} (--max-request-body)", ByteSize(*.0 as u64))]
     TooLarge(usize),
-    #[error("no model server is available: the pool has no endpoints")]
-    EmptyPool,
-    #[error("no model server is available: the gateway's subset hint matches no endpoint")]
-    EmptySubset,
+    #[error("no parser in the picker's config takes this path; passthrough-parser would")]
+    NoParser,
+    #[error("{}", reason_for(*.0))]
+    Unplaced(Unplaced),
     #[error("the gateway's ext_proc filter cannot work with the endpoint picker: {0}")]
     Misconfigured(String),
     #[error("the endpoint picker failed on this request; its log says why")]
     Bug,
+}
+
+fn reason_for(unplaced: Unplaced) -> &'static str {
+    match unplaced {
+        Unplaced::EmptyPool => "no model server is available: the pool has no endpoints",
+        Unplaced::EmptySubset => {
+            "no model server is available: the gateway's subset hint matches no endpoint"
+        }
+        Unplaced::Shed => "the model servers are saturated, and this request's priority is below 0",
+        Unplaced::FilteredOut => "no model server is available: the picker's filters left none",
+    }
 }
 
 impl Refusal {
@@ -28,7 +39,11 @@ impl Refusal {
         match self {
             Self::BadJson(_) => (StatusCode::BAD_REQUEST, BadRequest, "invalid_json"),
             Self::TooLarge(_) => (StatusCode::PAYLOAD_TOO_LARGE, BadRequest, "request_too_large"),
-            Self::EmptyPool | Self::EmptySubset => {
+            Self::NoParser => (StatusCode::BAD_REQUEST, BadRequest, "unsupported_path"),
+            Self::Unplaced(Unplaced::Shed | Unplaced::FilteredOut) => {
+                (StatusCode::TOO_MANY_REQUESTS, ResourceExhausted, "saturated")
+            }
+            Self::Unplaced(Unplaced::EmptyPool | Unplaced::EmptySubset) => {
                 (StatusCode::SERVICE_UNAVAILABLE, ServiceUnavailable, "no_endpoints")
             }
             Self::Misconfigured(_) => {
@@ -52,13 +67,22 @@ impl Refusal {
     }
 
     pub fn dropped_reason(&self) -> Option<&'static str> {
-        matches!(self, Self::EmptyPool | Self::EmptySubset).then_some("rejected-no-endpoints")
+        match self {
+            Self::Unplaced(Unplaced::EmptyPool | Unplaced::EmptySubset) => {
+                Some("rejected-no-endpoints")
+            }
+            Self::Unplaced(Unplaced::Shed | Unplaced::FilteredOut) => Some("rejected-saturated"),
+            _ => None,
+        }
     }
 
     /// In OpenAI's form, which the client libraries turn into a readable exception.
     pub fn body(&self) -> String {
-        let is_clients = self.status().is_client_error();
-        let kind = if is_clients { "invalid_request_error" } else { "server_error" };
+        let kind = match self.status().as_u16() {
+            429 => "rate_limit_error",
+            ..500 => "invalid_request_error",
+            _ => "server_error",
+        };
         let message = self.to_string();
         json!({"error": {"message": message, "type": kind, "param": null, "code": self.code()}})
             .to_string()

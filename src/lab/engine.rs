@@ -199,7 +199,8 @@ impl<T> Engine<T> {
     }
 
     fn shrink_cache(&mut self) {
-        self.cache.resize(self.total_blocks().saturating_sub(self.own_blocks()), usize::MAX);
+        let blocks = self.total_blocks().saturating_sub(self.own_blocks());
+        self.cache.resize(blocks, blocks);
     }
 
     fn free(cache: &mut BlockCache, sequence: &mut Sequence<T>, spec: Spec) {
@@ -207,7 +208,8 @@ impl<T> Engine<T> {
         if sequence.computed < sequence.job.prompt_tokens {
             return cache.withdraw(pinned);
         }
-        cache.grow(sequence.own_blocks(spec.block_tokens));
+        let blocks = cache.capacity() + sequence.own_blocks(spec.block_tokens);
+        cache.resize(blocks, blocks);
         cache.release(pinned, (sequence.generated / spec.block_tokens) as usize);
     }
 

@@ -28,7 +28,7 @@ use tokio::sync::{Notify, mpsc};
 use super::engine::{Engine, Job, Spec, Stats, Token};
 use crate::{
     app::{Signals, listen},
-    payload::{Api, MediaCosts, Request},
+    payload::{Api, MediaCosts, Parsers, Request},
     prefix::hash_blocks,
 };
 
@@ -122,7 +122,7 @@ async fn list_models(State(mock): State<Arc<Mock>>) -> Json<serde_json::Value> {
 }
 
 async fn infer(State(mock): State<Arc<Mock>>, uri: Uri, body: Bytes) -> Response {
-    let Some(api) = Api::of_path(uri.path()) else {
+    let Some(api) = Parsers::ALL.api_of(uri.path()).filter(Reply::is_simulated) else {
         return error(StatusCode::NOT_FOUND, format!("{} is not simulated", uri.path()));
     };
     let request = match Request::scan(api, &body, &MediaCosts::default()) {
@@ -140,9 +140,14 @@ async fn infer(State(mock): State<Arc<Mock>>, uri: Uri, body: Bytes) -> Response
     } else if prompt_tokens.saturating_add(output_tokens) > limit {
         return error(StatusCode::BAD_REQUEST, format!("the context holds only {limit} tokens"));
     }
-    let mut blocks =
-        hash_blocks(&request.prompt, &request.model, &request.cache_salt, BLOCK_TOKENS);
-    blocks.truncate((prompt_tokens / BLOCK_TOKENS) as usize);
+    let blocks = hash_blocks(
+        &request.prompt,
+        &request.model,
+        &request.cache_salt,
+        BLOCK_TOKENS,
+        (prompt_tokens / BLOCK_TOKENS) as usize,
+    );
+
     let (listener, mut tokens) = mpsc::unbounded_channel();
     mock.engine.lock().submit(Job { tag: listener, prompt_tokens, blocks, output_tokens });
     mock.has_work.notify_one();

@@ -9,6 +9,10 @@ pub enum Api {
     Responses,
     Embeddings,
     Messages,
+    Conversations,
+    Images,
+    /// vLLM's own API for token ids.
+    Generate,
 }
 
 /// A suffix comes before any shorter one that it ends with.
@@ -18,23 +22,59 @@ const SUFFIXES: &[(&str, Api)] = &[
     ("/responses", Api::Responses),
     ("/embeddings", Api::Embeddings),
     ("/messages", Api::Messages),
+    ("/chat/completions/render", Api::Chat),
+    ("/completions/render", Api::Completions),
+    ("/conversations", Api::Conversations),
+    ("/images/generations", Api::Images),
+    ("/inference/v1/generate", Api::Generate),
 ];
 
-impl Api {
+/// The APIs that are read, grouped as upstream's parser plugins group them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Parsers {
+    pub openai: bool,
+    pub anthropic: bool,
+    pub vllm_http: bool,
+    /// Any other path is routed unread, instead of being refused.
+    pub passthrough: bool,
+}
+
+impl Parsers {
+    pub const ALL: Self =
+        Self { openai: true, anthropic: true, vllm_http: true, passthrough: true };
+
     /// Matches whole trailing segments, since gateways mount the APIs under any prefix.
-    pub fn of_path(path: &str) -> Option<Self> {
-        let path = path.split('?').next()?.trim_end_matches('/');
-        let (_, api) = SUFFIXES.iter().find(|(suffix, _)| path.ends_with(suffix))?;
-        Some(*api)
+    pub fn api_of(self, path: &str) -> Option<Api> {
+        let &(_, api) = SUFFIXES.iter().find(|(suffix, _)| bare(path).ends_with(suffix))?;
+        let is_read = match api {
+            Api::Messages => self.anthropic,
+            Api::Generate => self.vllm_http,
+            _ => self.openai,
+        };
+        is_read.then_some(api)
     }
 
+    pub fn accepts(self, path: &str) -> bool {
+        self.passthrough
+            || self.api_of(path).is_some()
+            || self.anthropic && bare(path).ends_with("/messages/count_tokens")
+    }
+}
+
+fn bare(path: &str) -> &str {
+    path.split_once('?').map_or(path, |(path, _)| path).trim_end_matches('/')
+}
+
+impl Api {
     /// Where the top-level field `key` goes in the rendered prompt, if it is part of it.
     pub(super) fn section_of(self, key: &[u8]) -> Option<Section> {
         use Api::*;
         match (self, key) {
             (Chat | Responses | Messages, b"tools") | (Chat, b"documents") => Some(Section::Tools),
             (Responses, b"instructions") | (Messages, b"system") => Some(Section::System),
-            (Completions, b"prompt")
+            (Completions | Images, b"prompt")
+            | (Conversations, b"items")
+            | (Generate, b"token_ids")
             | (Chat | Messages | Embeddings, b"messages")
             | (Responses | Embeddings, b"input") => Some(Section::Turns),
             _ => None,
@@ -60,7 +100,7 @@ mod tests {
             ("/v1/messages/count_tokens", None),
             ("", None),
         ] {
-            assert_eq!(Api::of_path(path), api, "{path}");
+            assert_eq!(Parsers::ALL.api_of(path), api, "{path}");
         }
     }
 }

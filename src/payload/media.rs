@@ -7,6 +7,11 @@ use super::json::{self, Cursor, Kind};
 
 /// Enough base64 to reach a JPEG's dimensions behind its EXIF data.
 const HEADER_CHARS: usize = 128 * 1024;
+/// Engines scale larger media down, and a header can claim any size.
+const MAX_IMAGE_TOKENS: u64 = 1 << 15;
+const MAX_VIDEO_TOKENS: u64 = 1 << 18;
+/// About half a minute of audio.
+const OTHER_TOKENS: u64 = 750;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Modality {
@@ -36,37 +41,98 @@ pub struct Media {
     pub tokens: u32,
 }
 
+/// What an image, or one frame of a video, costs.
+#[derive(Clone, Copy, Debug)]
+pub struct FrameCost {
+    pub fixed_tokens: Option<u64>,
+    pub pixels_per_token: u64,
+    pub default_pixels: u64,
+}
+
+impl FrameCost {
+    fn tokens(&self, pixels: Option<u64>) -> u64 {
+        self.fixed_tokens
+            .unwrap_or(pixels.unwrap_or(self.default_pixels) / self.pixels_per_token)
+            .max(1)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Sampling {
+    Sampled { fps: f64, frames_per_patch: u64 },
+    Strided { default_source_fps: f64, stride: u64 },
+}
+
+impl Sampling {
+    pub const USUAL_FPS: f64 = 2.0;
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct VideoCost {
+    pub frame: FrameCost,
+    pub sampling: Sampling,
+    pub min_frames: u64,
+    pub max_frames: u64,
+    pub default_seconds: f64,
+    pub max_tokens: u64,
+}
+
+/// What a client says of the videos in its request.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct VideoHints {
+    pub seconds: Option<f64>,
+    pub fps: Option<f64>,
+    pub pixels: Option<u64>,
+}
+
+impl VideoCost {
+    fn tokens(&self, hints: VideoHints) -> u64 {
+        let seconds = hints.seconds.unwrap_or(self.default_seconds);
+        let bounded = |frames: u64| frames.max(self.min_frames).min(self.max_frames);
+        let frames = match self.sampling {
+            Sampling::Sampled { fps, frames_per_patch } => {
+                bounded((seconds * fps) as u64) / frames_per_patch
+            }
+            Sampling::Strided { default_source_fps, stride } => {
+                bounded((seconds * hints.fps.unwrap_or(default_source_fps)) as u64 / stride)
+            }
+        };
+        frames.saturating_mul(self.frame.tokens(hints.pixels)).min(self.max_tokens)
+    }
+}
+
 /// What each kind of media is taken to cost.
-#[derive(Clone, Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct MediaCosts {
-    pixels_per_token: u64,
-    unknown_image_pixels: u64,
-    video_tokens: u32,
-    other_tokens: u32,
+    pub image: FrameCost,
+    pub video: VideoCost,
+    pub hints: VideoHints,
 }
 
 impl Default for MediaCosts {
     fn default() -> Self {
-        Self {
-            pixels_per_token: 1024,
-            unknown_image_pixels: 640 * 360,
-            video_tokens: 4500,
-            other_tokens: 750,
-        }
+        let frame =
+            FrameCost { fixed_tokens: None, pixels_per_token: 1024, default_pixels: 640 * 360 };
+        let video = VideoCost {
+            frame,
+            sampling: Sampling::Sampled { fps: Sampling::USUAL_FPS, frames_per_patch: 1 },
+            min_frames: 0,
+            max_frames: u64::MAX,
+            default_seconds: 10.0,
+            max_tokens: u64::MAX,
+        };
+        Self { image: frame, video, hints: VideoHints::default() }
     }
 }
 
 impl MediaCosts {
     pub(super) fn measure(&self, modality: Modality, content: &[u8]) -> Media {
         let tokens = match modality {
-            Modality::Image => {
-                let pixels = pixels_of(content).unwrap_or(self.unknown_image_pixels);
-                (pixels / self.pixels_per_token).clamp(1, 1 << 20) as u32
-            }
-            Modality::Video => self.video_tokens,
-            Modality::Other => self.other_tokens,
+            Modality::Image => self.image.tokens(pixels_of(content)).min(MAX_IMAGE_TOKENS),
+            Modality::Video => self.video.tokens(self.hints).clamp(1, MAX_VIDEO_TOKENS),
+            Modality::Other => OTHER_TOKENS,
         };
-        Media { hash: XxHash3_64::oneshot(content), tokens }
+        Media { hash: XxHash3_64::oneshot(content), tokens: tokens as u32 }
     }
 }
 

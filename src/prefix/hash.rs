@@ -6,34 +6,43 @@ use twox_hash::XxHash3_64;
 
 use crate::payload::{BYTES_PER_TOKEN, Piece, Prompt};
 
-pub const BLOCK_TOKENS: u32 = 64;
+/// Media can claim any number of tokens with a few bytes, so hashing stops after this many.
+const MAX_MEDIA_TOKENS: usize = 1 << 20;
 
-/// Bounds the work that media can claim with a few bytes each. As text, it is 64 MiB.
-const MAX_TOKENS: usize = 1 << 24;
-
-/// Hashes the whole prompt. The last block may be short.
-pub fn hash_blocks(prompt: &Prompt, model: &str, salt: &[u8], block_tokens: u32) -> Vec<u64> {
-    let block_tokens = block_tokens as usize;
-    let limit = (prompt.tokens() as usize).min(MAX_TOKENS).div_ceil(block_tokens);
+/// Hashes the prompt's first `max_blocks` blocks. The last block may be short.
+pub fn hash_blocks(
+    prompt: &Prompt,
+    model: &str,
+    salt: &[u8],
+    block_tokens: u32,
+    max_blocks: usize,
+) -> Vec<u64> {
+    let (block_tokens, mut media_budget) = (block_tokens as usize, MAX_MEDIA_TOKENS);
     let mut chain = Chain {
         last: XxHash3_64::oneshot_with_seed(XxHash3_64::oneshot(model.as_bytes()), salt),
         block_bytes: block_tokens * BYTES_PER_TOKEN,
         partial: Vec::new(),
-        hashes: Vec::with_capacity(limit),
+        hashes: Vec::new(),
     };
     for piece in prompt.pieces() {
         match piece {
-            Piece::Text(text) => chain.push(text),
-            Piece::Media(media) => chain.push_media(media.hash, media.tokens as usize),
+            Piece::Text(text) => {
+                chain.push(&text[..text.len().min(max_blocks.saturating_mul(chain.block_bytes))])
+            }
+            Piece::Media(media) => {
+                let tokens = media_budget.min(media.tokens as usize);
+                chain.push_media(media.hash, tokens);
+                media_budget -= tokens;
+            }
         }
-        if chain.hashes.len() >= limit {
+        if chain.hashes.len() >= max_blocks || media_budget == 0 {
             break;
         }
     }
     if !chain.partial.is_empty() {
         chain.seal_partial();
     }
-    chain.hashes.truncate(limit);
+    chain.hashes.truncate(max_blocks);
     chain.hashes
 }
 
@@ -94,7 +103,7 @@ mod tests {
     fn blocks(input: Value, model: &str, salt: &str) -> Vec<u64> {
         let body = serde_json::to_vec(&input).unwrap();
         let request = Request::scan(Api::Responses, &body, &MediaCosts::default()).unwrap();
-        hash_blocks(&request.prompt, model, salt.as_bytes(), BLOCK_TOKENS)
+        hash_blocks(&request.prompt, model, salt.as_bytes(), 64, usize::MAX)
     }
 
     fn shared(a: &[u64], b: &[u64]) -> usize {
@@ -128,6 +137,9 @@ mod tests {
         let videos = |url, count| json!({"input": vec![json!({"video_url": url}); count]});
         let (cat, dog) = (blocks(videos("cat", 1), "m", ""), blocks(videos("dog", 1), "m", ""));
         assert_eq!((cat.len(), shared(&cat, &dog)), (4501_usize.div_ceil(64), 0));
-        assert_eq!(blocks(videos("cat", 5000), "m", "").len(), MAX_TOKENS / 64);
+        assert_eq!(
+            blocks(videos("cat", 5000), "m", "").len(),
+            (MAX_MEDIA_TOKENS + 234).div_ceil(64)
+        );
     }
 }

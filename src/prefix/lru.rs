@@ -47,6 +47,7 @@ pub struct BlockCache {
     spare: u32,
     filler_blocks: usize,
     pinned_blocks: usize,
+    tentative_blocks: usize,
     capacity: usize,
     hard_limit: usize,
 }
@@ -59,23 +60,25 @@ impl BlockCache {
             spare: ENDS,
             filler_blocks: 0,
             pinned_blocks: 0,
+            tentative_blocks: 0,
             capacity,
             hard_limit: usize::MAX,
         }
     }
 
-    /// Pinned blocks may exceed `capacity`, as queued requests do, but never `hard_limit`.
+    /// Blocks count against `capacity` only once their request has run, so that one which the engine
+    /// refuses evicts nothing. All blocks count against `hard_limit`.
     pub fn resize(&mut self, capacity: usize, hard_limit: usize) {
         self.capacity = capacity.min(hard_limit);
         self.hard_limit = hard_limit;
-        self.evict_to(self.capacity);
+        self.evict();
         if self.pinned_blocks == 0 && self.nodes.len() / 2 > hard_limit {
             self.compact();
         }
     }
 
-    pub fn grow(&mut self, blocks: usize) {
-        self.resize(self.capacity + blocks, self.hard_limit);
+    pub fn capacity(&self) -> usize {
+        self.capacity
     }
 
     /// The blocks that can match.
@@ -123,6 +126,7 @@ impl BlockCache {
                 Entry::Vacant(_) if self.pinned_blocks >= self.hard_limit => break,
                 Entry::Vacant(entry) => {
                     entry.insert(next);
+                    self.tentative_blocks += 1;
                     self.allocate(Node { hash, ..Node::default() })
                 }
             };
@@ -132,7 +136,7 @@ impl BlockCache {
             pinned.push(index);
             // Held blocks come first, so this cannot evict one that is about to be pinned.
             if self.nodes[index as usize].kind == NodeKind::Tentative {
-                self.evict_to(self.capacity);
+                self.evict();
             }
         }
         Pinned(pinned)
@@ -147,7 +151,8 @@ impl BlockCache {
             self.link_newest(index);
         }
         for &index in &pinned.0 {
-            self.nodes[index as usize].kind = NodeKind::Confirmed;
+            let kind = std::mem::replace(&mut self.nodes[index as usize].kind, NodeKind::Confirmed);
+            self.tentative_blocks -= usize::from(kind == NodeKind::Tentative);
         }
         self.withdraw(pinned);
     }
@@ -160,16 +165,20 @@ impl BlockCache {
             if node.pins == 0 {
                 self.pinned_blocks -= 1;
                 match node.kind {
-                    NodeKind::Tentative => self.free(index),
+                    NodeKind::Tentative => {
+                        self.tentative_blocks -= 1;
+                        self.free(index);
+                    }
                     _ => self.link_newest(index),
                 }
             }
         }
-        self.evict_to(self.capacity);
+        self.evict();
     }
 
-    fn evict_to(&mut self, blocks: usize) {
-        while self.by_hash.len() + self.filler_blocks > blocks {
+    fn evict(&mut self) {
+        let limit = self.capacity.saturating_add(self.tentative_blocks).min(self.hard_limit);
+        while self.by_hash.len() + self.filler_blocks > limit {
             let oldest = self.nodes[ENDS as usize].newer;
             if oldest == ENDS {
                 break;
@@ -281,6 +290,15 @@ mod tests {
     }
 
     #[test]
+    fn a_refused_request_evicts_nothing_however_long() {
+        let mut cache = BlockCache::new(4);
+        serve(&mut cache, &chain(&[1; 4]), 0);
+        let refused = cache.pin(&chain(&[2; 20]));
+        cache.withdraw(refused);
+        assert_eq!(cache.matched(&chain(&[1; 4]), 0), 4);
+    }
+
+    #[test]
     fn pins_outlast_the_capacity_but_not_the_hard_limit() {
         let mut cache = BlockCache::new(0);
         cache.resize(2, 5);
@@ -316,7 +334,7 @@ mod tests {
                     2 => cache.release(open.swap_remove(number % open.len()), number / 4),
                     _ => cache.withdraw(open.swap_remove(number % open.len())),
                 }
-                prop_assert!(cache.len() <= cache.capacity.max(cache.pinned_blocks));
+                prop_assert!(cache.len() <= (cache.capacity + cache.tentative_blocks).max(cache.pinned_blocks));
                 for blocks in steps.iter().map(|step| chain(&step.0)) {
                     let held = blocks.iter().filter(|hash| cache.by_hash.contains_key(hash));
                     prop_assert_eq!(cache.matched(&blocks, *number), held.count());

@@ -1,74 +1,25 @@
 use std::time::Duration;
 
-use super::*;
+use super::{bench::*, *};
 use crate::{
-    pool::{Pool, Reading},
-    testing::{pool_of, target},
+    pool::Reading,
+    testing::{found, policy, target},
 };
 
-const RAN: Outcome = Outcome::Ran { output_tokens: 0 };
-
-struct Bench {
-    pool: Arc<Pool>,
-    scheduler: Scheduler,
-    now: Instant,
-}
-
-impl Bench {
-    fn idle(size: usize) -> Self {
-        let now = Instant::now();
-        let bench = Self { pool: pool_of(size), scheduler: Scheduler::new(1 << 28, 1, now), now };
-        (0..size).for_each(|index| bench.report(index, waiting(0)));
-        bench
-    }
-
-    fn report(&self, index: usize, reading: Reading) {
-        self.pool.members()[index].publish(reading, 0, self.now + Duration::from_secs(2));
-    }
-
-    fn send(&mut self, demand: Demand) -> Placement {
-        self.scheduler.set_members(&self.pool.members());
-        self.scheduler.dispatch(demand, None, self.now).unwrap()
-    }
-
-    /// Runs one request to its end, and tells where it went.
-    fn serve(&mut self, demand: Demand) -> usize {
-        let placement = self.send(demand);
-        let index = index_of(&placement);
-        self.scheduler.finish(placement, RAN);
-        index
-    }
-
-    fn in_flight(&self) -> Vec<u32> {
-        self.pool.members().iter().map(|endpoint| endpoint.in_flight.load(Relaxed)).collect()
-    }
-}
-
-fn index_of(placement: &Placement) -> usize {
-    usize::from(placement.endpoint.target.address.port() - 8000)
-}
-
-fn waiting(count: u64) -> Reading {
-    Reading { waiting: Some(count), ..Reading::default() }
-}
-
-/// `shared` blocks of the prefix `group`, then one block that only `request` has.
-fn prompt(group: u64, shared: u64, request: u64) -> Demand {
-    let mut blocks: Vec<_> = (0..shared).map(|block| group << 32 | block).collect();
-    blocks.push(!(group << 32 | request));
-    Demand { prompt_tokens: blocks.len() as u32 * BLOCK_TOKENS, blocks }
+fn idle(endpoints: usize) -> Bench {
+    Bench::new("[]", endpoints)
 }
 
 #[test]
 fn r10_a_burst_is_spread_although_metrics_are_frozen() {
-    let mut bench = Bench::idle(4);
+    let mut bench = idle(4);
     let _open: Vec<_> = (0..64).map(|request| bench.send(prompt(request, 8, 0))).collect();
     assert_eq!(bench.in_flight(), [16; 4]);
 }
 
 #[test]
 fn r11_a_hot_prefix_sticks_at_low_load_and_spreads_at_high() {
-    let mut bench = Bench::idle(4);
+    let mut bench = idle(4);
     let mut open = Vec::new();
     for request in 0..64 {
         let mut placement = bench.send(prompt(1, 32, request));
@@ -82,12 +33,12 @@ fn r11_a_hot_prefix_sticks_at_low_load_and_spreads_at_high() {
 
 #[test]
 fn r15_an_endpoint_that_leaves_and_returns_keeps_true_counts() {
-    let mut bench = Bench::idle(1);
+    let mut bench = idle(1);
     let mut first = bench.send(prompt(1, 4, 1));
     bench.pool.replace([]);
-    bench.pool.replace([target(0)]);
+    bench.pool.replace([found(0)]);
     let second = bench.send(prompt(1, 4, 2));
-    assert_eq!(second.matched_blocks, 0);
+    assert_eq!(second.matched, [0]);
     bench.scheduler.first_token(&mut first, bench.now);
     bench.scheduler.finish(first, RAN);
     assert_eq!(bench.in_flight(), [1]);
@@ -98,7 +49,7 @@ fn r15_an_endpoint_that_leaves_and_returns_keeps_true_counts() {
 #[test]
 fn queue_and_kv_usage_each_turn_requests_away() {
     for busy in [waiting(1), Reading { kv_usage: Some(0.6), ..waiting(0) }] {
-        let mut bench = Bench::idle(2);
+        let mut bench = idle(2);
         bench.report(0, busy);
         assert!((0..20).all(|request| bench.serve(prompt(request, 4, 0)) == 1));
     }
@@ -106,7 +57,7 @@ fn queue_and_kv_usage_each_turn_requests_away() {
 
 #[test]
 fn an_endpoint_of_unknown_load_ranks_last_but_is_not_starved() {
-    let mut bench = Bench::idle(2);
+    let mut bench = idle(2);
     bench.now += Duration::from_secs(3);
     bench.report(1, waiting(3));
     assert!((0..20).all(|request| bench.serve(prompt(request, 4, 0)) == 1));
@@ -116,7 +67,7 @@ fn an_endpoint_of_unknown_load_ranks_last_but_is_not_starved() {
 
 #[test]
 fn a_slow_endpoint_gets_less() {
-    let mut bench = Bench::idle(2);
+    let mut bench = idle(2);
     let mut pair = [bench.send(prompt(1, 1000, 0)), bench.send(prompt(2, 1000, 0))];
     for placement in &mut pair {
         let wait = Duration::from_millis([100, 400][index_of(placement)]);
@@ -129,34 +80,34 @@ fn a_slow_endpoint_gets_less() {
 
 #[test]
 fn ties_are_broken_at_random() {
-    let mut bench = Bench::idle(3);
+    let mut bench = idle(3);
     let mut counts = [0; 3];
-    (0..300).for_each(|_| counts[bench.serve(Demand::default())] += 1);
+    (0..300).for_each(|group| counts[bench.serve(prompt(group, 0, 0))] += 1);
     assert!(counts.iter().all(|count| (70..130).contains(count)), "{counts:?}");
 }
 
 #[test]
 fn the_index_covers_whole_prompts_and_forgets_refused_ones() {
-    let mut bench = Bench::idle(1);
+    let mut bench = idle(1);
     let refused = bench.send(prompt(1, 5000, 0));
     bench.scheduler.finish(refused, Outcome::Refused);
-    assert_eq!(bench.scheduler.indexed_blocks(), 0);
+    assert_eq!(bench.indexed_blocks(), [0]);
     bench.serve(prompt(1, 5000, 0));
-    assert_eq!(bench.send(prompt(1, 5000, 1)).matched_blocks, 5000);
+    assert_eq!(bench.send(prompt(1, 5000, 1)).matched, [5000]);
 }
 
 #[test]
 fn the_index_is_bounded_by_the_kv_cache_and_the_memory_cap() {
-    let mut bench = Bench::idle(2);
+    let mut bench = idle(2);
     bench.scheduler = Scheduler::new(200 * BYTES_PER_BLOCK, 1, bench.now);
     bench.report(0, Reading { capacity_tokens: Some(640), ..waiting(0) });
     (0..100).for_each(|request| _ = bench.serve(prompt(request, 30, 0)));
-    assert_eq!(bench.scheduler.indexed_blocks(), 10 + 100);
+    assert_eq!(bench.indexed_blocks(), [10 + 100]);
 }
 
 #[test]
 fn load_and_prefix_move_to_the_endpoint_that_served() {
-    let mut bench = Bench::idle(2);
+    let mut bench = idle(2);
     bench.report(1, waiting(1));
     let mut placement = bench.send(prompt(1, 30, 0));
     assert!(!bench.scheduler.relocate(&mut placement, target(7).address));
@@ -165,4 +116,39 @@ fn load_and_prefix_move_to_the_endpoint_that_served() {
     assert_eq!(bench.in_flight(), [0, 1]);
     bench.scheduler.finish(placement, RAN);
     assert_eq!(bench.serve(prompt(1, 30, 1)), 1);
+}
+
+#[test]
+fn each_named_index_has_its_own_capacity() {
+    let mut bench = Bench::new(
+        "[{type: approx-prefix-cache-producer, name: cpu, parameters: {autoTune: false, lruCapacityPerServer: 50}},
+          {type: prefix-cache-scorer, name: a},
+          {type: prefix-cache-scorer, name: b, parameters: {prefixMatchInfoProducerName: cpu}}]",
+        1,
+    );
+    bench.report(0, Reading { capacity_tokens: Some(640), ..waiting(0) });
+    (0..10).for_each(|group| _ = bench.serve(prompt(group, 9, 0)));
+    assert_eq!(bench.indexed_blocks(), [10, 50]);
+    assert_eq!(bench.scores(prompt(7, 9, 0)), [1.0]);
+}
+
+#[test]
+fn a_reload_keeps_counts_and_the_index_unless_its_block_size_changes() {
+    let sized = |tokens| {
+        policy(&format!(
+            "plugins: [{{type: prefix-cache-scorer, parameters: {{blockSizeTokens: {tokens}}}}}]"
+        ))
+    };
+    let mut bench = idle(1);
+    let first = bench.send(prompt(1, 9, 0));
+    bench.policy = sized(64);
+    assert_eq!((bench.scores(prompt(1, 9, 0)), bench.in_flight()), (vec![1.0], vec![1]));
+    for tokens in [128, 64] {
+        bench.policy = sized(tokens);
+        assert_eq!(bench.scores(prompt(1, 9, 0)), [0.0]);
+    }
+    bench.serve(prompt(2, 3, 0));
+    bench.scheduler.finish(first, RAN);
+    assert_eq!((bench.indexed_blocks(), bench.in_flight()), (vec![4], vec![0]));
+    assert!(bench.scheduler.accounts()[0].1.is_empty());
 }

@@ -1,8 +1,10 @@
 //! Recognises an engine by its metric names, and maps those to a [`Reading`].
 
+mod custom;
 mod family;
 mod mappings;
 
+pub use custom::{CustomEngine, Extraction, MetricSpec};
 use family::Families;
 
 use super::exposition::{Sample, sample_lines};
@@ -18,6 +20,8 @@ pub enum Engine {
     Tgi,
     LlamaCpp,
     Gufo,
+    /// Read by names that the user gave.
+    Configured,
 }
 
 impl Engine {
@@ -31,6 +35,7 @@ impl Engine {
             Self::Tgi => "tgi",
             Self::LlamaCpp => "llama.cpp",
             Self::Gufo => "gufo",
+            Self::Configured => "configured",
         }
     }
 }

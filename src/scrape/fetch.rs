@@ -15,8 +15,8 @@ use hyper_util::{
     rt::TokioExecutor,
 };
 
-use super::{Engine, read_page};
-use crate::{pool::Reading, text, tls};
+use super::Engine;
+use crate::{pool::Reading, text, tls::Trust};
 
 pub const MAX_PAGE_BYTES: usize = 16 << 20;
 const TIMEOUT: Duration = Duration::from_secs(3);
@@ -50,8 +50,8 @@ fn fix_for(status: StatusCode) -> &'static str {
         401 | 403 => "put the server's API key in a file and pass --scrape-token-file",
         501 => "start llama.cpp with --metrics",
         404 => {
-            "start SGLang with --enable-metrics or llama.cpp with --metrics, or set \
-             --model-server-metrics-path and --model-server-metrics-port (Triton's is 8002)"
+            "start SGLang with --enable-metrics or llama.cpp with --metrics, or, if its metrics are \
+ elsewhere (Triton's are on port 8002), serve with --model-server-metrics-path and -port"
         }
         400 => "llama.cpp in router mode needs --model-server-metrics-path '/metrics?model=NAME'",
         503 => "the server may still be loading its model",
@@ -68,14 +68,14 @@ pub struct Access {
 }
 
 impl Access {
-    pub fn new(token_file: Option<&Path>, verifies_certificates: bool) -> anyhow::Result<Self> {
+    pub fn new(token_file: Option<&Path>, trust: &Trust) -> anyhow::Result<Self> {
         let load = |path: &Path| {
             let token =
                 read_token(path).with_context(|| format!("--scrape-token-file {path:?}"))?;
             anyhow::Ok((path.to_owned(), token))
         };
         let token = token_file.map(load).transpose()?;
-        Ok(Self { token, tls: tls::client_config(verifies_certificates)? })
+        Ok(Self { token, tls: trust.client_config()? })
     }
 }
 
@@ -107,13 +107,17 @@ impl Fetcher {
         Self { client, url, token: access.token.clone() }
     }
 
-    pub async fn scrape(&mut self) -> Result<(Engine, Reading), ScrapeError> {
-        match self.scrape_url(self.url.clone()).await {
+    pub async fn scrape(
+        &mut self,
+        read: impl Fn(&str) -> Option<(Engine, Reading)>,
+    ) -> Result<(Engine, Reading), ScrapeError> {
+        match self.scrape_url(self.url.clone(), &read).await {
             Err(ScrapeError::Json) if self.url.path() == "/metrics" => {
                 let mut parts = self.url.clone().into_parts();
                 parts.path_and_query = Some(PathAndQuery::from_static(TRTLLM_PATH));
                 let url = Uri::from_parts(parts).map_err(|_| ScrapeError::Json)?;
-                let found = self.scrape_url(url.clone()).await.map_err(|_| ScrapeError::Json)?;
+                let found =
+                    self.scrape_url(url.clone(), &read).await.map_err(|_| ScrapeError::Json)?;
                 self.url = url;
                 Ok(found)
             }
@@ -121,13 +125,17 @@ impl Fetcher {
         }
     }
 
-    async fn scrape_url(&mut self, url: Uri) -> Result<(Engine, Reading), ScrapeError> {
+    async fn scrape_url(
+        &mut self,
+        url: Uri,
+        read: impl Fn(&str) -> Option<(Engine, Reading)>,
+    ) -> Result<(Engine, Reading), ScrapeError> {
         let page = self.get(url, "text/plain").await?;
         if let [b'[' | b'{', ..] = page.trim_ascii_start() {
             return Err(ScrapeError::Json);
         }
         let (text, _) = encoding_rs::UTF_8.decode_with_bom_removal(&page);
-        read_page(&text).ok_or(ScrapeError::UnknownEngine)
+        read(&text).ok_or(ScrapeError::UnknownEngine)
     }
 
     pub async fn get(&mut self, url: Uri, accept: &'static str) -> Result<Bytes, ScrapeError> {

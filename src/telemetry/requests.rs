@@ -13,7 +13,7 @@ use parking_lot::RwLock;
 use super::histogram::{Histogram, bounds};
 
 const MAX_LABEL_BYTES: usize = 256;
-const DEFAULT_FLOW: &str = "default-flow";
+pub const DEFAULT_FLOW: &str = "default-flow";
 const OVERFLOW: &str = "other";
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -37,18 +37,25 @@ impl Labels {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ErrorCode {
     BadRequest,
+    ResourceExhausted,
     ServiceUnavailable,
     Internal,
     ModelServerError,
 }
 
 impl ErrorCode {
-    pub const ALL: [Self; 4] =
-        [Self::BadRequest, Self::ServiceUnavailable, Self::Internal, Self::ModelServerError];
+    pub const ALL: [Self; 5] = [
+        Self::BadRequest,
+        Self::ResourceExhausted,
+        Self::ServiceUnavailable,
+        Self::Internal,
+        Self::ModelServerError,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::BadRequest => "BadRequest",
+            Self::ResourceExhausted => "ResourceExhausted",
             Self::ServiceUnavailable => "ServiceUnavailable",
             Self::Internal => "Internal",
             Self::ModelServerError => "ModelServerError",

@@ -1,17 +1,30 @@
-//! Metrics of the scheduler and its prefix index.
+//! Metrics of the scheduler, its plugins and its prefix indexes.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 
 use super::histogram::{Histogram, bounds};
-use crate::{payload::BYTES_PER_TOKEN, pool::Endpoint};
+use crate::{
+    payload::BYTES_PER_TOKEN,
+    schedule::{Placement, Policy, Step},
+};
+
+/// A plugin's extension point, name and type.
+type StepKey = (&'static str, Arc<str>, &'static str);
+
+#[derive(Debug)]
+pub struct Hits {
+    pub ratio: Histogram,
+    pub bytes: Histogram,
+}
 
 #[derive(Debug)]
 pub struct SchedulingMetrics {
     pub(super) duration: Histogram,
-    pub(super) hit_ratio: Histogram,
-    pub(super) hit_bytes: Histogram,
+    pub(super) steps: Mutex<BTreeMap<StepKey, Histogram>>,
+    /// By index.
+    pub(super) hits: Mutex<BTreeMap<Arc<str>, Hits>>,
     /// By target model.
     pub(super) failures: Mutex<BTreeMap<Arc<str>, u64>>,
 }
@@ -20,25 +33,44 @@ impl Default for SchedulingMetrics {
     fn default() -> Self {
         Self {
             duration: Histogram::new(bounds::FAST),
-            hit_ratio: Histogram::new(bounds::RATIO),
-            hit_bytes: Histogram::new(bounds::HIT_BYTES),
+            steps: Mutex::default(),
+            hits: Mutex::default(),
             failures: Mutex::default(),
         }
     }
 }
 
 impl SchedulingMetrics {
-    pub fn record(&self, target_model: &Arc<str>, picked: Option<&Endpoint>, took: Duration) {
-        self.duration.observe_time(took);
-        let counts = picked.map_or(&self.failures, |endpoint| &endpoint.picks);
-        *counts.lock().entry(Arc::clone(target_model)).or_default() += 1;
+    pub fn record_step(&self, point: &'static str, step: &Step, took: Duration) {
+        let mut steps = self.steps.lock();
+        let entry = steps.entry((point, Arc::clone(&step.name), step.kind));
+        entry.or_insert_with(|| Histogram::new(bounds::FAST)).observe_time(took);
     }
 
-    pub fn record_match(&self, matched_blocks: usize, blocks: usize, block_tokens: u32) {
-        if blocks > 0 {
-            self.hit_ratio.observe(matched_blocks as f64 / blocks as f64);
-            let block_bytes = block_tokens as usize * BYTES_PER_TOKEN;
-            self.hit_bytes.observe((matched_blocks * block_bytes) as f64);
+    pub fn record(&self, target_model: &Arc<str>, placement: Option<&Placement>, took: Duration) {
+        self.duration.observe_time(took);
+        let counts = placement.map_or(&self.failures, |placement| &placement.endpoint.picks);
+        *counts.lock().entry(Arc::clone(target_model)).or_default() += 1;
+
+        let Some(Placement { demand, matched, .. }) = placement else { return };
+        let indexes = demand.policy.indexes.iter().zip(&demand.chains).zip(matched);
+        for ((index, chain), &matched) in indexes.filter(|((_, chain), _)| !chain.hashes.is_empty())
+        {
+            let mut all = self.hits.lock();
+            let hits = all.entry(Arc::clone(&index.name)).or_insert_with(|| Hits {
+                ratio: Histogram::new(bounds::RATIO),
+                bytes: Histogram::new(bounds::HIT_BYTES),
+            });
+            hits.ratio.observe(matched as f64 / chain.hashes.len() as f64);
+            hits.bytes.observe((matched * chain.block_tokens as usize * BYTES_PER_TOKEN) as f64);
         }
+    }
+
+    /// Ends the series of plugins that a reload removed.
+    pub fn retain(&self, policy: &Policy) {
+        self.steps
+            .lock()
+            .retain(|(_, name, _), _| policy.observers.iter().any(|step| step.name == *name));
+        self.hits.lock().retain(|name, _| policy.indexes.iter().any(|index| index.name == *name));
     }
 }

@@ -1,6 +1,7 @@
 //! Shows the recorded facts under the names that each generation of the Go picker used.
 
 mod internals;
+mod operations;
 mod pool;
 mod requests;
 
@@ -22,7 +23,6 @@ pub enum Generation {
 pub struct View {
     pub generations: Vec<Generation>,
     pub pool_name: String,
-    pub namespace: String,
 }
 
 impl View {
@@ -39,9 +39,14 @@ impl View {
         for (era, is_shown) in [(Era::Old, shows_old), (Era::New, shows(Generation::LlmDEpp))] {
             if is_shown {
                 pool::write(&mut page, era, &self.pool_name, &picker.pool.members(), now);
-                internals::write(&mut page, era, &self.namespace, picker);
+                internals::write(&mut page, era, picker);
             }
         }
+        if shows(Generation::LlmDEpp) {
+            operations::write_in_flight(&mut page, picker);
+            operations::write_scrape_errors(&mut page, &picker.metrics);
+        }
+        operations::write_reloads(&mut page, &picker.metrics);
         page.into_text()
     }
 }

@@ -1,3 +1,5 @@
+import shutil
+import subprocess
 from contextlib import ExitStack
 
 import pytest
@@ -21,3 +23,22 @@ def fake(own):
 @pytest.fixture
 def gateway(own):
     return lambda *args, **kwargs: own(Gateway(*args, **kwargs))
+
+
+@pytest.fixture
+def certificate(tmp_path):
+    """Makes a self-signed certificate for 127.0.0.1, and returns its path and its key's."""
+    if not shutil.which("openssl"):
+        pytest.skip("openssl is absent")
+
+    def make(name):
+        folder = tmp_path / name
+        folder.mkdir(exist_ok=True)
+        command = (
+            f"openssl req -x509 -newkey rsa:2048 -nodes -subj /CN={name} -keyout tls.key -out tls.crt"
+            " -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE"
+        )
+        subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+        return str(folder / "tls.crt"), str(folder / "tls.key")
+
+    return make

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import shutil
 import ssl
 import subprocess
 from pathlib import Path
@@ -20,6 +19,7 @@ EXPECTED["gufo-one-line.prom"] = GUFO
 SAVED_FORMS = {
     "plain": str.encode,
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "twice": lambda text: f"{text}\n{text}".encode(),
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "one-line": lambda text: text.replace("\n", " ").encode(),
@@ -76,12 +76,9 @@ def test_finds_the_text_page_of_trtllm_serve(fake):
     assert probe(fake(pages).address)[:2] == ["trtllm-serve", 2]
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is absent")
-def test_https_is_verified_on_request(fake, tmp_path):
-    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=pod -keyout key -out cert"
-    subprocess.run(make.split(), cwd=tmp_path, check=True, capture_output=True)
+def test_https_is_verified_on_request(fake, certificate):
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(tmp_path / "cert", tmp_path / "key")
+    tls.load_cert_chain(*certificate("pod"))
     url = f"https://{fake(tls=tls).address}"
     assert probe(url)[0] == "vllm"
     strict = run(url, "--model-server-metrics-https-insecure-skip-verify=false")

@@ -68,6 +68,12 @@ def test_skipped_request_headers_are_named_in_the_log(fake, gateway):
     usher.picker.expect("request_header_mode")
 
 
+def test_skipped_reply_headers_are_named_in_the_log(fake, gateway):
+    usher = gateway([fake()], modes={"response_header_mode": "SKIP"})
+    assert usher.send(chat()).status == 200
+    usher.picker.expect("response_header_mode is SKIP")
+
+
 def test_r16_r17_large_bodies_arrive_once_and_whole(fake, gateway):
     server = fake()
     usher = gateway([server])
@@ -150,7 +156,7 @@ def test_r19_an_upgrade_completes_and_frames_pass(fake, gateway):
     def echo_frames(handler):
         handler.begin(101, ("upgrade", "websocket"), ("connection", "upgrade"))
         handler.wfile.write(handler.rfile.read(5).upper())
-        handler.server.release.wait(60)
+        handler.close_connection = True
 
     usher = gateway([fake(answer=echo_frames)])
     with socket.create_connection(("127.0.0.1", usher.envoy.port), timeout=30) as client:

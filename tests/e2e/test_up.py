@@ -64,7 +64,7 @@ def test_every_api_works_streamed_and_not(own, tmp_path):
     assert "different models" not in up.output()
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_warns_of_different_models_and_stops_envoy_too(own, stop):
     up = own(Up(own(Mock("--model=a")).address, own(Mock("--model=b")).address))
     assert re.search(r'different models.*\{"a"\}.*\{"b"\}', up.output())

@@ -14,6 +14,7 @@ use crate::{
         headers::Headers,
         outbox::{Changes, Side},
     },
+    schedule::Placement,
     telemetry::log::Throttle,
 };
 
@@ -21,7 +22,7 @@ impl Exchange {
     pub(super) fn response_headers(
         &mut self,
         message: HttpHeaders,
-        served: Option<&str>,
+        served: Result<&str, &str>,
         now: Instant,
     ) {
         let is_whole_reply = message.end_of_stream;
@@ -37,9 +38,16 @@ impl Exchange {
         changes.set("x-went-into-resp-headers", true);
         if let Some(flight) = &mut self.flight {
             flight.handle_headers(&headers);
-            if let Some(served) = served {
+            if let Ok(served) = served {
                 flight.handle_served(served, now);
             }
+            let Placement { demand, endpoint, .. } = flight.placement();
+            let added = demand
+                .policy
+                .observers
+                .iter()
+                .filter_map(|step| step.plugin.reply_header(&endpoint.target, served));
+            added.for_each(|(name, value)| changes.set(name, value));
             let has_chunks = matches!(
                 self.modes.response,
                 ResponseMode::FullDuplexStreamed | ResponseMode::Streamed
@@ -58,6 +66,10 @@ impl Exchange {
     pub(super) fn response_body(&mut self, chunk: HttpBody, now: Instant) {
         if self.has_reply_ended {
             return;
+        }
+        if self.reply_work.is_none() {
+            self.reply_work = Some(Default::default());
+            note_skipped_reply_headers(now);
         }
         let mode = self.modes.response;
         let is_last = chunk.end_of_stream || mode == ResponseMode::Buffered;
@@ -104,5 +116,14 @@ fn note_unseen_request(reply: &Headers, now: Instant) {
     static UNSEEN: Throttle = Throttle::new();
     if reply.status() == Some(503) && UNSEEN.allows(now) {
         error!("a request failed before usher saw it; check that request_header_mode is SEND");
+    }
+}
+
+fn note_skipped_reply_headers(now: Instant) {
+    static SKIPPED: Throttle = Throttle::new();
+    if SKIPPED.allows(now) {
+        error!(
+            "response_header_mode is SKIP, so failed replies count as successes; set it to SEND"
+        );
     }
 }

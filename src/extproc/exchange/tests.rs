@@ -395,3 +395,77 @@ proptest! {
         prop_assert_eq!(rig.in_flight(), [0, 0]);
     }
 }
+
+#[test]
+fn in_flight_gauges_exist_under_every_policy_and_follow_the_stream() {
+    let renamed = "plugins: [{type: inflight-load-producer, name: mine}, {type: random-picker}]";
+    for rig in [Rig::new(1), Rig::configured(renamed, 1)] {
+        let gauges = || {
+            ["requests", "tokens"].map(|what| {
+                rig.metric(&format!(
+                    "llm_d_epp_inflight_{what}{{endpoint_name=\"{FIRST}\",fairness_id=\"default-flow\",\
+                     namespace=\"default\",priority=\"0\",producer_name=\"inflight-load-producer\"}}"
+                ))
+            })
+        };
+        assert_eq!(gauges(), [Some(0.0); 2]);
+        let mut stream = rig.stream();
+        stream.request("/v1/completions", &[], r#"{"prompt":[1,2,3]}"#);
+        assert_eq!(gauges(), [Some(1.0), Some(3.0)]);
+        stream.send(status(200, &[EVENTS]));
+        stream.send(download(TOKEN, false));
+        assert_eq!(gauges(), [Some(1.0), Some(0.0)]);
+        drop(stream);
+        assert_eq!(gauges(), [Some(0.0); 2]);
+    }
+}
+
+#[test]
+fn the_configs_parsers_decide_what_is_read() {
+    let with = |kind| {
+        Rig::configured(&format!("plugins: [{{type: {kind}}}]\nparser: {{pluginRef: {kind}}}"), 1)
+    };
+    assert_eq!(
+        with("passthrough-parser").stream().request(CHAT, &[], "not json")[0].destination(),
+        FIRST
+    );
+    let strict = with("openai-parser");
+    assert_eq!(strict.stream().request("/v1/messages", &[], BODY)[0].status, Some(400));
+    assert_eq!(
+        strict.stream().send(headers(&[(":path", "/v1/models")], true))[0].destination(),
+        FIRST
+    );
+}
+
+#[test]
+fn filters_that_leave_nothing_give_429_even_without_a_body() {
+    let rig = Rig::configured("plugins: [{type: prefill-filter}]", 1);
+    let refused = rig.stream().send(headers(&[(":path", "/v1/models")], true)).remove(0);
+    assert_eq!(refused.status, Some(429));
+    assert_eq!(refused.set["x-llm-d-request-dropped-reason"], "rejected-saturated");
+}
+
+#[test]
+fn plugins_add_fallbacks_and_reply_headers() {
+    let rig = Rig::configured(
+        "plugins: [{type: destination-endpoint-served-verifier}, {type: session-affinity-scorer}, \
+         {type: max-score-picker, parameters: {maxNumOfEndpoints: 5}}]",
+        2,
+    );
+    for (metadata_context, echoed) in
+        [(Some(served(SECOND)), SECOND), (None, "fail: missing envoy lb metadata")]
+    {
+        let mut stream = rig.stream();
+        let token = ("x-session-token", "ZGVmYXVsdC8xMjcuMC4wLjE6ODAwMQ==");
+        assert_eq!(
+            stream.request(CHAT, &[token], BODY)[0].destination(),
+            format!("{SECOND},{FIRST}")
+        );
+        let reply =
+            stream.send(ProcessingRequest { metadata_context, ..status(200, &[]) }).remove(0);
+        assert_eq!(
+            (&*reply.set["x-conformance-test-served-endpoint"], &*reply.set[token.0]),
+            (echoed, token.1)
+        );
+    }
+}

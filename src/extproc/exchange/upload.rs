@@ -1,6 +1,6 @@
 //! The request's direction: collect it, route it, and send it back.
 
-use std::{mem, time::Instant};
+use std::{mem, sync::Arc, time::Instant};
 
 use envoy_types::pb::envoy::service::ext_proc::v3::{HttpBody, HttpHeaders};
 use tracing::{debug, warn};
@@ -16,7 +16,7 @@ use crate::{
         outbox::{Changes, Side},
     },
     payload::Api,
-    schedule::Demand,
+    schedule::{Demand, Flow, Order},
     telemetry::log::Throttle,
 };
 
@@ -65,7 +65,13 @@ impl Exchange {
         if is_upgrade {
             self.modes.check_upgrade()?;
         }
-        match self.headers.api().filter(|_| has_body && !is_upgrade) {
+        let (policy, is_inference) = (self.picker.policy(), has_body && !is_upgrade);
+        if is_inference && !policy.parsers.accepts(&self.headers.path()) {
+            return Err(Refusal::NoParser);
+        }
+        // A compressed body is the engine's to read.
+        let is_readable = is_inference && !self.headers.is_compressed();
+        match policy.parsers.api_of(&self.headers.path()).filter(|_| is_readable) {
             Some(_) if self.modes.request == RequestMode::None => self.warn_of_lost_rewrite(now),
             Some(api) => {
                 if self.modes.request == RequestMode::Buffered {
@@ -80,8 +86,9 @@ impl Exchange {
             }
             None => {}
         }
-        let is_inference = has_body && !is_upgrade;
-        if let Some(changes) = self.route(Summary::default(), Demand::default(), is_inference, now)
+
+        if let Some(changes) =
+            self.route(Summary::default(), Demand::unread(policy, is_inference), now)
         {
             self.outbox.answer_headers(Side::Request, changes);
             self.upload = if has_body { Upload::Forwarding { bytes: 0 } } else { Upload::Done };
@@ -137,7 +144,14 @@ impl Exchange {
         match mem::replace(&mut self.upload, Upload::Done) {
             Upload::Collecting { api, body } => {
                 self.upload = Upload::Inspecting { ends_in_trailers };
-                return Ok(Some(Inspection { api, body, rewrite: self.headers.model_rewrite() }));
+                let (rewrite, hints) = (self.headers.model_rewrite(), self.headers.video_hints());
+                return Ok(Some(Inspection {
+                    picker: Arc::clone(&self.picker),
+                    api,
+                    body,
+                    rewrite,
+                    hints,
+                }));
             }
             Upload::Forwarding { bytes } => {
                 self.flight.iter().for_each(|flight| flight.record_request_size(bytes));
@@ -161,7 +175,7 @@ impl Exchange {
             Err(refusal) => return self.refuse(&refusal, &Summary::default(), now),
         };
         let is_rewritten = summary.is_rewritten();
-        let Some(mut changes) = self.route(summary, demand, true, now) else { return };
+        let Some(mut changes) = self.route(summary, demand, now) else { return };
         self.flight.iter().for_each(|flight| flight.record_request_size(body.len()));
         if is_rewritten {
             // The name could not be restored in a compressed reply.
@@ -187,26 +201,23 @@ impl Exchange {
     }
 
     /// Picks the endpoint and returns the changes that send the request there, or else refuses.
-    fn route(
-        &mut self,
-        summary: Summary,
-        demand: Demand,
-        is_inference: bool,
-        now: Instant,
-    ) -> Option<Changes> {
+    fn route(&mut self, summary: Summary, demand: Demand, now: Instant) -> Option<Changes> {
         let series = self.series(&summary);
-        let subset = self.subset.take();
-        let model_label = &series.labels.target_model;
-        let Some(in_flight) = self.picker.dispatch(demand, subset.as_ref(), model_label, now)
-        else {
-            let is_empty = self.picker.pool.members().is_empty();
-            let refusal = if is_empty { Refusal::EmptyPool } else { Refusal::EmptySubset };
-            self.refuse(&refusal, &summary, now);
-            return None;
+        let (subset, is_inference) = (self.subset.take(), demand.has_body);
+        let flow = Flow { fairness_id: Arc::clone(&series.labels.fairness_id), priority: 0 };
+        let order = Order { demand, flow, headers: &self.headers, subset: subset.as_ref() };
+        let in_flight = match self.picker.dispatch(order, &series.labels.target_model, now) {
+            Ok(in_flight) => in_flight,
+            Err(unplaced) => {
+                self.refuse(&Refusal::Unplaced(unplaced), &summary, now);
+                return None;
+            }
         };
 
         let headers = mem::take(&mut self.headers);
-        let destination = in_flight.address().to_string();
+        let fallbacks = in_flight.placement().fallbacks.iter();
+        let destination =
+            fallbacks.fold(in_flight.address().to_string(), |list, next| format!("{list},{next}"));
         let mut changes = Changes::default();
         changes.set(DESTINATION, &destination);
         headers.control_headers().into_iter().for_each(|name| changes.remove(name));

@@ -30,6 +30,10 @@ pub struct Reply {
 }
 
 impl Reply {
+    pub fn is_simulated(api: &Api) -> bool {
+        !matches!(api, Api::Conversations | Api::Images | Api::Generate)
+    }
+
     pub fn new(api: Api, model: &str, prompt_tokens: u32, request: &[u8]) -> Self {
         let options: Options = serde_json::from_slice(request).unwrap_or_default();
         Self {
@@ -55,7 +59,7 @@ impl Reply {
             Api::Messages => {
                 self.message(json!([{"type": "text", "text": text}]), "max_tokens".into())
             }
-            Api::Embeddings => {
+            _ => {
                 let embedding = json!({"object": "embedding", "index": 0, "embedding": [0.6, 0.8]});
                 json!({"object": "list", "model": self.model, "data": [embedding]})
             }
@@ -180,7 +184,7 @@ impl Reply {
                 "input_tokens": input - cached, "cache_read_input_tokens": cached,
                 "output_tokens": output,
             }),
-            Api::Embeddings => json!({"prompt_tokens": input, "total_tokens": input}),
+            _ => json!({"prompt_tokens": input, "total_tokens": input}),
         }
     }
 }

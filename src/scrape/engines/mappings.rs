@@ -1,6 +1,6 @@
 //! Each engine's metric names, and how their series combine.
 
-use super::{Engine, Mapping, family::Families};
+use super::{Engine, Mapping, family::Family};
 use crate::pool::{Adapters, Reading};
 
 /// Where a page has the names of several, the earlier one wins.
@@ -42,14 +42,15 @@ const VLLM: Mapping = Mapping {
                 .or_else(|| product(config("num_gpu_blocks").max(), config("block_size").max())),
             prefix_hits: page.first_of(&hits).sum(),
             prefix_queries: page.first_of(&queries).sum(),
-            lora: vllm_adapters(page),
+            block_tokens: config("block_size").max(),
+            lora: adapters(&page.get("lora_requests_info")),
         }
     },
 };
 
 /// Old label sets stay on the page; the value is the time at which each was current.
-fn vllm_adapters(page: &Families) -> Option<Adapters> {
-    let latest = *page.get("lora_requests_info").largest()?;
+pub(super) fn adapters(series: &Family) -> Option<Adapters> {
+    let latest = series.largest()?;
     let names = |label| {
         let list = latest.label(label);
         list.split(',').map(str::trim).filter(|name| !name.is_empty()).map(Into::into).collect()
@@ -75,13 +76,7 @@ const SGLANG: Mapping = Mapping {
         "prompt_tokens_total",
     ],
     read: |page| {
-        let per_scheduler = |name| {
-            // Numbered priorities break down the unnumbered total.
-            let totals = page.get(name).with("priority", "");
-            let series = if totals.is_empty() { page.get(name) } else { totals };
-            // The ranks of one data-parallel group repeat one scheduler's numbers.
-            series.max_over(&["tp_rank", "pp_rank", "moe_ep_rank"])
-        };
+        let per_scheduler = |name| per_scheduler(page.get(name));
         let hits = per_scheduler("cached_tokens_total").sum();
         Reading {
             waiting: per_scheduler("num_queue_reqs").sum(),
@@ -91,10 +86,23 @@ const SGLANG: Mapping = Mapping {
                 .or_else(|| product(per_scheduler("num_pages").sum(), page.get("page_size").max())),
             prefix_hits: hits,
             prefix_queries: hits.and(per_scheduler("prompt_tokens_total").sum()),
+            block_tokens: page.get("page_size").max(),
             lora: None,
         }
     },
 };
+
+/// One series for each of SGLang's schedulers.
+pub(super) fn per_scheduler(series: Family) -> Family {
+    // Numbered priorities break down the unnumbered total.
+    let totals = series.clone().with("priority", "");
+    // The ranks of one data-parallel group repeat one scheduler's numbers.
+    (if totals.is_empty() { series } else { totals }).max_over(&[
+        "tp_rank",
+        "pp_rank",
+        "moe_ep_rank",
+    ])
+}
 
 const TRTLLM_SERVE: Mapping = Mapping {
     engine: Engine::TrtllmServe,
@@ -120,6 +128,7 @@ const TRTLLM_SERVE: Mapping = Mapping {
             ),
             prefix_hits: hits,
             prefix_queries: hits.and(page.get("prompt_tokens_total").sum()),
+            block_tokens: page.get("kv_cache_tokens_per_block").max(),
             lora: None,
         }
     },
@@ -141,6 +150,7 @@ const TRITON_TRTLLM: Mapping = Mapping {
             running: requests("scheduled"),
             kv_usage: blocks("fraction").mean_share().or_else(used_share),
             capacity_tokens: product(blocks("max").sum(), blocks("tokens_per").max()),
+            block_tokens: blocks("tokens_per").max(),
             ..Reading::default()
         }
     },
@@ -194,6 +204,6 @@ fn positive(size: Option<u64>) -> Option<u64> {
     size.filter(|&size| size > 0)
 }
 
-fn product(blocks: Option<u64>, block_tokens: Option<u64>) -> Option<u64> {
+pub(super) fn product(blocks: Option<u64>, block_tokens: Option<u64>) -> Option<u64> {
     positive(blocks?.checked_mul(block_tokens?))
 }

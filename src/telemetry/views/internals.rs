@@ -6,10 +6,9 @@ use crate::{
     telemetry::{Page, Value},
 };
 
-const SCORER: &str = "usher-cost-scorer";
 const PREFIX_PRODUCER: &str = "approx-prefix-cache-producer";
 
-pub(super) fn write(page: &mut Page, era: Era, namespace: &str, picker: &Picker) {
+pub(super) fn write(page: &mut Page, era: Era, picker: &Picker) {
     let prefix = era.choose("inference_extension", "llm_d_epp");
     let metrics = &picker.metrics.scheduling;
 
@@ -19,9 +18,11 @@ pub(super) fn write(page: &mut Page, era: Era, namespace: &str, picker: &Picker)
 
     alpha(page, prefix, "scheduler_e2e_duration_seconds", "Seconds to choose an endpoint.")
         .add(&[], metrics.duration.value());
-    let scorer = [("extension_point", "Scorer"), ("plugin_name", SCORER), ("plugin_type", SCORER)];
-    alpha(page, prefix, "plugin_duration_seconds", "Seconds spent in each plugin.")
-        .add(&scorer, metrics.duration.value());
+    let steps = alpha(page, prefix, "plugin_duration_seconds", "Seconds spent in each plugin.");
+    for ((point, name, kind), durations) in metrics.steps.lock().iter() {
+        let labels = [("extension_point", *point), ("plugin_name", name), ("plugin_type", kind)];
+        steps.add(&labels, durations.value());
+    }
 
     let attempts =
         alpha(page, prefix, "scheduler_attempts_total", "Attempts to choose an endpoint.");
@@ -42,18 +43,38 @@ pub(super) fn write(page: &mut Page, era: Era, namespace: &str, picker: &Picker)
         let port = endpoint.target.address.port().to_string();
         let picks = endpoint.picks.lock().clone();
         for (model, count) in picks {
-            add_attempts("success", &model, [&endpoint.target.name, namespace, &port], count);
+            add_attempts(
+                "success",
+                &model,
+                [&endpoint.target.name, &endpoint.target.namespace, &port],
+                count,
+            );
         }
     }
 
-    let producer = [("plugin_name", PREFIX_PRODUCER), ("plugin_type", PREFIX_PRODUCER)];
-    let producer = era.choose(&[][..], &producer);
-    alpha(page, prefix, "prefix_indexer_size", "Blocks in the prefix index.")
-        .add(producer, Value::Gauge(picker.indexed_blocks() as f64));
-    alpha(page, prefix, "prefix_indexer_hit_ratio", "Share of each prompt that the pick holds.")
-        .add(producer, metrics.hit_ratio.value());
-    alpha(page, prefix, "prefix_indexer_hit_bytes", "Bytes of each prompt that the pick holds.")
-        .add(producer, metrics.hit_bytes.value());
+    let sizes = picker.scheduler().index_sizes();
+    for (name, blocks) in sizes {
+        let producer = [("plugin_name", &*name), ("plugin_type", PREFIX_PRODUCER)];
+        let producer = era.choose(&[][..], &producer);
+        alpha(page, prefix, "prefix_indexer_size", "Blocks in the prefix index.")
+            .add(producer, Value::Gauge(blocks as f64));
+        if let Some(hits) = metrics.hits.lock().get(&name) {
+            alpha(
+                page,
+                prefix,
+                "prefix_indexer_hit_ratio",
+                "Share of each prompt that the pick holds.",
+            )
+            .add(producer, hits.ratio.value());
+            alpha(
+                page,
+                prefix,
+                "prefix_indexer_hit_bytes",
+                "Bytes of each prompt that the pick holds.",
+            )
+            .add(producer, hits.bytes.value());
+        }
+    }
 
     if era == Era::New {
         let requests = &picker.metrics.requests;

@@ -24,17 +24,22 @@ use crate::{
     extproc::{Exchange, Settings, metadata},
     picker::Picker,
     telemetry::Metrics,
-    testing::pool_of,
+    testing::{policy, pool_of},
 };
 
 pub const MAX_BODY: usize = 1 << 20;
 pub const MAX_LABEL_SETS: usize = 10;
 
-pub struct Rig(Arc<Picker>);
+pub struct Rig(pub Arc<Picker>);
 
 impl Rig {
     pub fn new(endpoints: usize) -> Self {
-        Self(Arc::new(Picker::new(pool_of(endpoints), Metrics::new(MAX_LABEL_SETS), 1 << 24)))
+        Self::configured("", endpoints)
+    }
+
+    pub fn configured(config: &str, endpoints: usize) -> Self {
+        let metrics = Metrics::new(MAX_LABEL_SETS);
+        Self(Arc::new(Picker::new(pool_of(endpoints), policy(config), metrics, 1 << 24)))
     }
 
     pub fn stream(&self) -> Stream {

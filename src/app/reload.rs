@@ -1,0 +1,133 @@
+//! Puts a config into force, at start and whenever its file changes.
+
+use std::sync::{Arc, atomic::Ordering::Relaxed};
+
+use anyhow::{Context as _, anyhow};
+use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
+use tracing::{error, info};
+
+use crate::{
+    cli::ConfigFlags,
+    config::{self, Config, EndpointsFile, PolicyChoice},
+    discovery::{self, resolver::Listed},
+    picker::Picker,
+    schedule::Policy,
+    scrape,
+    text::{self, Watch},
+    yaml::Report,
+};
+
+/// Where the config comes from.
+pub struct Source {
+    name: String,
+    choice: PolicyChoice,
+    watch: Option<Watch>,
+}
+
+impl Source {
+    pub fn open(flags: &ConfigFlags) -> anyhow::Result<(Self, Config)> {
+        let (name, text, watch) = match flags.file() {
+            Some(path) => {
+                let text = text::read_file(path, config::MAX_BYTES)
+                    .with_context(|| format!("cannot read --config-file {}", path.display()))?;
+                (
+                    path.display().to_string(),
+                    text.clone(),
+                    Watch::new(path, config::MAX_BYTES, text),
+                )
+            }
+            None => ("--config-text".into(), flags.text().into(), None),
+        };
+        let source = Self { name, choice: flags.policy, watch };
+        let config = source.load(&text, None)?;
+        if config.is_stock() {
+            info!("this is the charts' stock config; add --policy=usher for usher's own placement");
+        }
+        Ok((source, config))
+    }
+
+    fn load(&self, text: &str, previous: Option<&Policy>) -> anyhow::Result<Config> {
+        let report = Report::default();
+        let config = Config::load(text, self.choice, previous, &report);
+        report.conclude(&self.name, config)
+    }
+}
+
+type Task = Option<AbortOnDropHandle<()>>;
+
+/// Owns the background work that a config shapes, and restarts only the part that changes.
+pub struct Applier {
+    picker: Arc<Picker>,
+    scrape_flags: scrape::Settings,
+    /// Where an endpoints file's lists go; `None` if the endpoints come from elsewhere.
+    lists: Option<watch::Sender<Vec<Listed>>>,
+    scraping: (Option<scrape::Settings>, Task),
+    listing: (Option<EndpointsFile>, Task),
+}
+
+impl Applier {
+    pub fn new(
+        picker: Arc<Picker>,
+        scrape_flags: scrape::Settings,
+        lists: Option<watch::Sender<Vec<Listed>>>,
+    ) -> Self {
+        Self { picker, scrape_flags, lists, scraping: (None, None), listing: (None, None) }
+    }
+
+    /// Changes nothing if it fails.
+    pub fn apply(&mut self, config: Config) -> anyhow::Result<()> {
+        let description = config.to_string();
+        let settings = config.scraping.map(|overrides| self.scrape_flags.clone().with(overrides));
+        let access = settings.as_ref().map(scrape::Settings::access).transpose()?;
+        match (&self.lists, config.endpoints_file) {
+            (Some(_), None) => {
+                return Err(anyhow!("file-discovery cannot be removed without a restart"));
+            }
+            (Some(lists), Some(file)) if self.listing.0.as_ref() != Some(&file) => {
+                let (list, watch) = discovery::file::open(&file)?;
+                lists.send_replace(list);
+                let name = file.path.display().to_string();
+                let follow = watch.map(|watch| discovery::file::follow(name, watch, lists.clone()));
+                self.listing = (Some(file), follow.map(spawn));
+            }
+            (None, Some(_)) => {
+                info!("file-discovery has no effect: the endpoints come from the flags")
+            }
+            _ => {}
+        }
+        if settings != self.scraping.0 {
+            let follow =
+                |(settings, access)| scrape::follow(Arc::clone(&self.picker), settings, access);
+            self.scraping = (settings.clone(), settings.zip(access).map(follow).map(spawn));
+        }
+        self.picker.set_policy(config.policy);
+        let lines: Vec<_> =
+            description.lines().map(|l| Vec::from_iter(l.split_whitespace()).join(" ")).collect();
+        info!(policy = lines.join(" | "), "config in force");
+        Ok(())
+    }
+
+    /// Keeps the background work alive, and follows the config's file if it has one.
+    pub async fn follow(mut self, mut source: Source) {
+        while let Some(watch) = &mut source.watch {
+            let text = watch.changed().await.map_err(|error| anyhow!("{}: {error}", source.name));
+            let previous = self.picker.policy();
+            let result = text.and_then(|text| self.apply(source.load(&text, Some(&previous))?));
+            let reloads = &self.picker.metrics.reloads;
+            reloads.is_failing.store(result.is_err(), Relaxed);
+            match result {
+                Ok(()) => reloads.successes.fetch_add(1, Relaxed),
+                Err(problem) => {
+                    error!("config not reloaded; keeping the last good one: {problem:#}");
+                    reloads.failures.fetch_add(1, Relaxed)
+                }
+            };
+        }
+        std::future::pending().await
+    }
+}
+
+fn spawn(task: impl Future<Output = ()> + Send + 'static) -> AbortOnDropHandle<()> {
+    AbortOnDropHandle::new(tokio::spawn(task))
+}

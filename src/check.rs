@@ -1,0 +1,46 @@
+//! `usher check`: the policy that a config gives, or everything that is wrong with it.
+
+use std::{
+    io::{self, Write as _},
+    path::PathBuf,
+};
+
+use anyhow::{Context as _, bail};
+
+use crate::{
+    config::{self, Config, PolicyChoice},
+    text,
+    yaml::{Report, Severity},
+};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// An EndpointPickerConfig, or - for standard input
+    file: PathBuf,
+    /// The policy to check it under
+    #[arg(long, value_enum, default_value_t)]
+    policy: PolicyChoice,
+}
+
+pub fn run(args: &Args) -> anyhow::Result<()> {
+    let name = args.file.display().to_string();
+    let text = match &*name {
+        "-" => text::read(io::stdin(), config::MAX_BYTES),
+        _ => text::read_file(&args.file, config::MAX_BYTES),
+    };
+    let report = Report::default();
+    let config = Config::load(
+        &text.with_context(|| format!("cannot read {name}"))?,
+        args.policy,
+        None,
+        &report,
+    );
+    for problem in report.problems() {
+        writeln!(io::stderr(), "{}", problem.in_file(&name))?;
+    }
+    match (config, report.count(Severity::Error) + report.count(Severity::Warning)) {
+        (Some(config), 0) => Ok(write!(io::stdout(), "{config}")?),
+        (_, 1) => bail!("{name} has 1 mistake"),
+        (_, mistakes) => bail!("{name} has {mistakes} mistakes"),
+    }
+}

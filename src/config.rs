@@ -1,0 +1,98 @@
+//! An `EndpointPickerConfig` document, as a validated and typed policy.
+
+mod data_layer;
+mod declarations;
+mod describe;
+mod flow_control;
+mod lacking;
+mod producers;
+mod profile;
+mod request_handler;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+pub use data_layer::EndpointsFile;
+use declarations::Declarations;
+
+use crate::{
+    schedule::Policy,
+    scrape,
+    yaml::{Fields, Node, Report},
+};
+
+pub const MAX_BYTES: u64 = 1 << 20;
+
+/// What is in force when no config is given.
+pub const EMPTY: &str = "{apiVersion: llm-d.ai/v1, kind: EndpointPickerConfig}";
+
+const API_VERSIONS: [(&str, ()); 3] = [
+    ("llm-d.ai/v1", ()),
+    ("llm-d.ai/v1alpha1", ()),
+    ("inference.networking.x-k8s.io/v1alpha1", ()),
+];
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum PolicyChoice {
+    /// The config's plugins, or usher's own policy if it has no filter, scorer or picker
+    #[default]
+    Config,
+    /// usher's own policy, in place of the config's scorers, picker and affinity filters
+    Usher,
+}
+
+#[derive(Debug)]
+pub struct Config {
+    pub policy: Arc<Policy>,
+    /// `None` if nothing is to be scraped.
+    pub scraping: Option<scrape::Overrides>,
+    pub endpoints_file: Option<EndpointsFile>,
+}
+
+impl Config {
+    /// `None` if `report` gained an error. Nothing that the config refers to is opened.
+    ///
+    /// A plugin that is unchanged since `previous` is kept, with whatever it has learned.
+    pub fn load(
+        text: &str,
+        choice: PolicyChoice,
+        previous: Option<&Policy>,
+        report: &Report,
+    ) -> Option<Self> {
+        let root = Node::parse(text, report)?;
+        let mut document = Fields::of(&root, report);
+        document.require("apiVersion");
+        document.choice("apiVersion", &API_VERSIONS);
+        document.require("kind");
+        if document.choice("kind", &[("EndpointPickerConfig", ())]).is_none()
+            && document.has("data")
+        {
+            report.note(root.line, "if this is a ConfigMap, pass the document that it holds");
+        }
+        document.has("metadata");
+        document.no_effect("metrics", "usher's flags choose its metrics");
+
+        let mut declared = Declarations::read(&mut document, choice);
+        let detector = flow_control::read(&mut document, &mut declared);
+        let parsers = request_handler::read(&mut document, &declared);
+        let (scraping, endpoints_file) = data_layer::read(&mut document, &mut declared);
+        let policy = profile::assemble(&mut document, declared, detector, parsers, previous);
+        drop(document);
+        let policy = Arc::new(policy?);
+        (!report.has_errors()).then_some(Self { policy, scraping, endpoints_file })
+    }
+
+    /// Whether these are the scorers that the upstream charts install by default.
+    pub fn is_stock(&self) -> bool {
+        let mut scorers: Vec<_> =
+            self.policy.scorers.iter().map(|(step, w)| (step.kind, *w)).collect();
+        scorers.sort_by_key(|&(kind, _)| kind);
+        scorers
+            == [
+                ("kv-cache-utilization-scorer", 2.0),
+                ("prefix-cache-scorer", 3.0),
+                ("queue-scorer", 2.0),
+            ]
+    }
+}

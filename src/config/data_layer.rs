@@ -1,0 +1,152 @@
+//! The `dataLayer` block: how metrics are scraped, and where endpoints are listed.
+
+use std::path::PathBuf;
+
+use super::declarations::{Declaration, Declarations};
+use crate::{
+    scrape::{CustomEngine, Extraction, MetricSpec, Overrides},
+    yaml::Fields,
+};
+
+pub const SOURCE: &str = "metrics-data-source";
+pub const EXTRACTOR: &str = "core-metrics-extractor";
+pub const NOTIFICATIONS: &str = "endpoint-notification-source";
+pub const FILE_DISCOVERY: &str = "file-discovery";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct EndpointsFile {
+    pub path: PathBuf,
+    pub is_watched: bool,
+}
+
+pub fn read(
+    document: &mut Fields,
+    declared: &mut Declarations,
+) -> (Option<Overrides>, Option<EndpointsFile>) {
+    let key = if document.has("dataLayer") { "dataLayer" } else { "data" };
+    let mut block = document.child(key);
+    for key in
+        ["peerDiscovery", "crossReplica", "crossReplicaSyncerPluginRef", "crossReplicaSyncInterval"]
+    {
+        block.no_effect(key, "replicas share no state");
+    }
+    (read_scraping(&mut block, declared), read_discovery(&mut block, declared))
+}
+
+fn read_scraping(block: &mut Fields, declared: &mut Declarations) -> Option<Overrides> {
+    let (mut source, mut extractor) = (None, None);
+    for mut entry in block.children("sources") {
+        let is_source =
+            |declaration: &Declaration| declaration.is(SOURCE) || declaration.is(NOTIFICATIONS);
+        let place = declared.resolve(&mut entry, "pluginRef", "a data source", is_source);
+        source = source.or(place.filter(|&place| declared.all[place].is(SOURCE)));
+        for mut reference in entry.children("extractors") {
+            // Producers are listed as extractors too, to be told of endpoints that leave.
+            let place = declared.resolve(&mut reference, "pluginRef", "an extractor", |_| true);
+            extractor = extractor.or(place.filter(|&place| declared.all[place].is(EXTRACTOR)));
+        }
+    }
+    for declaration in declared.all.iter().filter(|declaration| declaration.is(NOTIFICATIONS)) {
+        let message = format!("{NOTIFICATIONS} has no effect: usher always follows its endpoints");
+        declared.report.note(declaration.line, message);
+    }
+
+    let is_scraped = block.flag_or("injectDefaults", true) || source.is_some();
+    let overrides = read_one(
+        declared,
+        SOURCE,
+        |place| is_scraped && source.is_none_or(|s| s == place),
+        read_source,
+    );
+    let is_chosen = |place| is_scraped && extractor.is_none_or(|chosen| chosen == place);
+    let extraction = read_one(declared, EXTRACTOR, is_chosen, read_extractor);
+    is_scraped.then(|| Overrides {
+        extraction: extraction.unwrap_or_default(),
+        ..overrides.unwrap_or_default()
+    })
+}
+
+fn read_discovery(block: &mut Fields, declared: &mut Declarations) -> Option<EndpointsFile> {
+    let mut discovery = block.child("discovery");
+    discovery.no_effect("peers", "replicas share no state");
+    let mut nested = discovery.child("endpoints");
+    let reference = if nested.has("pluginRef") { &mut nested } else { &mut discovery };
+    let is_discovery = |declaration: &Declaration| declaration.is(FILE_DISCOVERY);
+    let chosen = reference
+        .has("pluginRef")
+        .then(|| declared.resolve(reference, "pluginRef", FILE_DISCOVERY, is_discovery));
+    read_one(
+        declared,
+        FILE_DISCOVERY,
+        |place| chosen == Some(Some(place)),
+        |parameters| EndpointsFile {
+            path: parameters.required_text("path").unwrap_or_default().into(),
+            is_watched: parameters.flag_or("watchFile", false),
+        },
+    )
+}
+
+/// Checks every plugin of one type, and returns the first that `is_chosen`.
+fn read_one<T>(
+    declared: &mut Declarations,
+    kind: &str,
+    is_chosen: impl Fn(usize) -> bool,
+    read: impl Fn(&mut Fields) -> T,
+) -> Option<T> {
+    let mut chosen = None;
+    for (place, declaration) in declared.all.iter_mut().enumerate().filter(|(_, d)| d.is(kind)) {
+        let value = read(&mut declaration.parameters);
+        if chosen.is_none() && is_chosen(place) {
+            chosen = Some(value);
+        } else {
+            let message = format!("{} has no effect: dataLayer does not use it", declaration.name);
+            declared.report.note(declaration.line, message);
+        }
+    }
+    chosen
+}
+
+fn read_source(parameters: &mut Fields) -> Overrides {
+    let certificate = parameters.text("clientCertPath").map(PathBuf::from);
+    let key = parameters.text("clientKeyPath").map(PathBuf::from);
+    if certificate.is_some() != key.is_some() {
+        parameters.error("clientCertPath", "and clientKeyPath must be given together");
+    }
+    let parse_path = |text: &str| format!("/{}", text.trim_start_matches('/')).parse().ok();
+    Overrides {
+        scheme: parameters.choice("scheme", &[("http", "http"), ("https", "https")]),
+        path: parameters.parsed("path", "a URL path", parse_path),
+        port: parameters.parsed("port", "a port number", |text| text.parse().ok()),
+        interval: parameters.duration("interval"),
+        skips_verification: parameters.flag("insecureSkipVerify"),
+        ca_file: parameters.text("caCertPath").map(PathBuf::from),
+        identity: certificate.zip(key),
+        extraction: Extraction::default(),
+    }
+}
+
+fn read_extractor(parameters: &mut Fields) -> Extraction {
+    Extraction {
+        label: parameters.text("engineLabelKey"),
+        default_engine: parameters.text("defaultEngine"),
+        engines: parameters.sections("engineConfigs", read_engine),
+    }
+}
+
+fn read_engine(fields: &mut Fields) -> Option<(String, CustomEngine)> {
+    fields.no_effect("customMetrics", "no plugin of usher's reads endpoint attributes");
+    let mut spec =
+        |key| fields.parsed(key, "a metric, as name or name{label=value}", MetricSpec::parse)?;
+    let engine = CustomEngine {
+        waiting: spec("queuedRequestsSpec"),
+        running: spec("runningRequestsSpec"),
+        kv_usage: spec("kvUsageSpec"),
+        lora: spec("loraSpec"),
+        cache_info: spec("cacheInfoSpec"),
+        block_size: spec("cacheBlockSizeSpec"),
+        block_count: spec("cacheNumBlocksSpec"),
+        block_size_label: fields.text("cacheBlockSizeLabelName"),
+        block_count_label: fields.text("cacheNumBlocksLabelName"),
+    };
+    Some((fields.required_text("name")?, engine))
+}

@@ -1,0 +1,181 @@
+//! The `plugins` list: what each name stands for.
+
+use super::{PolicyChoice, data_layer, lacking, producers, request_handler};
+use crate::{
+    plugins::{self, Kind, Role},
+    yaml::{Fields, Report, suggestion},
+};
+
+pub const SINGLE_PROFILE_HANDLER: &str = "single-profile-handler";
+
+#[derive(Clone, Copy)]
+pub enum Class {
+    Scheduling(&'static Kind),
+    /// One of the types that shape the data, by its current name.
+    Support(&'static str),
+    /// It has no part in the policy, and the report says why.
+    Absent,
+}
+
+pub struct Declaration<'a> {
+    pub name: String,
+    pub line: u64,
+    pub class: Class,
+    pub parameters: Fields<'a>,
+    /// The config left it out.
+    pub is_default: bool,
+}
+
+impl Declaration<'_> {
+    pub fn is(&self, kind: &str) -> bool {
+        match self.class {
+            Class::Scheduling(found) => found.names[0] == kind,
+            Class::Support(found) => found == kind,
+            Class::Absent => false,
+        }
+    }
+
+    pub fn role(&self) -> Option<Role> {
+        match self.class {
+            Class::Scheduling(kind) => Some(kind.role),
+            _ => None,
+        }
+    }
+}
+
+pub struct Declarations<'a> {
+    pub all: Vec<Declaration<'a>>,
+    pub choice: PolicyChoice,
+    pub report: &'a Report,
+}
+
+/// Each type's current name, then its older ones.
+const SUPPORT: &[&[&str]] = &[
+    &[SINGLE_PROFILE_HANDLER],
+    &[producers::PREFIX],
+    &[producers::LOAD],
+    &[producers::TOKENS, "tokenizer"],
+    &[data_layer::SOURCE],
+    &[data_layer::EXTRACTOR, "model-server-protocol-metrics"],
+    &[data_layer::NOTIFICATIONS],
+    &[data_layer::FILE_DISCOVERY],
+    &[request_handler::OPENAI],
+    &[request_handler::ANTHROPIC],
+    &[request_handler::VLLM_HTTP],
+    &[request_handler::PASSTHROUGH],
+];
+
+impl<'a> Declarations<'a> {
+    pub fn read(document: &mut Fields<'a>, choice: PolicyChoice) -> Self {
+        let mut declared = Self { all: Vec::new(), choice, report: document.report };
+        let mut displaced = Vec::new();
+        for mut entry in document.children("plugins") {
+            let (kind, name) = (entry.required_text("type"), entry.text("name"));
+            let mut parameters = entry.child("parameters").lenient();
+            let line = entry.line_of("type");
+            let class = match &kind {
+                Some(kind) if choice == PolicyChoice::Usher && is_displaced(kind) => {
+                    displaced.push(kind.clone());
+                    parameters.ignore_the_rest();
+                    // The fallbacks that a gateway was set up for outlast the picker.
+                    match kind.ends_with("-picker") {
+                        true => Class::Scheduling(plugins::kind_of(plugins::MAX_SCORE_PICKER)),
+                        false => Class::Absent,
+                    }
+                }
+                Some(kind) => classify(kind, line, entry.report),
+                None => Class::Absent,
+            };
+            if matches!(class, Class::Absent) {
+                parameters.ignore_the_rest();
+            }
+            let Some(name) = name.or(kind) else { continue };
+            if declared.position(&name).is_some() {
+                entry
+                    .report
+                    .error(line, format!("{name:?} is declared twice; give each its own name"));
+            }
+            declared.all.push(Declaration { name, line, class, parameters, is_default: false });
+        }
+        if !displaced.is_empty() {
+            let message = format!("--policy=usher takes the place of {}", displaced.join(", "));
+            declared.report.note(document.line_of("plugins"), message);
+        }
+        declared
+    }
+
+    pub fn position(&self, name: &str) -> Option<usize> {
+        self.all.iter().position(|declaration| declaration.name == name)
+    }
+
+    /// Declares a plugin that the config left out, and returns its place.
+    pub fn add_default(&mut self, kind: &'static str) -> usize {
+        let class = plugins::find(kind).map_or(Class::Support(kind), Class::Scheduling);
+        let parameters = Fields::empty(1, self.report);
+        self.all.push(Declaration {
+            name: kind.into(),
+            line: 1,
+            class,
+            parameters,
+            is_default: true,
+        });
+        self.all.len() - 1
+    }
+
+    /// The place of the plugin that `key` names. A mistake is reported, and `what` says what kind
+    /// of plugin `fits`.
+    pub fn resolve(
+        &self,
+        fields: &mut Fields,
+        key: &'static str,
+        what: &str,
+        fits: impl Fn(&Declaration) -> bool,
+    ) -> Option<usize> {
+        let name = fields.required_text(key)?;
+        let Some(place) = self.position(&name) else {
+            let hint = suggestion(&name, self.all.iter().map(|declaration| &*declaration.name));
+            fields.error(key, format_args!("{name:?} is not declared under plugins{hint}"));
+            return None;
+        };
+        match &self.all[place] {
+            Declaration { class: Class::Absent, .. } => None,
+            declaration if fits(declaration) => Some(place),
+            _ => {
+                fields.error(key, format_args!("{name:?} is not {what}"));
+                None
+            }
+        }
+    }
+}
+
+/// Goes by the name as well, since the config may have plugins that usher has never heard of.
+fn is_displaced(kind: &str) -> bool {
+    match plugins::find(kind) {
+        Some(known)
+            if [plugins::COST_SCORER, plugins::MAX_SCORE_PICKER].contains(&known.names[0]) =>
+        {
+            false
+        }
+        Some(known) => matches!(known.role, Role::Scorer | Role::Picker | Role::AffinityFilter),
+        None => kind.ends_with("-scorer") || kind.ends_with("-picker") || lacking::is_latency(kind),
+    }
+}
+
+fn classify(kind: &str, line: u64, report: &Report) -> Class {
+    if let Some(known) = plugins::find(kind) {
+        return Class::Scheduling(known);
+    }
+    if let Some(names) = SUPPORT.iter().find(|names| names.contains(&kind)) {
+        return Class::Support(names[0]);
+    }
+    if lacking::QUEUE_POLICIES.contains(&kind) {
+        report.note(line, format!("{kind} has no effect without the flowControl feature gate"));
+    } else if let Some(advice) = lacking::advice(kind) {
+        report.error(line, format!("usher lacks the plugin {kind}: {advice}"));
+    } else {
+        let scheduling = plugins::CATALOGUE.iter().map(|kind| kind.names[0]);
+        let hint = suggestion(kind, scheduling.chain(SUPPORT.iter().map(|names| names[0])));
+        report.error(line, format!("unknown plugin type {kind:?}{hint}"));
+    }
+    Class::Absent
+}

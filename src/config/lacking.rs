@@ -1,0 +1,108 @@
+//! Upstream's plugins that usher does not have, each with the nearest thing that works.
+
+/// These do nothing upstream either, until flow control is turned on.
+pub const QUEUE_POLICIES: &[&str] = &[
+    "fcfs-ordering-policy",
+    "edf-ordering-policy",
+    "slo-deadline-ordering-policy",
+    "global-strict-fairness-policy",
+    "round-robin-fairness-policy",
+    "program-aware-fairness",
+    "static-usage-limit-policy",
+    "priority-holdback-policy",
+    "soft-reflective-ceiling-policy",
+    "sheddable-eviction-filter",
+    "priority-then-time-eviction-order-policy",
+];
+
+const LATENCY: &[&str] = &[
+    "predicted-latency-producer",
+    "predicted-latency-scorer",
+    "latency-scorer",
+    "latency-slo-admitter",
+    "slo-headroom-tier-filter",
+    "slo-aware-routing",
+    "slo-aware-profile-handler",
+];
+
+const ADVICE: &[(&[&str], &str)] = &[
+    (LATENCY, "pass --policy=usher, which learns each endpoint's speed without a predictor"),
+    (
+        &[
+            "disagg-profile-handler",
+            "pd-profile-handler",
+            "header-profile-handler",
+            "disagg-headers-handler",
+            "prefill-header-handler",
+            "prefix-based-pd-decider",
+            "always-disagg-pd-decider",
+            "always-disagg-multimodal-decider",
+            "disaggregatedset-rollout-screener",
+        ],
+        "it has no disaggregated serving; one profile with decode-filter serves without it",
+    ),
+    (
+        &["data-parallel-profile-handler"],
+        "use single-profile-handler, and make each rank's port an endpoint of its own",
+    ),
+    (
+        &["precise-prefix-cache-producer", "precise-prefix-cache-scorer", "p2p-source-producer"],
+        "it does not follow KV-cache events; use approx-prefix-cache-producer",
+    ),
+    (
+        &[
+            "burst-prefix-cache-producer",
+            "mm-embeddings-cache-producer",
+            "mm-embeddings-cache-scorer",
+        ],
+        "use prefix-cache-scorer, whose index covers media and counts each pick at once",
+    ),
+    (
+        &["vllmgrpc-parser", "vertexai-parser", "sglanghttp-parser"],
+        "passthrough-parser routes those requests by load",
+    ),
+    (&["probabilistic-admitter"], "utilization-detector sheds negative priorities at saturation"),
+    (
+        &["session-id-producer", "agent-identity"],
+        "session-affinity-scorer with the strategy session_id reads session headers itself",
+    ),
+    (
+        &[
+            "endpoint-attribute-filter",
+            "endpoint-attribute-scorer",
+            "dcgm-data-source",
+            "dcgm-extractor",
+        ],
+        "use utilization-filter, or map the metric in core-metrics-extractor's engineConfigs",
+    ),
+    (
+        &["topology-extractor", "topology-affinity-filter", "topology-affinity-scorer"],
+        "use header-label-affinity-scorer or label-selector-filter",
+    ),
+    (
+        &["models-data-source", "models-data-extractor", "k8s-notification-source"],
+        "remove it; only metrics-data-source is read",
+    ),
+    (&["request-attribute-reporter"], "remove it; the token histograms record usage"),
+    (
+        &[
+            "decision-tree-filter",
+            "low-queue-filter",
+            "least-queue-filter",
+            "least-kv-cache-filter",
+            "lora-affinity-filter",
+        ],
+        "use queue-scorer, kv-cache-utilization-scorer and lora-affinity-scorer",
+    ),
+];
+
+pub fn is_latency(kind: &str) -> bool {
+    LATENCY.contains(&kind)
+}
+
+pub fn advice(kind: &str) -> Option<&'static str> {
+    if kind.starts_with("multicluster-") {
+        return Some("use file-discovery and the plain scorers, with model servers as endpoints");
+    }
+    ADVICE.iter().find(|(kinds, _)| kinds.contains(&kind)).map(|&(_, advice)| advice)
+}

@@ -1,0 +1,267 @@
+//! The producers, which upstream treats as plugins. Here they are specs for typed data, which is
+//! computed only if something reads it.
+
+mod media;
+
+use std::sync::Arc;
+
+use super::declarations::{Class, Declarations};
+use crate::{
+    payload::MediaCosts,
+    plugins::{Inputs, PREFIX_SCORER},
+    schedule::{
+        Extent, IndexRef, IndexSpec, LoadRef, LoadSpec, MAX_BLOCK_TOKENS, MIN_BLOCK_TOKENS,
+        OutputEstimate,
+    },
+    yaml::{Fields, Report, suggestion},
+};
+
+pub const PREFIX: &str = "approx-prefix-cache-producer";
+pub const LOAD: &str = "inflight-load-producer";
+pub const TOKENS: &str = "token-producer";
+
+const PREFIX_KEY: &str = "prefixMatchInfoProducerName";
+const LOAD_KEY: &str = "inFlightLoadProducerName";
+
+/// Too large a guess costs far less than too small a one.
+const OWN_CAPACITY: Extent = Extent::Tokens(500_000);
+const UPSTREAM_CAPACITY: Extent = Extent::Blocks(31_250);
+const UPSTREAM_REACH: Extent = Extent::Tokens(131_072);
+
+/// What a config says of one index. What it leaves out depends on who reads the index.
+#[derive(Clone, Debug, Default, PartialEq)]
+struct IndexSettings {
+    auto_tune: Option<bool>,
+    block_tokens: Option<u32>,
+    capacity: Option<u64>,
+    reach: Option<Option<Extent>>,
+}
+
+struct Index {
+    name: String,
+    line: u64,
+    settings: IndexSettings,
+}
+
+pub struct Producers {
+    /// Names that were refused already, so that a reference to one is no second mistake.
+    refused: Vec<String>,
+    declared: Vec<Index>,
+    /// Places in `declared`, in the order of the policy's indexes.
+    used: Vec<usize>,
+    backlog_index: Option<usize>,
+    loads: Vec<LoadSpec>,
+    pub media: MediaCosts,
+}
+
+impl Producers {
+    pub fn read(declarations: &mut Declarations) -> Self {
+        let refused = declarations.all.iter().filter(|d| matches!(d.class, Class::Absent));
+        let mut producers = Self {
+            refused: refused.map(|declaration| declaration.name.clone()).collect(),
+            declared: Vec::new(),
+            used: Vec::new(),
+            backlog_index: None,
+            loads: Vec::new(),
+            media: MediaCosts::default(),
+        };
+        for declaration in &mut declarations.all {
+            if declaration.is(PREFIX) {
+                let settings = read_index(&mut declaration.parameters, false);
+                producers.declared.push(Index {
+                    name: declaration.name.clone(),
+                    line: declaration.line,
+                    settings,
+                });
+            } else if declaration.is(TOKENS) {
+                producers.media = media::read(&mut declaration.parameters);
+            }
+        }
+        for scorer in
+            declarations.all.iter_mut().filter(|declaration| declaration.is(PREFIX_SCORER))
+        {
+            producers.take_settings_from_scorer(&mut scorer.parameters);
+        }
+        // Autoscalers read the gauges of the default producer, so it is there under every policy.
+        if !declarations
+            .all
+            .iter()
+            .any(|declaration| declaration.is(LOAD) && declaration.name == LOAD)
+        {
+            declarations.add_default(LOAD);
+        }
+        for declaration in declarations.all.iter_mut().filter(|declaration| declaration.is(LOAD)) {
+            let load = producers.read_load(&declaration.name, &mut declaration.parameters);
+            producers.loads.push(load);
+        }
+        producers
+    }
+
+    /// Older configs have the index's parameters on its scorer.
+    fn take_settings_from_scorer(&mut self, parameters: &mut Fields) {
+        let settings = read_index(parameters, true);
+        if settings == IndexSettings::default() {
+            return;
+        }
+        let name = parameters.peek(PREFIX_KEY).unwrap_or(PREFIX);
+        if name == PREFIX && self.declared.iter().all(|index| index.name != PREFIX) {
+            self.declared.push(Index { name: PREFIX.into(), line: parameters.line, settings });
+        } else {
+            let message = format!("the index's parameters have no effect here: {name} has its own");
+            parameters.report.note(parameters.line, message);
+        }
+    }
+
+    fn read_load(&mut self, name: &str, parameters: &mut Fields) -> LoadSpec {
+        parameters.no_effect("syncCrossReplicaState", "replicas share no state");
+        let estimate = OutputEstimate {
+            ratio: parameters.number_or("outputRatio", 0.0..=f64::MAX, 1.5),
+            cap: parameters.count("maxEstimatedOutputTokens"),
+        };
+        LoadSpec {
+            name: name.into(),
+            index: parameters.has(PREFIX_KEY).then(|| self.prefix(parameters).0),
+            output: parameters.flag_or("addEstimatedOutputTokens", false).then_some(estimate),
+        }
+    }
+
+    /// The policy's indexes, its loads, and the index that sizes the backlog.
+    pub fn finish(mut self, report: &Report) -> (Vec<IndexSpec>, Vec<LoadSpec>, Option<usize>) {
+        // A load discounts the default index's matches, if there is such an index at all.
+        let default = self.declared.iter().position(|index| index.name == PREFIX);
+        let default = default.map(|place| self.use_index(place).0);
+        self.loads.iter_mut().for_each(|load| load.index = load.index.or(default));
+
+        for (_, index) in
+            self.declared.iter().enumerate().filter(|(place, _)| !self.used.contains(place))
+        {
+            report.note(index.line, format!("{} has no effect: nothing reads it", index.name));
+        }
+        let spec = |(at, &place): (usize, &usize)| {
+            self.declared[place].spec(self.backlog_index == Some(at))
+        };
+        (
+            self.used.iter().enumerate().map(spec).collect(),
+            self.loads,
+            self.backlog_index.or(default),
+        )
+    }
+
+    fn use_index(&mut self, place: usize) -> IndexRef {
+        IndexRef(self.used.iter().position(|&used| used == place).unwrap_or_else(|| {
+            self.used.push(place);
+            self.used.len() - 1
+        }))
+    }
+
+    fn report_unknown<'n>(
+        &self,
+        fields: &Fields,
+        key: &str,
+        name: &str,
+        known: impl Iterator<Item = &'n str>,
+    ) {
+        if !self.refused.iter().any(|refused| refused == name) {
+            fields.error(
+                key,
+                format_args!("{name:?} is not a producer of that kind{}", suggestion(name, known)),
+            );
+        }
+    }
+}
+
+impl Inputs for Producers {
+    fn prefix(&mut self, parameters: &mut Fields) -> IndexRef {
+        let name = parameters.text(PREFIX_KEY).unwrap_or(PREFIX.into());
+        let place =
+            self.declared.iter().position(|index| index.name == name).unwrap_or_else(|| {
+                if name != PREFIX {
+                    self.report_unknown(
+                        parameters,
+                        PREFIX_KEY,
+                        &name,
+                        self.declared.iter().map(|i| &*i.name),
+                    );
+                }
+                self.declared.push(Index {
+                    name,
+                    line: parameters.line,
+                    settings: IndexSettings::default(),
+                });
+                self.declared.len() - 1
+            });
+        self.use_index(place)
+    }
+
+    fn backlog_prefix(&mut self, parameters: &mut Fields) -> IndexRef {
+        let index = self.prefix(parameters);
+        self.backlog_index.get_or_insert(index.0);
+        index
+    }
+
+    fn load(&mut self, parameters: &mut Fields) -> LoadRef {
+        let name = parameters.text(LOAD_KEY).unwrap_or(LOAD.into());
+        LoadRef(self.loads.iter().position(|load| *load.name == name).unwrap_or_else(|| {
+            self.report_unknown(
+                parameters,
+                LOAD_KEY,
+                &name,
+                self.loads.iter().map(|load| &*load.name),
+            );
+            0
+        }))
+    }
+}
+
+impl Index {
+    fn spec(&self, serves_own_policy: bool) -> IndexSpec {
+        let IndexSettings { auto_tune, block_tokens, capacity, reach } = self.settings;
+        let follows_engine = auto_tune.unwrap_or(true);
+        let (usual_capacity, usual_reach) = match serves_own_policy {
+            true => (OWN_CAPACITY, None),
+            false => (UPSTREAM_CAPACITY, Some(UPSTREAM_REACH)),
+        };
+        IndexSpec {
+            name: Arc::from(&*self.name),
+            block_tokens: block_tokens.unwrap_or(MIN_BLOCK_TOKENS),
+            follows_engine_blocks: follows_engine && !serves_own_policy,
+            follows_engine_capacity: follows_engine,
+            capacity: capacity.map_or(usual_capacity, Extent::Blocks),
+            reach: reach.unwrap_or(usual_reach),
+        }
+    }
+}
+
+fn read_index(parameters: &mut Fields, is_on_scorer: bool) -> IndexSettings {
+    let sizes = ["blockSizeTokens", "blockSize", "hashBlockSize"]
+        .map(|key| Some((key, parameters.positive(key)?)));
+    let block_tokens = sizes.into_iter().flatten().next().map(|(key, asked)| {
+        let tokens = asked.clamp(MIN_BLOCK_TOKENS.into(), MAX_BLOCK_TOKENS.into());
+        if tokens != asked {
+            let message = format!(
+                "{key} is {asked}, but blocks of {tokens} tokens are used: the nearest allowed"
+            );
+            parameters.report.note(parameters.line_of(key), message);
+        }
+        tokens as u32
+    });
+
+    let (tokens, blocks) =
+        (parameters.count("maxPrefixTokensToMatch"), parameters.count("maxPrefixBlocksToMatch"));
+    let in_blocks = |blocks| (blocks > 0).then_some(Extent::Blocks(blocks));
+    let reach = match (tokens, blocks) {
+        (Some(0), blocks) => Some(in_blocks(blocks.unwrap_or(2048))),
+        // Only the older picker takes parameters on the scorer, and it has no default in tokens.
+        (None, Some(blocks)) if is_on_scorer => Some(in_blocks(blocks)),
+        _ => {
+            parameters.no_effect(
+                "maxPrefixBlocksToMatch",
+                "it counts only if maxPrefixTokensToMatch is 0",
+            );
+            tokens.map(|tokens| Some(Extent::Tokens(tokens)))
+        }
+    };
+    let (auto_tune, capacity) =
+        (parameters.flag("autoTune"), parameters.positive("lruCapacityPerServer"));
+    IndexSettings { auto_tune, block_tokens, capacity, reach }
+}

@@ -1,0 +1,54 @@
+//! The parsers, in their old and new places.
+
+use super::declarations::{Declaration, Declarations};
+use crate::{payload::Parsers, yaml::Fields};
+
+pub const OPENAI: &str = "openai-parser";
+pub const ANTHROPIC: &str = "anthropic-parser";
+pub const VLLM_HTTP: &str = "vllmhttp-parser";
+pub const PASSTHROUGH: &str = "passthrough-parser";
+const PARSERS: [&str; 4] = [OPENAI, ANTHROPIC, VLLM_HTTP, PASSTHROUGH];
+
+pub fn read(document: &mut Fields, declared: &Declarations) -> Parsers {
+    let mut handler = document.child("requestHandler");
+    for key in [
+        "propagatePriority",
+        "composeFairnessIDs",
+        "requestStreamUsage",
+        "forwardInputControlHeaders",
+        "rejectClientPromptIDs",
+        "trustCallerFields",
+        "dataProducers",
+    ] {
+        handler.no_effect(key, "usher does not implement it");
+    }
+
+    let mut references = handler.children("parsers");
+    if !references.is_empty() {
+        document.no_effect("parser", "requestHandler.parsers is used");
+    } else if document.has("parser") {
+        references.push(document.child("parser"));
+    } else {
+        return Parsers::ALL;
+    }
+
+    let mut parsers = Parsers::default();
+    for mut reference in references {
+        let is_parser = |declaration: &Declaration| PARSERS.iter().any(|kind| declaration.is(kind));
+        let Some(place) = declared.resolve(&mut reference, "pluginRef", "a parser", is_parser)
+        else {
+            continue;
+        };
+        let parser = &declared.all[place];
+        if parsers.passthrough {
+            let message = format!("{} has no effect after {PASSTHROUGH}", parser.name);
+            declared.report.note(reference.line, message);
+            continue;
+        }
+        parsers.openai |= parser.is(OPENAI);
+        parsers.anthropic |= parser.is(ANTHROPIC);
+        parsers.vllm_http |= parser.is(VLLM_HTTP);
+        parsers.passthrough |= parser.is(PASSTHROUGH);
+    }
+    parsers
+}

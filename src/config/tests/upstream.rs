@@ -1,0 +1,89 @@
+//! What becomes of each real document from upstream's charts and llm-d's guides.
+
+use super::*;
+use crate::testing::shared_files;
+
+enum Outcome {
+    Runs(&'static str),
+    /// Refused for this plugin, which `--policy=usher` displaces.
+    NeedsFlag(&'static str),
+    Refused(&'static str),
+}
+use Outcome::*;
+
+const STOCK: Outcome = Runs("2*queue 2*kv-cache-utilization 3*prefix-cache max-score");
+const WITH_LRU: Outcome =
+    Runs("2*queue 2*kv-cache-utilization 3*prefix-cache 2*no-hit-lru max-score");
+const AFFINITY: Outcome = Runs("prefix-cache-affinity-filter 1*token-load max-score");
+const DISAGGREGATED: Outcome = Refused("disagg-profile-handler");
+const PRECISE: Outcome = Refused("precise-prefix-cache-producer");
+const QUEUED: Outcome = Refused("flowControl");
+
+fn outcome_of(name: &str) -> Outcome {
+    match name {
+        "gie-v0.5-chart-plugins-v2" => {
+            Runs("1*queue 1*kv-cache-utilization 1*prefix-cache max-score")
+        }
+        "gie-v1.5-chart-default" | "router-chart-default" => STOCK,
+        "gie-v1.5-chart-latency-predictor" | "predicted-latency-routing" => {
+            NeedsFlag("predicted-latency-producer")
+        }
+        "gie-v1.5-conformance" => Runs("header-based-testing-filter max-score"),
+        "router-chart-payload-agnostic" => Runs("1*active-request 1*session-affinity max-score"),
+        "router-epp-config" => Runs("decode-filter 2*prefix-cache max-score"),
+        "router-epp-estimate-prefix-cache-config" => {
+            Runs("decode-filter 1*prefix-cache 1*load-aware max-score")
+        }
+        "router-dp-epp-config" => Refused("data-parallel-profile-handler"),
+        "router-probabilistic-admitter-epp-config" => Refused("probabilistic-admitter"),
+        "router-epp-precise-prefix-cache-config"
+        | "precise-prefix-cache-routing"
+        | "p2p-kv-cache-sharing" => PRECISE,
+        "router-pd-epp-config" | "router-sim-e-p-d-epp-config" | "pd-disaggregation" => {
+            DISAGGREGATED
+        }
+        "multimodal-serving-e-p-d" | "wide-ep-amd" | "wide-ep-v1alpha1" => DISAGGREGATED,
+        "models-glm-5-2" | "models-nemotron-3-ultra" => DISAGGREGATED,
+        "coord-disaggregation" => Refused("header-profile-handler"),
+        "router-sim-program-aware-config" | "agentic-serving-program-aware" => QUEUED,
+        "flow-control" | "workload-autoscaling-keda-epp" => QUEUED,
+        "agentic-serving" | "models-qwen3-coder-480b" | "optimized-baseline" => AFFINITY,
+        "multimodal-serving-aggregation"
+        | "no-kubernetes-deployment"
+        | "optimized-baseline-trtllm" => WITH_LRU,
+        "omni-serving-text-to-image" => Runs("1*active-request max-score"),
+        "tiered-prefix-cache-cpu" => Runs(
+            "1*queue 1*kv-cache-utilization 1*prefix-cache 1*prefix-cache 1*no-hit-lru max-score",
+        ),
+        "multi-cluster-routing-hub-load" => Refused("multicluster-file-discovery"),
+        _ => panic!("{name} has no stated outcome"),
+    }
+}
+
+#[test]
+fn each_document_has_its_stated_outcome() {
+    for (file, bytes) in ["upstream/configs", "upstream/guides"].into_iter().flat_map(shared_files)
+    {
+        let Some(name) = file.strip_suffix(".yaml") else { continue };
+        let text = String::from_utf8(bytes).unwrap();
+        let problems = check(&text, PolicyChoice::Config).1.join("\n");
+        let is_misread =
+            ["warning:", "unknown", "must be"].iter().any(|word| problems.contains(word));
+        assert!(!is_misread, "{name}: {problems}");
+
+        let own = steps(&text, PolicyChoice::Usher);
+        let outcome = outcome_of(name);
+        match outcome {
+            Runs(expected) => {
+                assert_eq!(steps(&text, PolicyChoice::Config).as_deref(), Some(expected), "{name}")
+            }
+            NeedsFlag(cause) | Refused(cause) => {
+                let names_it =
+                    |line: &str| line.contains("error: usher lacks") && line.contains(cause);
+                assert!(problems.lines().any(names_it), "{name}: {problems}");
+            }
+        }
+        let runs_own = own.is_some_and(|steps| steps.ends_with("1*usher-cost max-score"));
+        assert_eq!(runs_own, !matches!(outcome, Refused(_)), "{name}");
+    }
+}

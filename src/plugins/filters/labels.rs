@@ -1,0 +1,110 @@
+//! Keeps endpoints by their labels.
+
+use crate::{
+    plugins::prelude::*,
+    pool::{Operator, Requirement, Selector},
+};
+
+const ROLE: &str = "llm-d.ai/role";
+
+#[derive(Debug)]
+struct ByLabel {
+    key: String,
+    values: Vec<String>,
+    allows_no_label: bool,
+}
+
+fn by_role(roles: &[&str], allows_no_label: bool) -> Built {
+    let values = roles.iter().map(|&role| role.into()).collect();
+    Arc::new(ByLabel { key: ROLE.into(), values, allows_no_label })
+}
+
+pub fn build_decode(_: &mut Fields, _: &mut dyn Inputs) -> Built {
+    by_role(&["decode", "prefill-decode", "both", "encode-prefill-decode"], true)
+}
+
+pub fn build_prefill(_: &mut Fields, _: &mut dyn Inputs) -> Built {
+    by_role(
+        &["prefill", "encode-prefill", "prefill-decode", "both", "encode-prefill-decode"],
+        false,
+    )
+}
+
+pub fn build_encode(_: &mut Fields, _: &mut dyn Inputs) -> Built {
+    by_role(&["encode", "encode-prefill", "encode-prefill-decode"], false)
+}
+
+pub fn build_by_label(parameters: &mut Fields, _: &mut dyn Inputs) -> Built {
+    let key = parameters.required_text("label").unwrap_or_default();
+    let values = values_of(parameters, "validValues");
+    let allows_no_label = parameters.flag_or("allowsNoLabel", false);
+    if values.is_empty() && !allows_no_label {
+        parameters.error("validValues", "is required, unless allowsNoLabel is true");
+    }
+    Arc::new(ByLabel { key, values, allows_no_label })
+}
+
+impl Plugin for ByLabel {
+    fn filter(&self, _: Ask, candidates: &mut Vec<Candidate>, _: &mut Rng) {
+        candidates.retain(|candidate| match candidate.endpoint().labels.load().get(&self.key) {
+            Some(value) => self.values.contains(value),
+            None => self.allows_no_label,
+        });
+    }
+}
+
+pub fn build_selector(parameters: &mut Fields, _: &mut dyn Inputs) -> Built {
+    let mut selector = Selector::from(parameters.labels("matchLabels"));
+    selector.0.extend(parameters.sections("matchExpressions", read_expression));
+    Arc::new(selector)
+}
+
+fn read_expression(fields: &mut Fields) -> Option<Requirement> {
+    use Operator::*;
+    let operators =
+        [("In", In), ("NotIn", NotIn), ("Exists", Exists), ("DoesNotExist", DoesNotExist)];
+    let (key, values) = (fields.required_text("key"), values_of(fields, "values"));
+    fields.require("operator");
+    let operator = fields.choice("operator", &operators)?;
+    if values.is_empty() == matches!(operator, In | NotIn) {
+        fields.error("values", "must be given with In and NotIn, and only with those");
+    }
+    Some(Requirement { key: key?, operator, values })
+}
+
+fn values_of(fields: &mut Fields, key: &'static str) -> Vec<String> {
+    fields.texts(key).into_iter().map(|(text, _)| text).collect()
+}
+
+impl Plugin for Selector {
+    fn filter(&self, _: Ask, candidates: &mut Vec<Candidate>, _: &mut Rng) {
+        candidates.retain(|candidate| self.matches(&candidate.endpoint().labels.load()));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::ROLE;
+    use crate::schedule::bench::*;
+
+    #[test]
+    fn worked_examples() {
+        let roles = ["decode", "prefill", "both", "encode-prefill", ""];
+        let selector =
+            |parameters| format!("type: label-selector-filter, parameters: {parameters}");
+        let expression =
+            |rest| selector(format!("{{matchExpressions: [{{key: {ROLE}, {rest}}}]}}"));
+        for (plugin, kept) in [
+            ("type: decode-filter".into(), &[0, 2, 4][..]),
+            ("type: prefill-filter".into(), &[1, 2, 3]),
+            ("type: encode-filter".into(), &[3]),
+            (format!("type: by-label, parameters: {{label: {ROLE}, validValues: [both]}}"), &[2]),
+            (selector(format!("{{matchLabels: {{{ROLE}: prefill}}}}")), &[1]),
+            (expression("operator: NotIn, values: [decode, both]"), &[1, 3, 4]),
+            (expression("operator: DoesNotExist"), &[4]),
+        ] {
+            let mut bench = Bench::labelled(&format!("{{{plugin}}}"), ROLE, &roles);
+            assert_eq!(bench.kept(prompt(1, 0, 0)), kept, "{plugin}");
+        }
+    }
+}

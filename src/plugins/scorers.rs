@@ -1,0 +1,11 @@
+pub mod active_request;
+pub mod context_length;
+pub mod cost;
+pub mod header_label;
+pub mod kv_cache;
+pub mod load_aware;
+pub mod lora;
+pub mod no_hit_lru;
+pub mod prefix_cache;
+pub mod queue;
+pub mod token_load;

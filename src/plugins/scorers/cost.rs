@@ -1,0 +1,60 @@
+//! usher's own policy: the delay, in tokens, that a request would suffer and cause.
+
+use crate::plugins::prelude::*;
+
+/// How much the request's own wait weighs against the delay that it causes each neighbour.
+const OWN_WAIT_WEIGHT: f64 = 4.0;
+/// Reading a context while decoding costs about this share of prefilling it.
+const DECODE_SHARE: f64 = 1.0 / 3.0;
+
+#[derive(Debug)]
+struct Cost(IndexRef);
+
+pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Built {
+    Arc::new(Cost(inputs.backlog_prefix(parameters)))
+}
+
+impl Cost {
+    /// The backlog is not multiplied by the batch, so a brief queue does not scatter prefixes.
+    /// A cache hit is never free, so a hot prefix spreads.
+    fn of(&self, ask: Ask, candidate: &Candidate) -> f64 {
+        let uncached = f64::from(candidate.uncached_tokens(ask, self.0).max(1));
+        let own_wait = candidate.backlog_tokens() as f64 + uncached;
+        let delay_to_each = uncached + f64::from(ask.demand.prompt_tokens) * DECODE_SHARE;
+        let batch = f64::from(candidate.in_flight()) + candidate.foreign as f64 + 1.0;
+        let kv_usage = candidate.reading.and_then(|reading| reading.kv_usage);
+        fullness(kv_usage)
+            * candidate.slowness
+            * (OWN_WAIT_WEIGHT * own_wait + batch * delay_to_each)
+    }
+}
+
+/// 1 up to a half-full cache and 4 at a full one: a guard against memory that we cannot see.
+fn fullness(kv_usage: Option<f64>) -> f64 {
+    let past_half = (2.0 * kv_usage.unwrap_or(0.0) - 1.0).max(0.0);
+    1.0 + 3.0 * past_half * past_half
+}
+
+impl Plugin for Cost {
+    fn score(&self, ask: Ask, candidates: &[Candidate], scores: &mut [f64]) {
+        score_each(candidates, scores, |candidate| Some(self.of(ask, candidate)));
+        let lowest = scores.iter().copied().fold(f64::INFINITY, f64::min);
+        scores.iter_mut().for_each(|score| *score = lowest / *score);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{pool::Reading, schedule::bench::*};
+
+    #[test]
+    fn a_worked_example() {
+        let three_quarters_full = Reading { kv_usage: Some(0.75), ..waiting(0) };
+        let readings = [waiting(2), waiting(0), three_quarters_full];
+        let mut bench = Bench::reading("{type: usher-cost-scorer}", readings);
+        bench.warm(0, prompt(1, 2, 0));
+        bench.occupy(&[0, 1, 0]);
+        // 4 * 64 + 3 * (64 + 64) = 640; 4 * (64 + 192) + 2 * 256 = 1536; 1.75 * 1024 = 1792.
+        assert_eq!(bench.scores(prompt(1, 2, 1)), [1.0, 0.417, 0.357]);
+    }
+}

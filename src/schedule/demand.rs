@@ -1,0 +1,160 @@
+//! What a request asks of an endpoint, and the specs by which that is measured.
+
+use std::sync::Arc;
+
+use super::Policy;
+use crate::{
+    payload::Request,
+    pool::{Endpoint, Reading},
+    prefix::hash_blocks,
+};
+
+/// Smaller blocks would cost much memory for little gain in matching.
+pub const MIN_BLOCK_TOKENS: u32 = 64;
+pub const MAX_BLOCK_TOKENS: u32 = 1 << 16;
+
+/// One prefix index.
+#[derive(Clone, Debug, PartialEq)]
+pub struct IndexSpec {
+    pub name: Arc<str>,
+    pub block_tokens: u32,
+    pub follows_engine_blocks: bool,
+    pub follows_engine_capacity: bool,
+    /// For each endpoint, where the engine's is not followed or not known.
+    pub capacity: Extent,
+    /// How much of a prompt is hashed.
+    pub reach: Option<Extent>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Extent {
+    Tokens(u64),
+    Blocks(u64),
+}
+
+impl Extent {
+    fn blocks(self, block_tokens: u32) -> usize {
+        match self {
+            Self::Tokens(tokens) => (tokens / u64::from(block_tokens)).max(1) as usize,
+            Self::Blocks(blocks) => blocks as usize,
+        }
+    }
+}
+
+impl IndexSpec {
+    pub(super) fn block_tokens_in(&self, members: &[Arc<Endpoint>]) -> u32 {
+        let mut reported = members.iter().filter_map(|m| m.snapshot().reading.block_tokens);
+        match self.follows_engine_blocks.then(|| reported.next()).flatten() {
+            Some(tokens) => tokens.clamp(MIN_BLOCK_TOKENS.into(), MAX_BLOCK_TOKENS.into()) as u32,
+            None => self.block_tokens,
+        }
+    }
+
+    pub(super) fn capacity_blocks(&self, reading: &Reading, block_tokens: u32) -> usize {
+        let reported = reading.capacity_tokens.filter(|_| self.follows_engine_capacity);
+        reported.map_or(self.capacity, Extent::Tokens).blocks(block_tokens)
+    }
+}
+
+/// One way to count the tokens in flight.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LoadSpec {
+    pub name: Arc<str>,
+    /// The index whose matches do not count.
+    pub index: Option<usize>,
+    /// With this, tokens count until the reply ends; without it, until its first token.
+    pub output: Option<OutputEstimate>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct OutputEstimate {
+    pub ratio: f64,
+    pub cap: Option<u64>,
+}
+
+impl LoadSpec {
+    /// `matched` holds the matched blocks in each index.
+    pub(super) fn tokens_of(&self, demand: &Demand, matched: &[usize]) -> u64 {
+        let output = self.output.map_or(0, |OutputEstimate { ratio, cap }| {
+            let estimate = (f64::from(demand.prompt_tokens) * ratio).round() as u32;
+            let limits = [demand.max_tokens.map(u64::from), cap].into_iter().flatten();
+            limits.fold(estimate.into(), u64::min)
+        });
+        u64::from(demand.uncached_tokens(self.index, matched)) + output
+    }
+}
+
+/// A prompt as one index sees it.
+#[derive(Debug, Default)]
+pub struct Chain {
+    pub block_tokens: u32,
+    pub hashes: Vec<u64>,
+}
+
+/// Whose request it is, as far as the metrics tell requests apart.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Flow {
+    pub fairness_id: Arc<str>,
+    pub priority: i32,
+}
+
+#[derive(Debug)]
+pub struct Demand {
+    /// The policy when the request was read; its reload does not affect this request.
+    pub policy: Arc<Policy>,
+    pub has_body: bool,
+    pub target_model: String,
+    pub prompt_tokens: u32,
+    pub max_tokens: Option<u32>,
+    /// One for each of the policy's indexes.
+    pub chains: Vec<Chain>,
+}
+
+impl Demand {
+    /// A request whose body was not read, or that has none.
+    pub fn unread(policy: Arc<Policy>, has_body: bool) -> Self {
+        let chains = policy.indexes.iter().map(|_| Chain::default()).collect();
+        Self {
+            policy,
+            has_body,
+            target_model: String::new(),
+            prompt_tokens: 0,
+            max_tokens: None,
+            chains,
+        }
+    }
+
+    pub fn of(
+        request: &Request,
+        target_model: &str,
+        policy: Arc<Policy>,
+        members: &[Arc<Endpoint>],
+    ) -> Self {
+        let chain = |spec: &IndexSpec| {
+            let block_tokens = spec.block_tokens_in(members);
+            let reach = spec.reach.map_or(usize::MAX, |reach| reach.blocks(block_tokens));
+            let hashes = hash_blocks(
+                &request.prompt,
+                target_model,
+                &request.cache_salt,
+                block_tokens,
+                reach,
+            );
+            Chain { block_tokens, hashes }
+        };
+        Self {
+            chains: policy.indexes.iter().map(chain).collect(),
+            policy,
+            has_body: true,
+            target_model: target_model.to_owned(),
+            prompt_tokens: request.prompt.tokens(),
+            max_tokens: request.max_tokens,
+        }
+    }
+
+    pub(super) fn uncached_tokens(&self, index: Option<usize>, matched: &[usize]) -> u32 {
+        let cached =
+            index.map_or(0, |index| matched[index] as u32 * self.chains[index].block_tokens);
+        self.prompt_tokens.saturating_sub(cached)
+    }
+}

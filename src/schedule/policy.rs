@@ -1,0 +1,124 @@
+//! A policy: the plugins that choose an endpoint, and the data that they read.
+
+use std::{borrow::Cow, fmt::Debug, sync::Arc, time::Instant};
+
+use fastrand::Rng;
+
+use super::{Candidate, Demand, IndexSpec, LoadSpec};
+use crate::{
+    payload::{MediaCosts, Parsers},
+    pool::Target,
+};
+
+/// A request's headers, by name.
+pub trait HeaderLookup {
+    fn header(&self, name: &str) -> Option<Cow<'_, str>>;
+}
+
+/// What a plugin may know of the request.
+#[derive(Clone, Copy)]
+pub struct Ask<'a> {
+    pub demand: &'a Demand,
+    pub headers: &'a dyn HeaderLookup,
+    pub now: Instant,
+}
+
+/// A plugin implements the methods of its role. All but `reply_header` run under the scheduler's
+/// lock, and `candidates` is never empty.
+pub trait Plugin: Debug + Send + Sync {
+    fn filter(&self, _ask: Ask, _candidates: &mut Vec<Candidate>, _random: &mut Rng) {}
+
+    /// Gives each candidate a score from 0 to 1. They all start at 0.
+    fn score(&self, _ask: Ask, _candidates: &[Candidate], _scores: &mut [f64]) {}
+
+    /// Leaves the chosen candidates, best first.
+    fn pick(&self, _candidates: &mut Vec<Candidate>, _random: &mut Rng) {}
+
+    /// 1 or more if the pool is saturated.
+    fn saturation(&self, _ask: Ask, _candidates: &[Candidate]) -> f64 {
+        0.0
+    }
+
+    /// Sees the candidates that passed the filters, and the one that was chosen.
+    fn picked(&self, _ask: Ask, _candidates: &[Candidate], _chosen: &Candidate) {}
+
+    /// `served` is the gateway's report, or the reason that there is none.
+    fn reply_header(
+        &self,
+        _picked: &Target,
+        _served: Result<&str, &str>,
+    ) -> Option<(&str, String)> {
+        None
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Step {
+    pub name: Arc<str>,
+    pub kind: &'static str,
+    /// Its parameters in force.
+    pub settings: String,
+    pub plugin: Arc<dyn Plugin>,
+}
+
+#[derive(Debug)]
+pub struct Policy {
+    pub parsers: Parsers,
+    pub media: MediaCosts,
+    pub indexes: Vec<IndexSpec>,
+    pub loads: Vec<LoadSpec>,
+    /// The index that tells how much of a prompt joins its endpoint's backlog.
+    pub backlog_index: Option<usize>,
+    pub detector: Step,
+    pub filters: Vec<Step>,
+    pub scorers: Vec<(Step, f64)>,
+    pub picker: Step,
+    /// Every declared plugin, in the profile or not, hears of picks and may add a reply header.
+    pub observers: Vec<Step>,
+}
+
+impl Policy {
+    /// Filters, scores and picks, leaving the chosen candidates. `lap` is told as each step ends.
+    pub(super) fn choose(
+        &self,
+        ask: Ask,
+        candidates: &mut Vec<Candidate>,
+        random: &mut Rng,
+        lap: &mut dyn FnMut(&'static str, &Step),
+    ) {
+        self.rank(ask, candidates, random, lap);
+        if candidates.is_empty() {
+            return;
+        }
+        let passed = candidates.clone();
+        self.picker.plugin.pick(candidates, random);
+        lap("Picker", &self.picker);
+        if let Some(chosen) = candidates.first() {
+            self.observers.iter().for_each(|step| step.plugin.picked(ask, &passed, chosen));
+        }
+    }
+
+    pub(super) fn rank(
+        &self,
+        ask: Ask,
+        candidates: &mut Vec<Candidate>,
+        random: &mut Rng,
+        lap: &mut dyn FnMut(&'static str, &Step),
+    ) {
+        for step in &self.filters {
+            step.plugin.filter(ask, candidates, random);
+            lap("Filter", step);
+            if candidates.is_empty() {
+                return;
+            }
+        }
+        let mut scores = vec![0.0; candidates.len()];
+        for (step, weight) in &self.scorers {
+            step.plugin.score(ask, candidates, &mut scores);
+            for (candidate, score) in candidates.iter_mut().zip(&mut scores) {
+                candidate.score += weight * std::mem::take(score).clamp(0.0, 1.0);
+            }
+            lap("Scorer", step);
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! Engines whose metric names the user gives.
+
+use super::{Engine, family::Families, family::Family, mappings, read_page};
+use crate::{
+    pool::{Labels, Reading},
+    scrape::exposition::{Sample, sample_lines, split_name},
+};
+
+const ENGINE_LABELS: [&str; 2] =
+    ["llm-d.ai/engine-type", "inference.networking.k8s.io/engine-type"];
+
+/// `name` or `name{label=value,...}`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct MetricSpec {
+    name: String,
+    labels: Vec<(String, String)>,
+}
+
+impl MetricSpec {
+    /// The inner `None` is an empty spec, which turns the metric off. Quotes are optional, and some
+    /// charts put a pair around the whole.
+    pub fn parse(text: &str) -> Option<Option<Self>> {
+        let unquoted = |text: &str| text.trim().trim_matches('"').to_owned();
+        let text = unquoted(text);
+        let (name, rest) = split_name(&text);
+        let inside = match rest.trim() {
+            "" => "",
+            rest => rest.strip_prefix('{').filter(|_| !name.is_empty())?.strip_suffix('}')?,
+        };
+        let pairs = inside.split(',').filter(|pair| !pair.trim().is_empty());
+        let label =
+            |pair: &str| pair.split_once('=').map(|(key, value)| (unquoted(key), unquoted(value)));
+        let labels = pairs.map(label).collect::<Option<_>>()?;
+        Some((!name.is_empty()).then(|| Self { name: name.into(), labels }))
+    }
+
+    fn is_named(&self, name: &str) -> bool {
+        let alike = |byte: u8| if byte == b':' { b'_' } else { byte };
+        name.len() == self.name.len() && name.bytes().map(alike).eq(self.name.bytes().map(alike))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct CustomEngine {
+    pub waiting: Option<MetricSpec>,
+    pub running: Option<MetricSpec>,
+    pub kv_usage: Option<MetricSpec>,
+    pub lora: Option<MetricSpec>,
+    pub cache_info: Option<MetricSpec>,
+    pub block_size: Option<MetricSpec>,
+    pub block_count: Option<MetricSpec>,
+    pub block_size_label: Option<String>,
+    pub block_count_label: Option<String>,
+}
+
+impl CustomEngine {
+    fn specs(&self) -> impl Iterator<Item = &MetricSpec> {
+        let Self { waiting, running, kv_usage, lora, cache_info, block_size, block_count, .. } =
+            self;
+        [waiting, running, kv_usage, lora, cache_info, block_size, block_count]
+            .into_iter()
+            .flatten()
+    }
+
+    fn read(&self, page: &str) -> Reading {
+        let mut families = Families::default();
+        for (name, rest) in sample_lines(page) {
+            if let Some(spec) = self.specs().find(|spec| spec.is_named(name))
+                && let Some((sample, _)) = Sample::parse(rest)
+            {
+                families.push(&spec.name, sample);
+            }
+        }
+        let series = |spec: &Option<MetricSpec>| {
+            let Some(spec) = spec else { return Family::default() };
+            let selected =
+                spec.labels.iter().fold(families.get(&spec.name), |all, (k, v)| all.with(k, v));
+            mappings::per_scheduler(selected)
+        };
+        let info = |label: &Option<String>, usual| {
+            series(&self.cache_info).valued_by(label.as_deref().unwrap_or(usual)).max()
+        };
+        let block_tokens =
+            series(&self.block_size).max().or(info(&self.block_size_label, "block_size"));
+        let blocks =
+            series(&self.block_count).sum().or(info(&self.block_count_label, "num_gpu_blocks"));
+        Reading {
+            waiting: series(&self.waiting).sum(),
+            running: series(&self.running).sum(),
+            kv_usage: series(&self.kv_usage).mean_share(),
+            capacity_tokens: mappings::product(blocks, block_tokens),
+            block_tokens,
+            lora: mappings::adapters(&series(&self.lora)),
+            ..Reading::default()
+        }
+    }
+}
+
+/// Chooses between the user's names and those that usher knows.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Extraction {
+    /// The endpoint label that names its engine.
+    pub label: Option<String>,
+    pub default_engine: Option<String>,
+    pub engines: Vec<(String, CustomEngine)>,
+}
+
+impl Extraction {
+    pub fn read(&self, page: &str, labels: &Labels) -> Option<(Engine, Reading)> {
+        let read_as = |name: &str| {
+            let (_, engine) = self.engines.iter().find(|(known, _)| known == name)?;
+            Some((Engine::Configured, engine.read(page)))
+        };
+        let keys = [self.label.as_deref().unwrap_or(ENGINE_LABELS[0]), ENGINE_LABELS[1]];
+        let labelled = keys.iter().find_map(|&key| labels.get(key).filter(|name| !name.is_empty()));
+        let has_values = |(_, reading): &(Engine, Reading)| *reading != Reading::default();
+        match read_as(labelled.or(self.default_engine.as_ref()).map_or("vllm", |name| name)) {
+            Some(found) if has_values(&found) => Some(found),
+            Some(_) if labelled.is_some() => None,
+            // The default is only a guess at an unlabelled endpoint, which its page can overrule.
+            _ => read_page(page).map(|found| read_as(found.0.name()).unwrap_or(found)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn specs_are_read_with_or_without_quotes() {
+        let parsed = |text| MetricSpec::parse(text).unwrap().unwrap();
+        assert_eq!(parsed("\"a:b{x=1, y=2}\""), parsed(r#"a:b{x="1",y="2"}"#));
+        assert_eq!(["", "\"\""].map(MetricSpec::parse), [Some(None), Some(None)]);
+        assert_eq!(["a{x}", "a{x=1", "{x=1}", "a b"].map(MetricSpec::parse), [const { None }; 4]);
+    }
+
+    #[test]
+    fn the_label_then_the_default_then_the_page_decides() {
+        let waiting = MetricSpec::parse("jobs{state=queued}").unwrap();
+        let engines = vec![("mine".into(), CustomEngine { waiting, ..Default::default() })];
+        let mut extraction = Extraction { engines, ..Default::default() };
+        let ours =
+            "jobs{state=\"queued\",gpu=\"0\"} 1\njobs{state=\"queued\",gpu=\"1\"} 2\njobs 9\n";
+        let (theirs, both) = ("sglang:num_queue_reqs 7", format!("{ours}sglang:num_queue_reqs 7"));
+        let labelled = Labels::from([(ENGINE_LABELS[0].into(), "mine".into())]);
+        let waiting = |how: &Extraction, page: &str, labels| {
+            how.read(page, labels).and_then(|(_, r)| r.waiting)
+        };
+        let none = Labels::new();
+
+        assert_eq!(waiting(&extraction, &both, &labelled), Some(3));
+        assert_eq!(waiting(&extraction, theirs, &labelled), None);
+        assert_eq!(waiting(&extraction, &both, &none), Some(7));
+        extraction.default_engine = Some("mine".into());
+        assert_eq!(waiting(&extraction, &both, &none), Some(3));
+        assert_eq!(waiting(&extraction, theirs, &none), Some(7));
+    }
+}

@@ -1,0 +1,62 @@
+//! The gauges that autoscalers read, and the counters of scrapes and reloads that failed.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::alpha;
+use crate::{
+    picker::Picker,
+    schedule::Account,
+    telemetry::{Metrics, Page, Value, requests::DEFAULT_FLOW},
+};
+
+pub(super) fn write_in_flight(page: &mut Page, picker: &Picker) {
+    let (policy, accounts) = (picker.policy(), picker.scheduler().accounts());
+    for (endpoint, accounts) in accounts {
+        let mut add = |producer: &str, fairness_id: &str, priority: i32, counts: [u64; 2]| {
+            let labels = [
+                ("endpoint_name", &*endpoint.target.name),
+                ("namespace", &endpoint.target.namespace),
+                ("producer_name", producer),
+                ("fairness_id", fairness_id),
+                ("priority", &priority.to_string()),
+            ];
+            for (what, count) in ["requests", "tokens"].into_iter().zip(counts) {
+                let help = format!("This replica's {what} in flight on each endpoint.");
+                alpha(page, "llm_d_epp", &format!("inflight_{what}"), &help)
+                    .add(&labels, Value::Gauge(count as f64));
+            }
+        };
+        // An idle endpoint has series too, so that no load can be told from no data.
+        policy.loads.iter().for_each(|load| add(&load.name, DEFAULT_FLOW, 0, [0, 0]));
+        for Account { producer, flow, requests, tokens } in accounts {
+            add(&producer, &flow.fairness_id, flow.priority, [requests, tokens]);
+        }
+    }
+}
+
+pub(super) fn write_scrape_errors(page: &mut Page, metrics: &Metrics) {
+    let source = ("source_type", "metrics-data-source");
+    let extractor = ("extractor_type", "core-metrics-extractor");
+    for prefix in ["llm_d_epp", "llm_d_inference_scheduler"] {
+        alpha(page, prefix, "datalayer_poll_errors_total", "Scrapes that brought no page.")
+            .add(&[source], Value::Counter(metrics.scrapes.unfetched.load(Relaxed)));
+        alpha(
+            page,
+            prefix,
+            "datalayer_extract_errors_total",
+            "Scraped pages with no known metric.",
+        )
+        .add(&[source, extractor], Value::Counter(metrics.scrapes.unrecognised.load(Relaxed)));
+    }
+}
+
+pub(super) fn write_reloads(page: &mut Page, Metrics { reloads, .. }: &Metrics) {
+    let counts = page.family("usher_config_reloads_total", "Changes to the config file.");
+    counts.add(&[("result", "success")], Value::Counter(reloads.successes.load(Relaxed)));
+    counts.add(&[("result", "failure")], Value::Counter(reloads.failures.load(Relaxed)));
+    page.family(
+        "usher_config_last_reload_successful",
+        "0 while the config file is not the one in force.",
+    )
+    .add(&[], Value::Gauge(f64::from(!reloads.is_failing.load(Relaxed))));
+}

@@ -1,0 +1,9 @@
+//! Reads YAML and JSON documents field by field, so that every mistake is found with its line.
+
+mod fields;
+mod node;
+mod report;
+
+pub use fields::Fields;
+pub use node::Node;
+pub use report::{Report, Severity, suggestion};
