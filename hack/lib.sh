@@ -46,28 +46,42 @@ need_envoy() {
   export USHER_ENVOY
 }
 
-# Builds usher in the profile "release" or "debug", unless USHER_BINARY names one.
+# Builds usher for release, unless USHER_BINARY names one.
 need_usher() {
   if [ -z "${USHER_BINARY:-}" ]; then
     need_rust
-    cargo build --locked --profile "${1/debug/dev}"
-    export USHER_BINARY=$target/$1/usher
+    cargo build --locked --release
+    export USHER_BINARY=$target/release/usher
   fi
+}
+
+# Installs conda-forge packages into the folder given first. Says why and returns 1 if it cannot.
+install_from_conda_forge() {
+  local prefix=$1 installer
+  shift
+  if ! installer=$(command -v micromamba || command -v mamba || command -v conda); then
+    echo "$* cannot be installed without micromamba; see https://mamba.readthedocs.io" >&2
+    return 1
+  fi
+  echo "Installing $* into $prefix" >&2
+  "$installer" create --quiet --yes --prefix "$prefix" --override-channels -c conda-forge "$@" >&2
+}
+
+find_kubernetes() {
+  local prefix=$USHER_TOOLS/kubernetes
+  if ! [ -x "$prefix/bin/kube-apiserver" ]; then
+    install_from_conda_forge "$prefix" kubernetes-server=1.34 etcd kubernetes-helm=4 || return
+  fi
+  export USHER_KUBERNETES_BIN=$prefix/bin
 }
 
 # Finds or installs llama-server and a small model. Says why and returns 1 if it cannot.
 find_llama() {
-  local prefix=$USHER_TOOLS/llama model=$USHER_TOOLS/SmolLM2-135M-Instruct-Q8_0.gguf server installer
+  local prefix=$USHER_TOOLS/llama model=$USHER_TOOLS/SmolLM2-135M-Instruct-Q8_0.gguf server
   server=$(command -v llama-server) || server=$prefix/bin/llama-server
-  if ! [ -x "$server" ]; then
-    if ! installer=$(command -v micromamba || command -v mamba || command -v conda); then
-      echo "llama.cpp is missing; put llama-server on PATH (https://github.com/ggml-org/llama.cpp)," \
-        "or install micromamba (https://mamba.readthedocs.io) and this script will fetch it" >&2
-      return 1
-    fi
-    echo "Installing llama.cpp into $prefix" >&2
-    "$installer" create --quiet --yes --prefix "$prefix" --override-channels -c conda-forge \
-      'llama.cpp=9222=cpu*' >&2 || return
+  if ! [ -x "$server" ] && ! install_from_conda_forge "$prefix" 'llama.cpp=9222=cpu*'; then
+    echo "Or put llama-server on PATH; see https://github.com/ggml-org/llama.cpp" >&2
+    return 1
   fi
   if ! [ -f "$model" ]; then
     install_requirements model || return

@@ -2,10 +2,11 @@
 //!
 //! The calling thread runs discovery, scrapes, health and `/metrics`. Requests run on the workers.
 
-mod grpc;
 mod health;
 pub mod listen;
+mod metrics_route;
 mod reload;
+mod server;
 mod signals;
 mod workers;
 
@@ -15,40 +16,45 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::ensure;
-use axum::{http::header::CONTENT_TYPE, routing::get};
-use grpc::GrpcServer;
 use health::Health;
+use metrics_route::MetricsRoute;
 use reload::{Applier, Source};
+use server::{Protocol, Server};
 pub use signals::{Signal, Signals};
-use tokio::{sync::watch, task::JoinSet, time::sleep};
+use tokio::{
+    sync::watch,
+    task::{JoinHandle, JoinSet},
+    time::{sleep, timeout},
+};
+use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 use tracing::{info, warn};
 use workers::Workers;
 pub use workers::single_threaded_runtime;
 
 use crate::{
-    cli::ServeFlags,
+    cli::{PoolFlags, Remarks, ServeFlags},
+    cluster::{Cluster, PoolSource, Reviewer, lease},
     discovery::resolver::{self, Listed},
     extproc,
     picker::Picker,
     pool::Pool,
-    telemetry::{self, Metrics, View},
-    tls,
+    telemetry::Metrics,
 };
 
 const DEFAULT_DRAIN: Duration = Duration::from_secs(30);
-/// How long the first requests may wait for the first names and scrapes.
+/// How long the first requests may wait for the first endpoints and scrapes.
 const WARM_UP: Duration = Duration::from_millis(300);
 
-pub async fn serve(flags: ServeFlags) -> anyhow::Result<()> {
+pub async fn serve(flags: ServeFlags, remarks: Remarks) -> anyhow::Result<()> {
     flags.log.init();
+    remarks.log();
     let mut signals = Signals::new()?;
-    if flags.telemetry.tracing {
-        info!("--tracing has no effect: usher exports no traces");
-    }
-    let app = App::start(&flags).await?;
-    if signals.next().await == Signal::Terminate {
+    let mut app = App::start(&flags).await?;
+    let signal = signals.next().await;
+    app.health.set_draining();
+    app.resign().await;
+    if signal == Signal::Terminate {
         tokio::select! {
             () = app.drain(flags.listen.drain_timeout) => {}
             _ = signals.next() => {}
@@ -63,85 +69,148 @@ pub struct App {
     pub grpc_address: SocketAddr,
     pub metrics_address: SocketAddr,
     health: Health,
-    gateways: Arc<GrpcServer>,
+    gateways: Arc<Server>,
+    is_in_cluster: bool,
+    election: Option<(CancellationToken, JoinHandle<()>)>,
     _tasks: JoinSet<()>,
 }
 
 impl App {
     pub async fn start(flags: &ServeFlags) -> anyhow::Result<Self> {
+        let mut tasks = JoinSet::new();
         let (source, config) = Source::open(&flags.config)?;
         let has_listed_endpoints = !flags.pool.endpoints.is_empty();
-        ensure!(
-            has_listed_endpoints || config.endpoints_file.is_some(),
-            "no model servers were given; pass --endpoints HOST:PORT,... or see usher --help"
-        );
+        let needs_cluster = !has_listed_endpoints && config.endpoints_file.is_none();
+        let cluster = if needs_cluster { Some(open_cluster(&flags.pool).await?) } else { None };
+        let [grpc_tls, metrics_tls] = flags.tls.open(&mut tasks)?;
+
         let listen = &flags.listen;
-        let grpc_listener = listen::bind(listen.bind_address, listen.grpc_port, "--grpc-port")?;
-        let health_listener =
-            listen::bind(listen.bind_address, listen.grpc_health_port, "--grpc-health-port")?;
-        let metrics_listener =
-            listen::bind(listen.bind_address, listen.metrics_port, "--metrics-port")?;
+        let bind = |port, flag| listen::bind(listen.bind_address, port, flag);
+        let grpc_listener = bind(listen.grpc_port, "--grpc-port")?;
+        let health_listener = bind(listen.grpc_health_port, "--grpc-health-port")?;
+        let metrics_listener = bind(listen.metrics_port, "--metrics-port")?;
         let grpc_address = grpc_listener.local_addr()?;
         let health_address = health_listener.local_addr()?;
         let metrics_address = metrics_listener.local_addr()?;
 
         let pool = Arc::new(Pool::default());
         let metrics = Metrics::new(flags.telemetry.metrics_max_label_sets);
-        let picker = Arc::new(Picker::new(
-            pool.clone(),
-            config.policy.clone(),
-            metrics,
-            flags.routing.prefix_index_memory,
-        ));
-        let mut tasks = JoinSet::new();
-        let unnamed = |server| Listed::unnamed(server, &flags.pool.pool_namespace);
-        let (list, lists) = watch::channel(flags.servers().into_iter().map(unnamed).collect());
-        let mut applier = Applier::new(
-            picker.clone(),
-            flags.scrape.settings(),
-            Some(list).filter(|_| !has_listed_endpoints),
-        );
+        let index_bytes = flags.routing.prefix_index_memory;
+        let picker =
+            Arc::new(Picker::new(pool.clone(), config.policy.clone(), metrics, index_bytes));
+        let unnamed = |server| Listed::unnamed(server, &flags.pool.namespace());
+        let (list, lists) = watch::channel(flags.pool.servers().into_iter().map(unnamed).collect());
+        let file_lists = Some(list).filter(|_| !has_listed_endpoints && !needs_cluster);
+        let mut applier = Applier::new(picker.clone(), flags.scrape.settings(), file_lists);
         applier.apply(config)?;
         tasks.spawn(applier.follow(source));
-        tasks.spawn(resolver::follow(pool.clone(), lists));
         tasks.spawn(picker.clone().follow_pool());
+
+        let is_elected = flags.pool.ha_enable_leader_election;
+        let health = Health::new(is_elected && needs_cluster);
+        let (mut election, mut reviewer) = (None, None);
+        if let Some((cluster, source)) = cluster {
+            election =
+                is_elected.then(|| stand_for_election(&cluster, &flags.pool, health.clone()));
+            reviewer = flags.telemetry.metrics_endpoint_auth.then(|| Reviewer::new(&cluster));
+            let health = health.clone();
+            tasks.spawn(
+                cluster.follow(source, pool.clone(), move |is_loaded| health.set_loaded(is_loaded)),
+            );
+        } else {
+            tasks.spawn(resolver::follow(pool.clone(), lists));
+            health.set_loaded(true);
+            if is_elected {
+                warn!(
+                    "--ha-enable-leader-election has no effect: there is no cluster to hold a lease"
+                );
+            }
+            if flags.telemetry.metrics_endpoint_auth {
+                warn!("/metrics is open to any token or none: there is no cluster to check tokens");
+            }
+        }
         warm_up(&pool).await;
 
-        let health = Health::new();
         let routes = Routes::new(extproc::server(picker.clone(), flags.routing.settings()));
-        let tls = listen.secure_serving.then(tls::self_signed_server_config).transpose()?;
         let workers = Workers::start(listen.worker_threads)?;
-        let gateways = GrpcServer::new(health.add_to(routes), tls, workers);
-        let probes =
-            GrpcServer::new(health.add_to(Routes::default()), None, Workers::this_thread());
+        let gateways = Server::new(health.add_to(routes), Protocol::Grpc, grpc_tls, workers);
+        let probes = Server::new(
+            health.add_to(Routes::default()),
+            Protocol::Grpc,
+            None,
+            Workers::this_thread(),
+        );
+        let page = MetricsRoute { picker, view: flags.metrics_view(), reviewer }.into_router();
         tasks.spawn(gateways.clone().accept(grpc_listener));
         tasks.spawn(probes.accept(health_listener));
-        tasks.spawn(serve_metrics(metrics_listener, picker, flags.metrics_view()));
+        tasks.spawn(
+            Server::new(page, Protocol::Http1, metrics_tls, Workers::this_thread())
+                .accept(metrics_listener),
+        );
 
-        if flags.telemetry.metrics_endpoint_auth {
-            warn!("/metrics is open without authentication: there is no cluster to check tokens");
-        }
         info!(
             grpc = %grpc_address,
             health = %health_address,
             metrics = %metrics_address,
-            tls = listen.secure_serving,
+            tls = flags.tls.secure_serving,
             endpoints = pool.members().len(),
             "serving"
         );
-        Ok(Self { grpc_address, metrics_address, health, gateways, _tasks: tasks })
+        let is_in_cluster = needs_cluster;
+        Ok(Self {
+            grpc_address,
+            metrics_address,
+            health,
+            gateways,
+            is_in_cluster,
+            election,
+            _tasks: tasks,
+        })
     }
 
-    /// Gateways go on sending until their health checks fail, so stopping at once loses requests.
-    async fn drain(&self, timeout: Option<Duration>) {
-        self.health.set_ready(false);
-        info!(timeout = ?timeout.unwrap_or(DEFAULT_DRAIN), "draining; signal again to stop at once");
-        match timeout {
-            Some(timeout) => sleep(timeout).await,
-            None => _ = tokio::time::timeout(DEFAULT_DRAIN, self.gateways.unconnected()).await,
+    async fn resign(&mut self) {
+        if let Some((resign, election)) = self.election.take() {
+            resign.cancel();
+            // If it panicked, the lease expires by itself.
+            let _ = election.await;
+        }
+    }
+
+    /// Gateways go on sending until they learn that we are not ready, so stopping at once would
+    /// lose requests. In a cluster they may even connect anew.
+    async fn drain(&self, chosen: Option<Duration>) {
+        let time = chosen.unwrap_or(DEFAULT_DRAIN);
+        info!(timeout = ?time, "draining; signal again to stop at once");
+        if chosen.is_some() || self.is_in_cluster {
+            sleep(time).await;
+        } else {
+            let _ = timeout(time, self.gateways.unconnected()).await;
         }
         self.gateways.shut_down().await;
     }
+}
+
+async fn open_cluster(flags: &PoolFlags) -> anyhow::Result<(Cluster, PoolSource)> {
+    let source = flags.cluster_source()?;
+    let cluster = Cluster::open(flags.kubeconfig.as_deref(), &flags.namespace()).await?;
+    if let PoolSource::Selector(query) = &source {
+        cluster.check_selector(query).await?;
+    }
+    Ok((cluster, source))
+}
+
+fn stand_for_election(
+    cluster: &Cluster,
+    flags: &PoolFlags,
+    health: Health,
+) -> (CancellationToken, JoinHandle<()>) {
+    let candidate =
+        lease::Candidate::new(cluster, &flags.name(), &flags.pod_name().unwrap_or("usher".into()));
+    let resign = CancellationToken::new();
+    (
+        resign.clone(),
+        tokio::spawn(candidate.run(resign, move |is_leading| health.set_leading(is_leading))),
+    )
 }
 
 async fn warm_up(pool: &Pool) {
@@ -153,16 +222,4 @@ async fn warm_up(pool: &Pool) {
     while Instant::now() < deadline && !is_warm(Instant::now()) {
         sleep(Duration::from_millis(5)).await;
     }
-}
-
-async fn serve_metrics(listener: tokio::net::TcpListener, picker: Arc<Picker>, view: View) {
-    let view = Arc::new(view);
-    let page = async move || {
-        // A page with thousands of series would otherwise hold up the scrapes.
-        let text = tokio::task::spawn_blocking(move || view.render(&picker, Instant::now())).await;
-        let text = text.map_err(|_| http::StatusCode::INTERNAL_SERVER_ERROR);
-        ([(CONTENT_TYPE, telemetry::CONTENT_TYPE)], text)
-    };
-    // This never returns: it outlasts errors in accepting.
-    let _ = axum::serve(listener, axum::Router::new().route("/metrics", get(page))).await;
 }

@@ -1,10 +1,18 @@
 //! The command line. Flags that the Go picker has keep their names and defaults.
 
+mod go_syntax;
+mod inert;
+mod pool;
 mod serve;
+mod tls;
 mod values;
 
-use clap::{Parser, Subcommand};
+use std::ffi::OsString;
+
+use clap::{CommandFactory as _, FromArgMatches as _, Parser, Subcommand};
+pub use pool::PoolFlags;
 pub use serve::{ConfigFlags, LogFlags, RoutingFlags, ScrapeAccessFlags, ScrapeFlags, ServeFlags};
+use tracing::{info, warn};
 pub use values::{Servers, servers};
 
 use crate::{check, lab::mock, probe, up};
@@ -22,6 +30,7 @@ use crate::{check, lab::mock, probe, up};
     after_help = "Examples:\n  \
         usher up localhost:8000 localhost:8001             Envoy and usher before two servers\n  \
         usher --endpoints 127.0.0.1:8000,127.0.0.1:8001    usher alone, for your own Envoy\n  \
+        usher --pool-name llama                            usher for an InferencePool\n  \
         usher probe localhost:8000                         what usher reads from a server"
 )]
 pub struct Cli {
@@ -29,6 +38,31 @@ pub struct Cli {
     pub command: Option<Command>,
     #[command(flatten)]
     pub serve: ServeFlags,
+}
+
+/// What there is to say about a command line, once there is a log to say it in.
+pub struct Remarks {
+    warnings: Vec<String>,
+    notices: Vec<String>,
+}
+
+impl Remarks {
+    pub fn log(&self) {
+        self.warnings.iter().for_each(|warning| warn!("{warning}"));
+        self.notices.iter().for_each(|notice| info!("{notice}"));
+    }
+}
+
+impl Cli {
+    pub fn read(words: Vec<OsString>) -> Result<(Self, Remarks), clap::Error> {
+        let command = inert::add_to(Self::command());
+        let (words, warnings) = go_syntax::normalise(&command, words);
+        let matches = command.try_get_matches_from(words)?;
+        Ok((
+            Self::from_arg_matches(&matches)?,
+            Remarks { warnings, notices: inert::notices(&matches) },
+        ))
+    }
 }
 
 #[derive(Debug, Subcommand)]
@@ -47,13 +81,13 @@ pub enum Command {
 mod tests {
     use std::time::Duration;
 
-    use clap::CommandFactory as _;
-
     use super::*;
 
     fn parse(line: &str) -> Result<ServeFlags, String> {
         let words = ["usher"].into_iter().chain(line.split_whitespace());
-        Cli::try_parse_from(words).map(|cli| cli.serve).map_err(|error| error.to_string())
+        Cli::read(words.map(Into::into).collect())
+            .map(|(cli, _)| cli.serve)
+            .map_err(|error| error.to_string())
     }
 
     #[test]
@@ -65,7 +99,7 @@ mod tests {
             (listen.grpc_port, listen.grpc_health_port, listen.metrics_port),
             (9002, 9003, 9090)
         );
-        assert!(listen.secure_serving && flags.telemetry.metrics_endpoint_auth);
+        assert!(flags.tls.secure_serving && flags.telemetry.metrics_endpoint_auth);
         assert_eq!(flags.scrape.refresh_metrics_interval, Duration::from_millis(50));
     }
 
@@ -76,8 +110,31 @@ mod tests {
             ("--secure-serving=F", false),
             ("--secure-serving=0 --secure-serving", true),
         ] {
-            assert_eq!(parse(line).unwrap().listen.secure_serving, expected, "{line}");
+            assert_eq!(parse(line).unwrap().tls.secure_serving, expected, "{line}");
         }
+    }
+
+    #[test]
+    fn every_upstream_flag_is_taken_and_an_idle_one_says_so_once() {
+        let line = "usher --pool-name=p --pool-namespace= --pool-group=g --endpoint-selector= \
+            --endpoint-target-ports= --config-file= --grpc-port=1 --grpc-health-port=2 --metrics-port=3 \
+            --secure-serving=t --cert-path= --enable-cert-reload=0 --health-checking=false \
+            --ha-enable-leader-election --metrics-endpoint-auth=False --enable-pprof --enable-pprof \
+            --tracing=false --disable-endpoint-subset-filter --refresh-metrics-interval=1m0.5s \
+            --refresh-prometheus-metrics-interval=5s --metrics-staleness-threshold=2s -v=-1 --v 4 \
+            --zap-encoder=console --zap-log-level=3 --zap-devel=false --zap-stacktrace-level=error \
+            --zap-time-encoding=iso8601 --kubeconfig=k --model-server-metrics-scheme=https \
+            --model-server-metrics-path=/m --model-server-metrics-https-insecure-skip-verify \
+            --model-server-metrics-port=0 --total-queued-requests-metric=a{b=c} \
+            --total-running-requests-metric=a --kv-cache-usage-percentage-metric=a --lora-info-metric= \
+            --cache-info-metric=a --drain-timeout=0 --grpc-max-recv-msg-size=10Mi \
+            --grpc-max-send-msg-size=25MB --tls-min-version=VersionTLS13 --tls-cipher-suites=a,b \
+            --metrics-cert-dir= --metrics-client-ca-file= --emit-endpoint-scores=false \
+            --enable-grpc-stream-metrics=false --allow-experimental-plugins=false";
+        let (cli, remarks) = Cli::read(line.split_whitespace().map(Into::into).collect()).unwrap();
+        assert_eq!(cli.serve.scrape.refresh_metrics_interval, Duration::from_millis(60_500));
+        let flags = remarks.notices.iter().filter(|notice| notice.starts_with("--"));
+        assert_eq!((flags.count(), remarks.warnings.len()), (5, 0));
     }
 
     #[test]

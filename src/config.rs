@@ -27,6 +27,16 @@ pub const MAX_BYTES: u64 = 1 << 20;
 /// What is in force when no config is given.
 pub const EMPTY: &str = "{apiVersion: llm-d.ai/v1, kind: EndpointPickerConfig}";
 
+/// The conformance suite's fixture, for its releases that pass no config.
+pub const CONFORMANCE: &str = "
+apiVersion: llm-d.ai/v1
+kind: EndpointPickerConfig
+plugins:
+- {type: header-based-testing-filter, parameters: {requireHeader: false}}
+- {type: destination-endpoint-served-verifier}
+- {type: usher-cost-scorer}
+";
+
 const API_VERSIONS: [(&str, ()); 3] = [
     ("llm-d.ai/v1", ()),
     ("llm-d.ai/v1alpha1", ()),

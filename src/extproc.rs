@@ -42,6 +42,7 @@ pub struct Settings {
     /// For gateways that do not say which modes they use.
     pub assumed_modes: Modes,
     pub max_body_bytes: usize,
+    pub max_message_bytes: Option<usize>,
     pub honours_subset: bool,
 }
 
@@ -51,8 +52,11 @@ pub struct Service {
 }
 
 pub fn server(picker: Arc<Picker>, settings: Settings) -> ExternalProcessorServer<Service> {
-    ExternalProcessorServer::new(Service { picker, settings })
-        .max_decoding_message_size(settings.max_body_bytes.saturating_add(ENVELOPE_BYTES))
+    ExternalProcessorServer::new(Service { picker, settings }).max_decoding_message_size(
+        settings
+            .max_message_bytes
+            .unwrap_or(settings.max_body_bytes.saturating_add(ENVELOPE_BYTES)),
+    )
 }
 
 #[tonic::async_trait]

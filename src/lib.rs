@@ -3,6 +3,7 @@
 mod app;
 mod check;
 mod cli;
+mod cluster;
 mod config;
 mod discovery;
 mod extproc;
@@ -15,6 +16,7 @@ mod prefix;
 mod probe;
 mod schedule;
 mod scrape;
+mod sleep;
 mod telemetry;
 #[cfg(test)]
 mod testing;
@@ -25,15 +27,18 @@ mod yaml;
 
 use std::process::ExitCode;
 
-use clap::Parser as _;
 use cli::{Cli, Command};
 
 /// Runs the `usher` command with this process's arguments.
 pub fn run() -> ExitCode {
-    let cli = Cli::parse();
+    let words: Vec<_> = std::env::args_os().collect();
+    if let Some(status) = sleep::run_if_asked(&words) {
+        return status;
+    }
+    let (cli, remarks) = Cli::read(words).unwrap_or_else(|error| error.exit());
     let command = async {
         match cli.command {
-            None => app::serve(cli.serve).await,
+            None => app::serve(cli.serve, remarks).await,
             Some(Command::Up(args)) => up::run(*args).await,
             Some(Command::Check(args)) => check::run(&args),
             Some(Command::Probe(args)) => probe::run(args).await,

@@ -2,6 +2,7 @@
 //! never waits.
 
 mod labels;
+mod rules;
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -16,6 +17,7 @@ use std::{
 use arc_swap::{ArcSwap, Guard};
 pub use labels::{Labels, Operator, Requirement, Selector};
 use parking_lot::Mutex;
+pub use rules::{Rewrite, Rules};
 use serde::Serialize;
 use tokio::sync::watch;
 
@@ -128,6 +130,7 @@ pub type Members = Arc<Vec<Arc<Endpoint>>>;
 
 #[derive(Debug, Default)]
 pub struct Pool {
+    pub rules: ArcSwap<Rules>,
     members: ArcSwap<Vec<Arc<Endpoint>>>,
     changes: watch::Sender<()>,
 }

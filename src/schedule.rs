@@ -154,13 +154,15 @@ impl Scheduler {
         let ask = Ask { demand: &order.demand, headers: order.headers, now };
         let policy = &order.demand.policy;
         let (place, fallbacks) = self.with_candidates(ask, order.subset, |mut candidates| {
+            let is_saturated = || {
+                candidates.is_empty() || policy.detector.plugin.saturation(ask, &candidates) >= 1.0
+            };
+            if order.flow.priority < 0 && is_saturated() {
+                return Err(Unplaced::Shed);
+            }
             if candidates.is_empty() {
                 let is_empty = self.ledgers.is_empty();
                 return Err(if is_empty { Unplaced::EmptyPool } else { Unplaced::EmptySubset });
-            }
-            if order.flow.priority < 0 && policy.detector.plugin.saturation(ask, &candidates) >= 1.0
-            {
-                return Err(Unplaced::Shed);
             }
             lap("Admission", &policy.detector);
             policy.choose(ask, &mut candidates, &mut random, lap);

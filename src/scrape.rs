@@ -12,7 +12,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use engines::{CustomEngine, Engine, Extraction, MetricSpec, read_page};
+pub use engines::{CustomEngine, Engine, Extraction, MetricSpec, Renames, read_page};
 pub use fetch::{Access, Fetcher, MAX_PAGE_BYTES, ScrapeError};
 
 pub use pasted::recover_samples;
@@ -57,13 +57,20 @@ pub async fn follow(picker: Arc<Picker>, settings: Settings, access: Access) {
 
 async fn poll(endpoint: Arc<Endpoint>, scraper: Arc<Scraper>) {
     let Scraper { picker, settings, access } = &*scraper;
-    let mut fetcher = Fetcher::new(settings.url_of(&endpoint), access);
+    let mut fetcher = Fetcher::new(settings.url_of(&endpoint, &picker.pool), access);
     let mut log = StateLog::default();
     let mut pause = settings.interval;
     loop {
         let started = tokio::time::Instant::now();
         let ours_before = endpoint.in_flight.load(Relaxed);
-        match fetcher.scrape(|page| settings.extraction.read(page, &endpoint.labels.load())).await {
+        match fetcher
+            .scrape(|page| {
+                settings
+                    .renames
+                    .apply(page, settings.extraction.read(page, &endpoint.labels.load()))
+            })
+            .await
+        {
             Ok((engine, reading)) => {
                 // A request that began or ended meanwhile is ours, not another client's.
                 let ours = ours_before.max(endpoint.in_flight.load(Relaxed));

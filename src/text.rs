@@ -37,28 +37,38 @@ pub struct Watch {
     path: PathBuf,
     limit: u64,
     current: Result<String, String>,
+    last_read: Option<Result<String, String>>,
 }
 
 impl Watch {
     /// `None` for a pipe or a device, which cannot be read twice.
     pub fn new(path: &Path, limit: u64, current: String) -> Option<Self> {
-        path.is_file().then(|| Self { path: path.to_owned(), limit, current: Ok(current) })
+        path.is_file().then(|| Self {
+            path: path.to_owned(),
+            limit,
+            current: Ok(current),
+            last_read: None,
+        })
+    }
+
+    pub fn from_now(path: &Path, limit: u64) -> Self {
+        let current = read_file(path, limit).map_err(|error| error.to_string());
+        Self { path: path.to_owned(), limit, current, last_read: None }
     }
 
     /// The next content, or the reason that there is none. It must be seen twice in a row, so that
     /// a file is not taken while it is being written.
     pub async fn changed(&mut self) -> Result<String, String> {
-        let mut previous = None;
         loop {
             tokio::time::sleep(WATCH_INTERVAL).await;
             let (path, limit) = (self.path.clone(), self.limit);
             let read = tokio::task::spawn_blocking(move || read_file(&path, limit)).await;
             let content = read.unwrap_or_else(|panic| Err(panic.into())).map_err(|e| e.to_string());
-            if content != self.current && previous.as_ref() == Some(&content) {
+            if content != self.current && self.last_read.as_ref() == Some(&content) {
                 self.current.clone_from(&content);
                 return content;
             }
-            previous = Some(content);
+            self.last_read = Some(content);
         }
     }
 }

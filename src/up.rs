@@ -58,7 +58,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let mut flags = ServeFlags { config, routing, scrape, ..ServeFlags::default() };
     flags.pool.endpoints = servers;
     flags.listen.bind_address = Some(Ipv4Addr::LOCALHOST.into());
-    flags.listen.secure_serving = false;
+    flags.tls.secure_serving = false;
     (flags.listen.grpc_port, flags.listen.grpc_health_port) = (0, 0);
     flags.listen.metrics_port = free_port(metrics_port, DEFAULT_METRICS_PORT, "--metrics-port")?;
     flags.telemetry.metrics_endpoint_auth = false;
@@ -68,7 +68,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let mut envoy = Envoy::start(&envoy, address, app.grpc_address)?;
     let serve = async {
         let access = flags.scrape.access.access()?;
-        let (ready, model) = tokio::join!(envoy.ready(), models::compare(flags.servers(), &access));
+        let (ready, model) =
+            tokio::join!(envoy.ready(), models::compare(flags.pool.servers(), &access));
         ready?;
         // Whoever started us may have closed the pipe, which is no reason to stop serving.
         let _ = io::stdout().write_all(greeting(address, app.metrics_address, model).as_bytes());

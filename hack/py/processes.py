@@ -48,11 +48,14 @@ def fetch(url: str) -> str:
 class Process:
     address: str  # Set by those that serve HTTP.
 
-    def __init__(self, *command: object, cwd: str | None = None) -> None:
+    def __init__(
+        self, *command: object, cwd: str | None = None, env: dict[str, str] | None = None
+    ) -> None:
         self.log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (closed in __exit__)
         self.popen = subprocess.Popen(
             [str(word) for word in command],
             cwd=cwd,
+            env={**os.environ, **(env or {})},
             stdin=subprocess.DEVNULL,
             stdout=self.log,
             stderr=subprocess.STDOUT,
@@ -135,8 +138,12 @@ class Up(Process):
 class Picker(Process):
     """usher alone, on free ports of loopback."""
 
-    def __init__(self, *flags: object) -> None:
-        super().__init__(usher_binary(), *ANY_PORTS, "--log-format=json", *flags)
+    def __init__(
+        self, *flags: object, env: dict[str, str] | None = None, command: list[str] | None = None
+    ) -> None:
+        program = command or [usher_binary()]
+        super().__init__(*program, *flags, *ANY_PORTS, "--log-format=json", env=env)
         serving = json.loads(self.expect(r'.*"message":"serving".*\n')[0])
         self.port = int(serving["grpc"].rpartition(":")[2])
+        self.health_port = int(serving["health"].rpartition(":")[2])
         self.metrics_address = str(serving["metrics"])

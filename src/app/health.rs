@@ -1,4 +1,4 @@
-//! The gRPC health service. It answers for any name, because the charts probe several.
+//! The gRPC health service.
 
 use std::{
     collections::HashMap,
@@ -28,22 +28,39 @@ struct HealthListResponse {
     statuses: HashMap<String, HealthCheckResponse>,
 }
 
-#[derive(Clone)]
-pub struct Health {
-    is_ready: Arc<AtomicBool>,
+const READINESS_NAMES: [&str; 3] = ["", "readiness", SERVICE_NAME];
+
+#[derive(Default)]
+struct State {
+    is_elected: bool,
+    is_loaded: AtomicBool,
+    is_leading: AtomicBool,
+    is_draining: AtomicBool,
 }
 
+#[derive(Clone)]
+pub struct Health(Arc<State>);
+
 impl Health {
-    pub fn new() -> Self {
-        Self { is_ready: Arc::new(AtomicBool::new(true)) }
+    /// If `is_elected`, only the leader is ready.
+    pub fn new(is_elected: bool) -> Self {
+        Self(Arc::new(State { is_elected, ..State::default() }))
     }
 
-    pub fn set_ready(&self, is_ready: bool) {
-        self.is_ready.store(is_ready, Relaxed);
+    pub fn set_loaded(&self, is_loaded: bool) {
+        self.0.is_loaded.store(is_loaded, Relaxed);
+    }
+
+    pub fn set_leading(&self, is_leading: bool) {
+        self.0.is_leading.store(is_leading, Relaxed);
+    }
+
+    pub fn set_draining(&self) {
+        self.0.is_draining.store(true, Relaxed);
     }
 
     /// `Watch` is left unimplemented, which clients take as a cue to poll.
-    pub fn add_to(&self, routes: Routes) -> Routes {
+    pub fn add_to(&self, routes: Routes) -> axum::Router {
         let (checked, listed) = (self.clone(), self.clone());
         let check = async move |request: axum::extract::Request| {
             Grpc::new(ProstCodec::default()).unary::<_, _>(Check(checked), request).await
@@ -52,12 +69,23 @@ impl Health {
             Grpc::new(ProstCodec::default()).unary(List(listed), request).await
         };
         let router = routes.into_axum_router().route("/grpc.health.v1.Health/Check", post(check));
-        router.route("/grpc.health.v1.Health/List", post(list)).into()
+        router.route("/grpc.health.v1.Health/List", post(list)).with_state(())
     }
 
     fn status_of(&self, service: &str) -> HealthCheckResponse {
-        let is_serving = service == "liveness" || self.is_ready.load(Relaxed);
-        let status = if is_serving { ServingStatus::Serving } else { ServingStatus::NotServing };
+        let State { is_elected, is_loaded, is_leading, is_draining } = &*self.0;
+        let is_ready = is_loaded.load(Relaxed)
+            && !is_draining.load(Relaxed)
+            && (!is_elected || is_leading.load(Relaxed));
+        let status = match service {
+            "liveness" => ServingStatus::Serving,
+            // The charts probe one replica by any name, such as `inference-extension`.
+            _ if *is_elected && !READINESS_NAMES.contains(&service) => {
+                ServingStatus::ServiceUnknown
+            }
+            _ if is_ready => ServingStatus::Serving,
+            _ => ServingStatus::NotServing,
+        };
         HealthCheckResponse { status: status.into() }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, atomic::Ordering::Relaxed};
 use anyhow::{Context as _, anyhow};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
-use tracing::{error, info};
+use tracing::{error, info, warn};
 
 use crate::{
     cli::ConfigFlags,
@@ -39,6 +39,13 @@ impl Source {
             }
             None => ("--config-text".into(), flags.text().into(), None),
         };
+        match (flags.conformance, text == config::CONFORMANCE) {
+            (true, true) => warn!("conformance mode: any client may choose its pod"),
+            (true, false) => {
+                warn!("--conformance has no effect with a config; declare its two plugins")
+            }
+            _ => {}
+        }
         let source = Self { name, choice: flags.policy, watch };
         let config = source.load(&text, None)?;
         if config.is_stock() {
@@ -92,7 +99,7 @@ impl Applier {
                 self.listing = (Some(file), follow.map(spawn));
             }
             (None, Some(_)) => {
-                info!("file-discovery has no effect: the endpoints come from the flags")
+                info!("file-discovery has no effect: the endpoints come from elsewhere")
             }
             _ => {}
         }

@@ -11,12 +11,15 @@ use clap::{Args, FromArgMatches as _};
 use http::uri::PathAndQuery;
 use tracing::level_filters::LevelFilter;
 
-use super::values::{self, GoBool as _, Servers};
+use super::{
+    PoolFlags,
+    tls::TlsFlags,
+    values::{self, GoBool as _, Metric},
+};
 use crate::{
     config::{self, PolicyChoice},
-    discovery::HostPort,
     extproc::{self, Modes, RequestMode, ResponseMode},
-    scrape::{self, Access},
+    scrape::{self, Access, Extraction, Renames},
     telemetry::{Generation, View, log},
     tls::Trust,
 };
@@ -29,6 +32,8 @@ pub struct ServeFlags {
     pub config: ConfigFlags,
     #[command(flatten, next_help_heading = "Listening")]
     pub listen: ListenFlags,
+    #[command(flatten, next_help_heading = "TLS")]
+    pub tls: TlsFlags,
     #[command(flatten, next_help_heading = "Routing")]
     pub routing: RoutingFlags,
     #[command(flatten, next_help_heading = "Scraping")]
@@ -47,19 +52,6 @@ impl Default for ServeFlags {
 }
 
 #[derive(Debug, Args)]
-pub struct PoolFlags {
-    /// The model servers. Each address of a host name is one; names are looked up every 2 s
-    #[arg(long, value_name = "HOST:PORT,...", value_parser = values::servers)]
-    pub endpoints: Vec<Servers>,
-    /// The pool's name in metrics
-    #[arg(long, value_name = "NAME", default_value = "default")]
-    pub pool_name: String,
-    /// The pool's namespace in metrics
-    #[arg(long, value_name = "NAME", env = "NAMESPACE", default_value = "default")]
-    pub pool_namespace: String,
-}
-
-#[derive(Debug, Args)]
 pub struct ConfigFlags {
     /// An EndpointPickerConfig, in YAML or JSON; it is reloaded when it changes
     #[arg(long, value_name = "FILE", conflicts_with = "config_text")]
@@ -70,15 +62,22 @@ pub struct ConfigFlags {
     /// Who chooses the endpoint
     #[arg(long, value_enum, default_value_t)]
     pub policy: PolicyChoice,
+    /// With no config, act as the conformance suite's fixture: any client may choose its pod
+    #[arg(long, env = "USHER_CONFORMANCE", go_bool = false)]
+    pub conformance: bool,
 }
 
 impl ConfigFlags {
     pub fn file(&self) -> Option<&Path> {
-        self.config_file.as_deref().filter(|path| !path.is_empty()).map(Path::new)
+        values::given_path(&self.config_file)
     }
 
     pub fn text(&self) -> &str {
-        self.config_text.as_deref().filter(|text| !text.is_empty()).unwrap_or(config::EMPTY)
+        self.config_text.as_deref().filter(|text| !text.is_empty()).unwrap_or(if self.conformance {
+            config::CONFORMANCE
+        } else {
+            config::EMPTY
+        })
     }
 }
 
@@ -96,10 +95,7 @@ pub struct ListenFlags {
     /// Port for /metrics
     #[arg(long, value_name = "PORT", default_value_t = 9090)]
     pub metrics_port: u16,
-    /// Serve ext_proc over TLS, with a self-signed certificate
-    #[arg(long, go_bool = true)]
-    pub secure_serving: bool,
-    /// How long to accept new streams after SIGTERM [default: 30s, or until no gateway is connected]
+    /// How long to accept new streams after SIGTERM [default: 30s]
     #[arg(long, value_name = "DURATION", value_parser = values::duration)]
     pub drain_timeout: Option<Duration>,
     /// Threads that serve ext_proc [default: one for each core that the process may use]
@@ -121,6 +117,9 @@ pub struct RoutingFlags {
     /// Refuse larger bodies on the APIs that usher reads
     #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = values::size)]
     max_request_body: usize,
+    /// Refuse larger gRPC messages [default: 1MiB more than --max-request-body]
+    #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    grpc_max_recv_msg_size: Option<usize>,
     /// The most memory that the prefix index may take, shared evenly among the endpoints
     #[arg(long, value_name = "SIZE", default_value = "512MiB", value_parser = values::size)]
     pub prefix_index_memory: usize,
@@ -135,6 +134,7 @@ impl RoutingFlags {
                 is_guess: self.assume_request_body_mode.is_none(),
             },
             max_body_bytes: self.max_request_body,
+            max_message_bytes: self.grpc_max_recv_msg_size.filter(|&bytes| bytes > 0),
             honours_subset: !self.disable_endpoint_subset_filter,
         }
     }
@@ -157,12 +157,35 @@ pub struct ScrapeFlags {
     /// The path of the model servers' metrics
     #[arg(long, value_name = "PATH", default_value = "/metrics", value_parser = values::url_path)]
     model_server_metrics_path: PathAndQuery,
+    /// The metric for waiting requests, as name or name{label=value}, if usher does not know it
+    #[arg(long, value_name = "METRIC", value_parser = values::metric)]
+    total_queued_requests_metric: Option<Metric>,
+    /// The metric for running requests. An empty name turns a metric off
+    #[arg(long, value_name = "METRIC", value_parser = values::metric)]
+    total_running_requests_metric: Option<Metric>,
+    /// The metric for KV-cache usage, from 0 to 1
+    #[arg(long, value_name = "METRIC", value_parser = values::metric)]
+    kv_cache_usage_percentage_metric: Option<Metric>,
+    /// The metric whose labels list LoRA adapters
+    #[arg(long, value_name = "METRIC", value_parser = values::metric)]
+    lora_info_metric: Option<Metric>,
+    /// The metric whose labels give the KV cache's size
+    #[arg(long, value_name = "METRIC", value_parser = values::metric)]
+    cache_info_metric: Option<Metric>,
     #[command(flatten)]
     pub access: ScrapeAccessFlags,
 }
 
 impl ScrapeFlags {
     pub fn settings(&self) -> scrape::Settings {
+        let spec = |flag: &Option<Metric>| flag.clone().map(|metric| metric.0);
+        let renames = Renames {
+            waiting: spec(&self.total_queued_requests_metric),
+            running: spec(&self.total_running_requests_metric),
+            kv_usage: spec(&self.kv_cache_usage_percentage_metric),
+            lora: spec(&self.lora_info_metric),
+            cache_info: spec(&self.cache_info_metric),
+        };
         scrape::Settings {
             interval: self.refresh_metrics_interval,
             staleness: self.metrics_staleness_threshold,
@@ -171,7 +194,9 @@ impl ScrapeFlags {
             path: self.model_server_metrics_path.clone(),
             token_file: self.access.scrape_token_file.clone(),
             trust: self.access.trust(),
-            extraction: Default::default(),
+            extraction: Extraction::default(),
+            renames,
+            port_needs_one_rank: true,
         }
     }
 }
@@ -212,23 +237,16 @@ pub struct TelemetryFlags {
     /// How many sets of client-chosen labels to keep; the rest count as "other"
     #[arg(long, value_name = "N", default_value_t = 1000)]
     pub metrics_max_label_sets: usize,
-    /// No effect: with no cluster to check tokens against, /metrics is open
+    /// Have the cluster check each token for /metrics. With no cluster, /metrics is open
     #[arg(long, go_bool = true)]
     pub metrics_endpoint_auth: bool,
-    /// No effect: usher exports no traces, and passes trace headers on unchanged
-    #[arg(long, go_bool = true)]
-    pub tracing: bool,
 }
 
 impl ServeFlags {
-    pub fn servers(&self) -> Vec<HostPort> {
-        self.pool.endpoints.iter().flat_map(|list| list.0.clone()).collect()
-    }
-
     pub fn metrics_view(&self) -> View {
         View {
             generations: self.telemetry.metrics_generations.clone(),
-            pool_name: self.pool.pool_name.clone(),
+            pool_name: self.pool.name(),
         }
     }
 }
@@ -239,23 +257,15 @@ pub struct LogFlags {
     #[arg(long, visible_alias = "zap-encoder", value_name = "FORMAT", default_value = "text")]
     log_format: log::Format,
     /// 4 adds a line for each request. RUST_LOG overrides this
-    #[arg(
-        short,
-        long = "v",
-        value_name = "LEVEL",
-        default_value_t = 2,
-        allow_negative_numbers = true
-    )]
-    verbosity: i32,
+    #[arg(short, long = "v", value_name = "LEVEL", default_value = "2", value_parser = values::verbosity)]
+    verbosity: LevelFilter,
+    /// debug, info, error or a number; it overrides -v
+    #[arg(long, value_name = "LEVEL", value_parser = values::verbosity)]
+    zap_log_level: Option<LevelFilter>,
 }
 
 impl LogFlags {
     pub fn init(&self) {
-        let level = match self.verbosity {
-            ..4 => LevelFilter::INFO,
-            4 => LevelFilter::DEBUG,
-            5.. => LevelFilter::TRACE,
-        };
-        log::init(self.log_format, level);
+        log::init(self.log_format, self.zap_log_level.unwrap_or(self.verbosity));
     }
 }

@@ -1,11 +1,12 @@
 //! Parsers for flag values, in the forms that the Go picker takes.
 
-use std::time::Duration;
+use std::{num::NonZeroU16, path::Path, time::Duration};
+use tracing::level_filters::LevelFilter;
 
 use clap::{Arg, ArgAction, builder::BoolishValueParser};
 use http::uri::PathAndQuery;
 
-use crate::{discovery::HostPort, text};
+use crate::{discovery::HostPort, scrape::MetricSpec, text};
 
 /// Makes a boolean flag behave as Go's do: bare, or with `=`, and never taking the next word.
 pub trait GoBool {
@@ -53,4 +54,36 @@ pub fn servers(text: &str) -> Result<Servers, String> {
     let entries = text.split(',').filter(|entry| !entry.trim().is_empty());
     let parse = |entry: &str| entry.parse().map_err(|problem| format!("{entry:?}: {problem}"));
     entries.map(parse).collect::<Result<_, _>>().map(Servers)
+}
+
+#[derive(Clone, Debug)]
+pub struct Ports(pub Vec<u16>);
+
+pub fn ports(text: &str) -> Result<Ports, &'static str> {
+    let entries = text.split(',').map(str::trim).filter(|entry| !entry.is_empty());
+    let ports = entries.map(|entry| entry.parse().map(NonZeroU16::get)).collect::<Result<_, _>>();
+    ports.map(Ports).map_err(|_| "expected ports from 1 to 65535")
+}
+
+/// A metric's name. `None` turns the metric off.
+#[derive(Clone, Debug)]
+pub struct Metric(pub Option<MetricSpec>);
+
+pub fn metric(text: &str) -> Result<Metric, &'static str> {
+    MetricSpec::parse(text).map(Metric).ok_or("expected name or name{label=value,...}")
+}
+
+pub fn verbosity(text: &str) -> Result<LevelFilter, &'static str> {
+    match (text, text.parse::<i32>()) {
+        ("error" | "panic", _) => Ok(LevelFilter::ERROR),
+        ("info", _) | (_, Ok(..4)) => Ok(LevelFilter::INFO),
+        ("debug", _) | (_, Ok(4)) => Ok(LevelFilter::DEBUG),
+        (_, Ok(5..)) => Ok(LevelFilter::TRACE),
+        _ => Err("expected a number, or debug, info or error"),
+    }
+}
+
+/// Charts pass an empty value for a path that is not set.
+pub fn given_path(value: &Option<String>) -> Option<&Path> {
+    value.as_deref().filter(|path| !path.is_empty()).map(Path::new)
 }

@@ -127,7 +127,10 @@ impl Exchange {
                  to FULL_DUPLEX_STREAMED"
                     .into(),
             ),
-            false => Refusal::TooLarge(self.settings.max_body_bytes),
+            false => match self.settings.max_message_bytes {
+                Some(bytes) => Refusal::TooLarge(bytes, "--grpc-max-recv-msg-size"),
+                None => Refusal::body_too_large(self.settings.max_body_bytes),
+            },
         };
         self.refuse(&refusal, &Summary::default(), now);
     }
@@ -160,9 +163,19 @@ impl Exchange {
         self.is_refused
     }
 
+    fn priority(&self) -> i32 {
+        let of = |objective: &str| self.picker.pool.rules.load().priorities.get(objective).copied();
+        self.headers.objective().and_then(|objective| of(&objective)).unwrap_or(0)
+    }
+
     fn series(&self, summary: &Summary) -> Arc<RequestSeries> {
         let fairness_id = self.headers.fairness_id();
-        let labels = Labels::new(&summary.model, &summary.target_model, fairness_id.as_deref());
+        let labels = Labels::new(
+            &summary.model,
+            &summary.target_model,
+            fairness_id.as_deref(),
+            self.priority(),
+        );
         self.picker.metrics.requests.series(labels)
     }
 

@@ -41,6 +41,9 @@ impl Flight {
         if let Some(series) = &series {
             series.requests.fetch_add(1, Relaxed);
             series.running.fetch_add(1, Relaxed);
+            if let Some(rule) = &summary.rule {
+                *series.rewrites.lock().entry(Arc::clone(rule)).or_default() += 1;
+            }
         }
         Self {
             in_flight,
@@ -118,7 +121,7 @@ impl Flight {
     }
 
     fn new_reader(&self) -> ReplyReader {
-        let Summary { is_understood, asks_for_stream, model, target_model } = &self.summary;
+        let Summary { is_understood, asks_for_stream, model, target_model, .. } = &self.summary;
         let framing = match self.framing {
             _ if !is_understood => Framing::Opaque,
             Some(framing) => framing,

@@ -17,22 +17,18 @@ pub const REQUEST_ID: &str = "x-request-id";
 
 // The newer name comes first, and wins even when it is empty.
 const MODEL_REWRITE: [&str; 2] = ["x-llm-d-model-name-rewrite", "x-gateway-model-name-rewrite"];
+const OBJECTIVE: [&str; 2] = ["x-llm-d-inference-objective", "x-gateway-inference-objective"];
 const FAIRNESS: [&str; 2] = ["x-llm-d-inference-fairness-id", "x-gateway-inference-fairness-id"];
 
 const VIDEO: [&str; 3] =
     ["x-llm-d-video-fps", "x-llm-d-video-duration-seconds", "x-llm-d-video-resolution"];
 
 /// Meant for the picker, or its own to set: a client's copy never reaches a model server.
-const CONTROL: [&[&str]; 6] = [
+const CONTROL: [&[&str]; 7] = [
     &MODEL_REWRITE,
     &FAIRNESS,
-    &[
-        SUBSET,
-        SERVED,
-        DROPPED_REASON,
-        "x-llm-d-inference-objective",
-        "x-gateway-inference-objective",
-    ],
+    &[SUBSET, SERVED, DROPPED_REASON],
+    &OBJECTIVE,
     &["x-llm-d-slo-ttft-ms", "x-llm-d-slo-tpot-ms", "x-slo-ttft-ms", "x-slo-tpot-ms"],
     &VIDEO,
     // A pod's sidecar connects to the addresses in these.
@@ -93,6 +89,10 @@ impl Headers {
 
     pub fn model_rewrite(&self) -> Option<String> {
         self.first_of(&MODEL_REWRITE).filter(|name| !name.is_empty()).map(Cow::into_owned)
+    }
+
+    pub fn objective(&self) -> Option<Cow<'_, str>> {
+        self.first_of(&OBJECTIVE)
     }
 
     pub fn fairness_id(&self) -> Option<Cow<'_, str>> {

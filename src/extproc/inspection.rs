@@ -33,6 +33,8 @@ pub struct Summary {
     pub asks_for_stream: bool,
     pub model: String,
     pub target_model: String,
+    /// The InferenceModelRewrite that chose the target.
+    pub rule: Option<Arc<str>>,
 }
 
 impl Summary {
@@ -54,13 +56,23 @@ impl Inspection {
         }
         let request = Request::scan(api, &body, &MediaCosts { hints, ..policy.media })
             .map_err(|error| Refusal::BadJson(error.locate(&body).to_string()))?;
-        let target_model = rewrite.unwrap_or_else(|| request.model.clone());
+        // A rule beats the header.
+        let rules = picker.pool.rules.load_full();
+        let rule = rules.rewrite_of(&request.model);
+        let drawn = rule.map(|rule| rule.draw(&mut fastrand::Rng::new()).to_owned());
+        let target_model = drawn.or(rewrite).unwrap_or_else(|| request.model.clone());
         if target_model != request.model {
             request.set_model(&mut body, &target_model);
         }
         let demand = Demand::of(&request, &target_model, policy, &picker.pool.members());
         let (model, asks_for_stream) = (request.model, request.stream);
-        let summary = Summary { is_understood: true, asks_for_stream, model, target_model };
+        let summary = Summary {
+            is_understood: true,
+            asks_for_stream,
+            model,
+            target_model,
+            rule: rule.map(|rule| Arc::clone(&rule.source)),
+        };
         Ok(Inspected { body, summary, demand })
     }
 }

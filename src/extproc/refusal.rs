@@ -10,8 +10,8 @@ use crate::{schedule::Unplaced, telemetry::ErrorCode};
 pub enum Refusal {
     #[error("the request body is not valid JSON: {0}")]
     BadJson(String),
-    #[error("the body is larger than {} (--max-request-body)", ByteSize(*.0 as u64))]
-    TooLarge(usize),
+    #[error("the body is larger than {} ({})", ByteSize(*.0 as u64), .1)]
+    TooLarge(usize, &'static str),
     #[error("no parser in the picker's config takes this path; passthrough-parser would")]
     NoParser,
     #[error("{}", reason_for(*.0))]
@@ -34,11 +34,15 @@ fn reason_for(unplaced: Unplaced) -> &'static str {
 }
 
 impl Refusal {
+    pub fn body_too_large(limit: usize) -> Self {
+        Self::TooLarge(limit, "--max-request-body")
+    }
+
     fn classify(&self) -> (StatusCode, ErrorCode, &'static str) {
         use ErrorCode::*;
         match self {
             Self::BadJson(_) => (StatusCode::BAD_REQUEST, BadRequest, "invalid_json"),
-            Self::TooLarge(_) => (StatusCode::PAYLOAD_TOO_LARGE, BadRequest, "request_too_large"),
+            Self::TooLarge(..) => (StatusCode::PAYLOAD_TOO_LARGE, BadRequest, "request_too_large"),
             Self::NoParser => (StatusCode::BAD_REQUEST, BadRequest, "unsupported_path"),
             Self::Unplaced(Unplaced::Shed | Unplaced::FilteredOut) => {
                 (StatusCode::TOO_MANY_REQUESTS, ResourceExhausted, "saturated")
@@ -71,7 +75,7 @@ impl Refusal {
             Self::Unplaced(Unplaced::EmptyPool | Unplaced::EmptySubset) => {
                 Some("rejected-no-endpoints")
             }
-            Self::Unplaced(Unplaced::Shed | Unplaced::FilteredOut) => Some("rejected-saturated"),
+            Self::Unplaced(Unplaced::FilteredOut) => Some("rejected-saturated"),
             _ => None,
         }
     }

@@ -4,7 +4,7 @@ mod custom;
 mod family;
 mod mappings;
 
-pub use custom::{CustomEngine, Extraction, MetricSpec};
+pub use custom::{CustomEngine, Extraction, MetricSpec, Renames};
 use family::Families;
 
 use super::exposition::{Sample, sample_lines};

@@ -4,8 +4,11 @@ use std::{fmt, path::PathBuf, time::Duration};
 
 use http::{Uri, uri::PathAndQuery};
 
-use super::{Access, Extraction};
-use crate::{pool::Endpoint, tls::Trust};
+use super::{Access, Extraction, Renames};
+use crate::{
+    pool::{Endpoint, Pool},
+    tls::Trust,
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
@@ -15,10 +18,13 @@ pub struct Settings {
     pub scheme: String,
     /// 0 is the port that the endpoint serves on.
     pub port: u16,
+    /// The flag's port, unlike the config's, is not used for a pod with several endpoints.
+    pub port_needs_one_rank: bool,
     pub path: PathAndQuery,
     pub token_file: Option<PathBuf>,
     pub trust: Trust,
     pub extraction: Extraction,
+    pub renames: Renames,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -51,6 +57,7 @@ impl Settings {
             interval: interval.unwrap_or(self.interval),
             scheme: scheme.map_or(self.scheme, Into::into),
             port: port.unwrap_or(self.port),
+            port_needs_one_rank: port.is_none(),
             path: path.unwrap_or(self.path),
             trust: Trust { verifies, ca_file, identity },
             extraction,
@@ -62,9 +69,12 @@ impl Settings {
         Access::new(self.token_file.as_deref(), &self.trust)
     }
 
-    pub(super) fn url_of(&self, endpoint: &Endpoint) -> Uri {
+    pub(super) fn url_of(&self, endpoint: &Endpoint, pool: &Pool) -> Uri {
         let mut address = endpoint.target.address;
-        if self.port != 0 {
+        let ranks = || {
+            pool.members().iter().filter(|other| other.target.address.ip() == address.ip()).count()
+        };
+        if self.port != 0 && (!self.port_needs_one_rank || ranks() <= 1) {
             address.set_port(self.port);
         }
         let url = Uri::builder().scheme(&*self.scheme).authority(address.to_string());

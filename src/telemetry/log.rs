@@ -18,8 +18,9 @@ pub enum Format {
 
 /// `level` applies to usher's own lines; `RUST_LOG` overrides it and reaches the libraries too.
 pub fn init(format: Format, level: LevelFilter) {
+    // kube would repeat, at each retry, what our watches report once.
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| {
-        EnvFilter::new(format!("{},usher={level}", level.min(LevelFilter::WARN)))
+        EnvFilter::new(format!("{},kube=off,usher={level}", level.min(LevelFilter::WARN)))
     });
     let builder = tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr);
     // Reporting a failed write would panic, since the report goes to the same closed stream.

@@ -1,14 +1,14 @@
 //! Request metrics, under labels that clients choose and that must therefore be bounded.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
 };
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 
 use super::histogram::{Histogram, bounds};
 
@@ -21,12 +21,14 @@ pub struct Labels {
     pub model: Arc<str>,
     pub target_model: Arc<str>,
     pub fairness_id: Arc<str>,
+    pub priority: i32,
 }
 
 impl Labels {
-    pub fn new(model: &str, target_model: &str, fairness_id: Option<&str>) -> Self {
+    pub fn new(model: &str, target_model: &str, fairness_id: Option<&str>, priority: i32) -> Self {
         let label = |text: &str| Arc::from(&text[..text.floor_char_boundary(MAX_LABEL_BYTES)]);
         Self {
+            priority,
             model: label(model),
             target_model: label(target_model),
             fairness_id: label(fairness_id.filter(|id| !id.is_empty()).unwrap_or(DEFAULT_FLOW)),
@@ -71,6 +73,8 @@ pub struct RequestSeries {
     pub running: AtomicU64,
     pub without_usage: AtomicU64,
     pub errors: [AtomicU64; ErrorCode::ALL.len()],
+    /// By the InferenceModelRewrite that decided.
+    pub rewrites: Mutex<BTreeMap<Arc<str>, u64>>,
     pub request_bytes: Histogram,
     pub response_bytes: Histogram,
     pub duration: Histogram,
@@ -92,6 +96,7 @@ impl RequestSeries {
             running: AtomicU64::new(0),
             without_usage: AtomicU64::new(0),
             errors: Default::default(),
+            rewrites: Mutex::default(),
             request_bytes: Histogram::new(bounds::REQUEST_BYTES),
             response_bytes: Histogram::new(bounds::RESPONSE_BYTES),
             duration: Histogram::new(bounds::LATENCY),
@@ -122,10 +127,10 @@ pub struct RequestMetrics {
 impl RequestMetrics {
     pub fn new(max_label_sets: usize) -> Self {
         // Requests that name nothing choose no label, so theirs is not one of the limited sets.
-        let unnamed = Labels::new("", "", None);
+        let unnamed = Labels::new("", "", None, 0);
         Self {
             series: RwLock::new(HashMap::from([(unnamed.clone(), RequestSeries::new(unnamed))])),
-            overflow: RequestSeries::new(Labels::new(OVERFLOW, OVERFLOW, Some(OVERFLOW))),
+            overflow: RequestSeries::new(Labels::new(OVERFLOW, OVERFLOW, Some(OVERFLOW), 0)),
             capacity: max_label_sets.saturating_add(1),
             request_processing: Histogram::new(bounds::REQUEST_PROCESSING),
             response_processing: Histogram::new(bounds::RESPONSE_PROCESSING),

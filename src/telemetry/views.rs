@@ -40,11 +40,11 @@ impl View {
             if is_shown {
                 pool::write(&mut page, era, &self.pool_name, &picker.pool.members(), now);
                 internals::write(&mut page, era, picker);
+                operations::write_scrape_errors(&mut page, era, &picker.metrics);
             }
         }
         if shows(Generation::LlmDEpp) {
             operations::write_in_flight(&mut page, picker);
-            operations::write_scrape_errors(&mut page, &picker.metrics);
         }
         operations::write_reloads(&mut page, &picker.metrics);
         page.into_text()

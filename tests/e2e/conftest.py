@@ -1,9 +1,11 @@
+import os
 import shutil
 import subprocess
 from contextlib import ExitStack
 
 import pytest
 
+from cluster import Cluster, Namespace
 from fakes import Fake
 from gateway import Gateway
 
@@ -35,10 +37,24 @@ def certificate(tmp_path):
         folder = tmp_path / name
         folder.mkdir(exist_ok=True)
         command = (
-            f"openssl req -x509 -newkey rsa:2048 -nodes -subj /CN={name} -keyout tls.key -out tls.crt"
+            f"openssl req -x509 -newkey rsa:2048 -nodes -subj /CN={name}"
+            " -keyout tls.key -out tls.crt"
             " -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE"
         )
         subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
         return str(folder / "tls.crt"), str(folder / "tls.key")
 
     return make
+
+
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory):
+    if "USHER_KUBERNETES_BIN" not in os.environ:
+        pytest.skip("etcd, kube-apiserver and helm are not installed; hack/test says why")
+    with Cluster(tmp_path_factory.mktemp("cluster")) as started:
+        yield started
+
+
+@pytest.fixture
+def space(cluster, tmp_path):
+    return Namespace(cluster, tmp_path)

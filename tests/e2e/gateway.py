@@ -32,15 +32,51 @@ def metric(address, name, /, **labels):
     return sum(values) if values else None
 
 
+def post_http2(port, path, body, more_headers=(), trailers=None):
+    client = h2.connection.H2Connection()
+    client.initiate_connection()
+    start = {":method": "POST", ":path": path, ":scheme": "http", ":authority": "usher"}
+    client.send_headers(1, [*start.items(), *more_headers])
+    client.send_data(1, body, end_stream=not trailers)
+    if trailers:
+        client.send_headers(1, trailers, end_stream=True)
+    headers, data = [], b""
+    with socket.create_connection(("127.0.0.1", port), timeout=30) as connection:
+        while True:
+            connection.sendall(client.data_to_send())
+            received = connection.recv(65536)
+            assert received, "the connection was closed"
+            for event in client.receive_data(received):
+                assert not isinstance(event, h2.events.StreamReset)
+                if isinstance(event, h2.events.ResponseReceived):
+                    headers = [(name.decode(), value.decode()) for name, value in event.headers]
+                elif isinstance(event, h2.events.DataReceived):
+                    data += event.data
+                elif isinstance(event, h2.events.StreamEnded):
+                    return headers, data
+
+
+def health(picker, service="readiness"):
+    message = bytes([0x0A, len(service)]) + service.encode()
+    frame = b"\0" + len(message).to_bytes(4, "big") + message
+    grpc = [("content-type", "application/grpc")]
+    _, reply = post_http2(picker.health_port, "/grpc.health.v1.Health/Check", frame, grpc)
+    return ["UNKNOWN", "SERVING", "NOT_SERVING", "SERVICE_UNKNOWN"][reply[-1]]
+
+
+def await_health(picker, status="SERVING", seconds=30):
+    wait_for(lambda: health(picker) == status, status, seconds)
+
+
 class Gateway(ExitStack):
-    def __init__(self, servers, *flags, modes=None, edit=None):
+    def __init__(self, servers, *flags, modes=None, edit=None, **options):
         super().__init__()
         endpoints = ",".join(getattr(server, "address", server) for server in servers or [])
         if servers is not None:
             flags = (f"--endpoints={endpoints}", *flags)
         with ExitStack() as started:
-            self.picker = started.enter_context(Picker(*flags))
-            config = EnvoyConfig(self.picker.port)
+            self.picker = started.enter_context(Picker(*flags, **options))
+            config = EnvoyConfig(self.picker.port, tls="--secure-serving=false" not in flags)
             config.ext_proc["processing_mode"].update(modes or {})
             if edit:
                 edit(config)
@@ -68,27 +104,7 @@ class Gateway(ExitStack):
 
     def send_http2(self, body, trailers=None):
         """Returns the reply's headers, as pairs, and its body."""
-        client = h2.connection.H2Connection()
-        client.initiate_connection()
-        start = {":method": "POST", ":path": CHAT, ":scheme": "http", ":authority": "gateway"}
-        client.send_headers(1, list(start.items()))
-        client.send_data(1, body, end_stream=not trailers)
-        if trailers:
-            client.send_headers(1, trailers, end_stream=True)
-        headers, data = [], b""
-        with socket.create_connection(("127.0.0.1", self.envoy.port), timeout=30) as connection:
-            while True:
-                connection.sendall(client.data_to_send())
-                received = connection.recv(65536)
-                assert received, "Envoy closed the connection"
-                for event in client.receive_data(received):
-                    assert not isinstance(event, h2.events.StreamReset)
-                    if isinstance(event, h2.events.ResponseReceived):
-                        headers = [(name.decode(), value.decode()) for name, value in event.headers]
-                    elif isinstance(event, h2.events.DataReceived):
-                        data += event.data
-                    elif isinstance(event, h2.events.StreamEnded):
-                        return headers, data
+        return post_http2(self.envoy.port, CHAT, body, trailers=trailers)
 
     def metric(self, name, /, **labels):
         return metric(self.picker.metrics_address, name, **labels)

@@ -60,7 +60,12 @@ def test_one_log_line_names_the_fix_and_a_rotated_token_is_read(own, fake, tmp_p
     token.write_text("old-key\n")
     locked, bare = fake(guarded), fake(lambda handler: handler.whole(501, ""))
     picker = own(
-        Picker(f"--endpoints={locked.address},{bare.address}", "--scrape-token-file", token)
+        Picker(
+            f"--endpoints={locked.address},{bare.address}",
+            "--tracing",
+            "--scrape-token-file",
+            token,
+        )
     )
     wait_for(lambda: min(locked.scrapes, bare.scrapes) >= 3, "retries")
     token.write_text("new-key\r\n", encoding="utf-16")

@@ -110,7 +110,7 @@ impl Exchange {
             Upload::Discarding { bytes } => {
                 *bytes += chunk.body.len();
                 if *bytes > MAX_DISCARDED_BYTES {
-                    return Err(Refusal::TooLarge(limit));
+                    return Err(Refusal::body_too_large(limit));
                 }
             }
             Upload::Forwarding { bytes } => {
@@ -157,7 +157,7 @@ impl Exchange {
                 self.flight.iter().for_each(|flight| flight.record_request_size(bytes));
             }
             Upload::Discarding { .. } => {
-                return Err(Refusal::TooLarge(self.settings.max_body_bytes));
+                return Err(Refusal::body_too_large(self.settings.max_body_bytes));
             }
             Upload::AwaitingHeaders => return Err(skipped_headers()),
             Upload::Inspecting { .. } | Upload::Done => {}
@@ -204,7 +204,8 @@ impl Exchange {
     fn route(&mut self, summary: Summary, demand: Demand, now: Instant) -> Option<Changes> {
         let series = self.series(&summary);
         let (subset, is_inference) = (self.subset.take(), demand.has_body);
-        let flow = Flow { fairness_id: Arc::clone(&series.labels.fairness_id), priority: 0 };
+        let priority = if is_inference { self.priority() } else { 0 };
+        let flow = Flow { fairness_id: Arc::clone(&series.labels.fairness_id), priority };
         let order = Order { demand, flow, headers: &self.headers, subset: subset.as_ref() };
         let in_flight = match self.picker.dispatch(order, &series.labels.target_model, now) {
             Ok(in_flight) => in_flight,

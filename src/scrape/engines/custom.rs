@@ -123,6 +123,55 @@ impl Extraction {
     }
 }
 
+/// Single metrics that flags name. The outer `None` keeps what was read; the inner turns it off.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Renames {
+    pub waiting: Option<Option<MetricSpec>>,
+    pub running: Option<Option<MetricSpec>>,
+    pub kv_usage: Option<Option<MetricSpec>>,
+    pub lora: Option<Option<MetricSpec>>,
+    pub cache_info: Option<Option<MetricSpec>>,
+}
+
+impl Renames {
+    /// Charts name some metrics that engines no longer have, so one that is absent changes nothing.
+    pub fn apply(&self, page: &str, found: Option<(Engine, Reading)>) -> Option<(Engine, Reading)> {
+        fn choose<T>(
+            flag: &Option<Option<MetricSpec>>,
+            named: Option<T>,
+            usual: Option<T>,
+        ) -> Option<T> {
+            named.or(usual).filter(|_| !matches!(flag, Some(None)))
+        }
+        if *self == Self::default() {
+            return found;
+        }
+        let Self { waiting, running, kv_usage, lora, cache_info } = self;
+        let named = CustomEngine {
+            waiting: waiting.clone().flatten(),
+            running: running.clone().flatten(),
+            kv_usage: kv_usage.clone().flatten(),
+            lora: lora.clone().flatten(),
+            cache_info: cache_info.clone().flatten(),
+            ..CustomEngine::default()
+        }
+        .read(page);
+        let (engine, usual) = found.or_else(|| {
+            (named != Reading::default()).then(|| (Engine::Configured, Reading::default()))
+        })?;
+        let reading = Reading {
+            waiting: choose(waiting, named.waiting, usual.waiting),
+            running: choose(running, named.running, usual.running),
+            kv_usage: choose(kv_usage, named.kv_usage, usual.kv_usage),
+            lora: choose(lora, named.lora, usual.lora),
+            capacity_tokens: choose(cache_info, named.capacity_tokens, usual.capacity_tokens),
+            block_tokens: choose(cache_info, named.block_tokens, usual.block_tokens),
+            ..usual
+        };
+        Some((engine, reading))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -133,6 +182,25 @@ mod tests {
         assert_eq!(parsed("\"a:b{x=1, y=2}\""), parsed(r#"a:b{x="1",y="2"}"#));
         assert_eq!(["", "\"\""].map(MetricSpec::parse), [Some(None), Some(None)]);
         assert_eq!(["a{x}", "a{x=1", "{x=1}", "a b"].map(MetricSpec::parse), [const { None }; 4]);
+    }
+
+    #[test]
+    fn flags_replace_or_turn_off_single_metrics() {
+        let renames = Renames {
+            waiting: MetricSpec::parse("jobs"),
+            running: MetricSpec::parse(""),
+            kv_usage: MetricSpec::parse("absent"),
+            ..Renames::default()
+        };
+        let page =
+            "jobs 3\nsglang:num_queue_reqs 1\nsglang:num_running_reqs 2\nsglang:token_usage 0.5";
+        let (_, reading) = renames.apply(page, read_page(page)).unwrap();
+        assert_eq!(
+            (reading.waiting, reading.running, reading.kv_usage),
+            (Some(3), None, Some(0.5))
+        );
+        assert_eq!(renames.apply("jobs 4", None).unwrap().1.waiting, Some(4));
+        assert_eq!(renames.apply("other 4", None), None);
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use super::{Era, alpha};
 use crate::{
     picker::Picker,
-    telemetry::{Page, Value},
+    telemetry::{Labels, Page, Value},
 };
 
 const PREFIX_PRODUCER: &str = "approx-prefix-cache-producer";
@@ -49,6 +49,24 @@ pub(super) fn write(page: &mut Page, era: Era, picker: &Picker) {
                 [&endpoint.target.name, &endpoint.target.namespace, &port],
                 count,
             );
+        }
+    }
+
+    let rewrites = alpha(
+        page,
+        prefix,
+        "model_rewrite_decisions_total",
+        "Requests that a rewrite rule matched.",
+    );
+    for series in picker.metrics.requests.used() {
+        let Labels { model, target_model, .. } = &series.labels;
+        for (rule, count) in series.rewrites.lock().iter() {
+            let labels = [
+                ("model_rewrite_name", &**rule),
+                ("model_name", model),
+                ("target_model", target_model),
+            ];
+            rewrites.add(&labels, Value::Counter(*count));
         }
     }
 

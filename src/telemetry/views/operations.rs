@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::alpha;
+use super::{Era, alpha};
 use crate::{
     picker::Picker,
     schedule::Account,
@@ -34,20 +34,15 @@ pub(super) fn write_in_flight(page: &mut Page, picker: &Picker) {
     }
 }
 
-pub(super) fn write_scrape_errors(page: &mut Page, metrics: &Metrics) {
+pub(super) fn write_scrape_errors(page: &mut Page, era: Era, metrics: &Metrics) {
+    let prefix = era.choose("llm_d_inference_scheduler", "llm_d_epp");
     let source = ("source_type", "metrics-data-source");
     let extractor = ("extractor_type", "core-metrics-extractor");
-    for prefix in ["llm_d_epp", "llm_d_inference_scheduler"] {
-        alpha(page, prefix, "datalayer_poll_errors_total", "Scrapes that brought no page.")
-            .add(&[source], Value::Counter(metrics.scrapes.unfetched.load(Relaxed)));
-        alpha(
-            page,
-            prefix,
-            "datalayer_extract_errors_total",
-            "Scraped pages with no known metric.",
-        )
+
+    alpha(page, prefix, "datalayer_poll_errors_total", "Scrapes that brought no page.")
+        .add(&[source], Value::Counter(metrics.scrapes.unfetched.load(Relaxed)));
+    alpha(page, prefix, "datalayer_extract_errors_total", "Scraped pages with no known metric.")
         .add(&[source, extractor], Value::Counter(metrics.scrapes.unrecognised.load(Relaxed)));
-    }
 }
 
 pub(super) fn write_reloads(page: &mut Page, Metrics { reloads, .. }: &Metrics) {

@@ -5,8 +5,6 @@ use std::sync::{Arc, atomic::Ordering::Relaxed};
 use super::{Generation, alpha};
 use crate::telemetry::{ErrorCode, Page, RequestSeries, Value, histogram::Histogram};
 
-const PRIORITY: (&str, &str) = ("priority", "0");
-
 /// Dashboards and tests hold this one to the letter.
 const FIRST_INPUT_TOKENS_HELP: &str =
     "Inference model input token count distribution for requests in each model.";
@@ -55,14 +53,16 @@ pub(super) fn write(page: &mut Page, generation: Generation, all: &[Arc<RequestS
     use Generation::*;
     let prefix = ["inference_model", "inference_objective", "llm_d_epp"][generation as usize];
     for series in all {
+        let priority = series.labels.priority.to_string();
+        let priority = ("priority", &*priority);
         let mut labels = model_labels(series).to_vec();
         if generation == LlmDEpp {
-            labels.extend([("fairness_id", &*series.labels.fairness_id), PRIORITY]);
+            labels.extend([("fairness_id", &*series.labels.fairness_id), priority]);
         }
         let with = |label| [&labels[..], &[label]].concat();
 
         let total_labels =
-            if generation == InferenceObjective { with(PRIORITY) } else { labels.clone() };
+            if generation == InferenceObjective { with(priority) } else { labels.clone() };
         alpha(page, prefix, "request_total", "Requests, routed or refused.")
             .add(&total_labels, Value::Counter(series.requests.load(Relaxed)));
 

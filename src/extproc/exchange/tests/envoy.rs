@@ -46,6 +46,7 @@ impl Rig {
         let settings = Settings {
             assumed_modes: Default::default(),
             max_body_bytes: MAX_BODY,
+            max_message_bytes: None,
             honours_subset: true,
         };
         let now = Instant::now();

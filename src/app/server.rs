@@ -1,4 +1,4 @@
-//! A gRPC server whose HTTP/2 settings suit Envoy, which puts every request on one connection.
+//! Serves one port. The HTTP/2 settings suit Envoy, which puts every request on one connection.
 
 use std::{
     pin::pin,
@@ -6,7 +6,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use hyper::server::conn::http2;
+use axum::Router;
+use hyper::server::conn::{http1, http2};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
     service::TowerToHyperService,
@@ -18,7 +19,6 @@ use tokio::{
 };
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
-use tonic::service::Routes;
 use tracing::{debug, warn};
 
 use super::workers::Workers;
@@ -26,22 +26,29 @@ use crate::telemetry::log::Throttle;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub struct GrpcServer {
-    routes: Routes,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Protocol {
+    Grpc,
+    Http1,
+}
+
+pub struct Server {
+    routes: Router,
+    protocol: Protocol,
     tls: Option<TlsAcceptor>,
     workers: Workers,
     stopping: CancellationToken,
 }
 
-impl GrpcServer {
-    pub fn new(routes: Routes, tls: Option<rustls::ServerConfig>, workers: Workers) -> Arc<Self> {
+impl Server {
+    pub fn new(
+        routes: Router,
+        protocol: Protocol,
+        tls: Option<rustls::ServerConfig>,
+        workers: Workers,
+    ) -> Arc<Self> {
         let tls = tls.map(|config| TlsAcceptor::from(Arc::new(config)));
-        Arc::new(Self {
-            routes: routes.prepare(),
-            tls,
-            workers,
-            stopping: CancellationToken::new(),
-        })
+        Arc::new(Self { routes, protocol, tls, workers, stopping: CancellationToken::new() })
     }
 
     pub async fn accept(self: Arc<Self>, listener: TcpListener) {
@@ -72,11 +79,12 @@ impl GrpcServer {
         let Ok(socket) = socket.set_nodelay(true).and_then(|()| TcpStream::from_std(socket)) else {
             return;
         };
-        let Some(tls) = &self.tls else { return self.serve_http2(socket).await };
+        let Some(tls) = &self.tls else { return self.serve_http(socket).await };
         match timeout(HANDSHAKE_TIMEOUT, tls.accept(socket)).await {
-            Ok(Ok(stream)) => self.serve_http2(stream).await,
+            Ok(Ok(stream)) => self.serve_http(stream).await,
             Ok(Err(error))
                 if error.kind() == std::io::ErrorKind::InvalidData
+                    && self.protocol == Protocol::Grpc
                     && BAD_HANDSHAKE.allows(Instant::now()) =>
             {
                 warn!(%error, "TLS handshake failed; a plaintext gateway needs --secure-serving=false");
@@ -85,9 +93,17 @@ impl GrpcServer {
         }
     }
 
-    async fn serve_http2(&self, io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
+    async fn serve_http(&self, io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
         static BAD_PREFACE: Throttle = Throttle::new();
         let service = TowerToHyperService::new(self.routes.clone());
+        if self.protocol == Protocol::Http1 {
+            // The timer ends connections whose headers never come. A scraper reports its own errors.
+            let _ = http1::Builder::new()
+                .timer(TokioTimer::new())
+                .serve_connection(TokioIo::new(io), service)
+                .await;
+            return;
+        }
         let mut connection = pin!(http2_settings().serve_connection(TokioIo::new(io), service));
         let result = match self.stopping.run_until_cancelled(connection.as_mut()).await {
             Some(result) => result,

@@ -1,0 +1,53 @@
+{{- define "usher.name" -}}
+{{ .Release.Name | trunc 57 | trimSuffix "-" }}-usher
+{{- end }}
+
+{{- define "usher.pool" -}}
+{{ .Values.pool.name | default .Release.Name }}
+{{- end }}
+
+{{- define "usher.labels" -}}
+app.kubernetes.io/name: usher
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{/* Takes the root context and a name. */}}
+{{- define "usher.metadataOf" -}}
+metadata:
+  name: {{ index . 1 | quote }}
+  namespace: {{ (first .).Release.Namespace | quote }}
+  labels: {{- include "usher.labels" (first .) | nindent 4 }}
+{{- end }}
+
+{{- define "usher.metadata" -}}
+{{ include "usher.metadataOf" (list . (include "usher.name" .)) }}
+{{- end }}
+
+{{/* Not empty if ext_proc is served without TLS. */}}
+{{- define "usher.plaintext" -}}
+{{- $flag := toString (index .Values.flags "secure-serving") }}
+{{- if or (eq .Values.provider "agentgateway") (eq $flag "false") }}yes{{ end }}
+{{- end }}
+
+{{- define "usher.containerSecurity" -}}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: { drop: [ALL] }
+{{- end }}
+
+{{- define "usher.validate" -}}
+{{- $providers := list "none" "istio" "envoy-ai-gateway" "agentgateway" "gke" }}
+{{- if not (has .Values.provider $providers) }}
+{{- fail (printf "provider must be one of %s" (join ", " $providers)) }}
+{{- end }}
+{{- if and .Values.pool.selectorOnly (not .Values.pool.matchLabels) }}
+{{- fail "pool.selectorOnly needs pool.matchLabels" }}
+{{- end }}
+{{- if and .Values.pool.selectorOnly (or .Values.httpRoute.gatewayName (ne .Values.provider "none")) }}
+{{- fail "a Gateway needs an InferencePool, so pool.selectorOnly must be false" }}
+{{- end }}
+{{- if and .Values.envoy.enabled (include "usher.plaintext" .) }}
+{{- fail "the Envoy sidecar speaks TLS to usher, so it cannot go with agentgateway or secure-serving=false" }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,42 @@
+{{- $pool := dict "group" "inference.networking.k8s.io" "kind" "InferencePool" "name" (include "usher.pool" .) }}
+{{- if and (eq .Values.provider "istio") (not (include "usher.plaintext" .)) }}
+apiVersion: networking.istio.io/v1
+kind: DestinationRule
+{{ include "usher.metadata" . }}
+spec:
+  host: {{ include "usher.name" . }}.{{ .Release.Namespace }}.svc.cluster.local
+  trafficPolicy:
+    tls: { mode: SIMPLE, insecureSkipVerify: true }
+{{- else if and (eq .Values.provider "envoy-ai-gateway") .Values.httpRoute.gatewayName }}
+# Envoy Gateway's circuit breakers would stop at 1,024 requests.
+apiVersion: gateway.envoyproxy.io/v1alpha1
+kind: BackendTrafficPolicy
+{{ include "usher.metadata" . }}
+spec:
+  targetRefs:
+    - { group: gateway.networking.k8s.io, kind: HTTPRoute, name: {{ include "usher.name" . }} }
+  circuitBreaker:
+    maxConnections: 100000
+    maxPendingRequests: 100000
+    maxParallelRequests: 100000
+{{- else if eq .Values.provider "gke" }}
+apiVersion: networking.gke.io/v1
+kind: HealthCheckPolicy
+{{ include "usher.metadata" . }}
+spec:
+  targetRef: {{ toJson $pool }}
+  default:
+    checkIntervalSec: 2
+    timeoutSec: 2
+    config:
+      type: HTTP
+      httpHealthCheck: { requestPath: /health, port: {{ first .Values.pool.targetPorts }} }
+---
+apiVersion: networking.gke.io/v1
+kind: GCPBackendPolicy
+{{ include "usher.metadata" . }}
+spec:
+  targetRef: {{ toJson $pool }}
+  default:
+    timeoutSec: {{ .Values.httpRoute.timeoutSeconds }}
+{{- end }}
