@@ -52,7 +52,7 @@ pub enum PolicyChoice {
     Usher,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Config {
     pub policy: Arc<Policy>,
     /// `None` if nothing is to be scraped.

@@ -12,7 +12,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use engines::{CustomEngine, Engine, Extraction, MetricSpec, Renames, read_page};
+pub use engines::{CustomEngine, Engine, Extraction, MetricSpec, Renames, engine_names, read_page};
 pub use fetch::{Access, Fetcher, MAX_PAGE_BYTES, ScrapeError};
 
 pub use pasted::recover_samples;

@@ -30,7 +30,7 @@ httpRoute:
 
 # An EndpointPickerConfig, as a mapping or as text. Without one, usher's own policy runs.
 # A change takes effect without a restart.
-config: {}
+config: null
 
 # More of usher's flags, such as {policy: usher, v: 4}.
 flags: {}

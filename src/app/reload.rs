@@ -1,9 +1,12 @@
 //! Puts a config into force, at start and whenever its file changes.
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use anyhow::{Context as _, anyhow};
-use tokio::sync::watch;
+use tokio::{sync::watch, time::sleep};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{error, info, warn};
 
@@ -17,6 +20,8 @@ use crate::{
     text::{self, Watch},
     yaml::Report,
 };
+
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Where the config comes from.
 pub struct Source {
@@ -117,19 +122,31 @@ impl Applier {
 
     /// Keeps the background work alive, and follows the config's file if it has one.
     pub async fn follow(mut self, mut source: Source) {
+        // A valid config may refer to a file that comes a moment later, as two ConfigMaps' do.
+        let mut waiting: Option<Config> = None;
         while let Some(watch) = &mut source.watch {
-            let text = watch.changed().await.map_err(|error| anyhow!("{}: {error}", source.name));
-            let previous = self.picker.policy();
-            let result = text.and_then(|text| self.apply(source.load(&text, Some(&previous))?));
+            let (config, is_retry) = tokio::select! {
+                text = watch.changed() => {
+                    let text = text.map_err(|error| anyhow!("{}: {error}", source.name));
+                    (text.and_then(|text| source.load(&text, Some(&self.picker.policy()))), false)
+                }
+                () = sleep(RETRY_INTERVAL), if waiting.is_some() => (waiting.take().context("nothing waits"), true),
+            };
+            waiting = config.as_ref().ok().cloned();
+            let result = config.and_then(|config| self.apply(config));
             let reloads = &self.picker.metrics.reloads;
             reloads.is_failing.store(result.is_err(), Relaxed);
             match result {
-                Ok(()) => reloads.successes.fetch_add(1, Relaxed),
+                Ok(()) => {
+                    waiting = None;
+                    reloads.successes.fetch_add(1, Relaxed);
+                }
+                Err(_) if is_retry => {}
                 Err(problem) => {
                     error!("config not reloaded; keeping the last good one: {problem:#}");
-                    reloads.failures.fetch_add(1, Relaxed)
+                    reloads.failures.fetch_add(1, Relaxed);
                 }
-            };
+            }
         }
         std::future::pending().await
     }

@@ -2,12 +2,18 @@
 
 use std::{
     pin::pin,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
 use axum::Router;
-use hyper::server::conn::{http1, http2};
+use hyper::{
+    server::conn::{http1, http2},
+    service::{Service as _, service_fn},
+};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
     service::TowerToHyperService,
@@ -104,9 +110,16 @@ impl Server {
                 .await;
             return;
         }
+        let is_used = AtomicBool::new(false);
+        let service = service_fn(|request| {
+            is_used.store(true, Relaxed);
+            service.call(request)
+        });
         let mut connection = pin!(http2_settings().serve_connection(TokioIo::new(io), service));
         let result = match self.stopping.run_until_cancelled(connection.as_mut()).await {
             Some(result) => result,
+            // A client that never began to speak would hold up a graceful shutdown for good.
+            None if !is_used.load(Relaxed) => return,
             None => {
                 connection.as_mut().graceful_shutdown();
                 connection.await

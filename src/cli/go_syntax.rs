@@ -60,11 +60,11 @@ mod tests {
     use clap::CommandFactory as _;
 
     use super::*;
-    use crate::cli::Cli;
+    use crate::cli::{Cli, inert};
 
     fn rewrite(words: &[&str]) -> (String, Vec<String>) {
         let words = ["usher"].iter().chain(words).map(OsString::from).collect();
-        let (words, warnings) = normalise(&Cli::command(), words);
+        let (words, warnings) = normalise(&inert::add_to(Cli::command()), words);
         (words[1..].join(" ".as_ref()).into_string().unwrap(), warnings)
     }
 

@@ -92,6 +92,8 @@ impl PoolFlags {
 fn workload_of(pod: &str) -> &str {
     let Some((rest, last)) = pod.rsplit_once('-') else { return pod };
     match rest.rsplit_once('-') {
+        // A long name is cut to 58 characters, before five random ones that then have no dash of their own.
+        _ if pod.len() == 63 && last.len() > 5 => rest,
         Some((deployment, _hash)) if last.len() == 5 => deployment,
         _ if last.bytes().all(|byte| byte.is_ascii_digit()) => rest,
         _ => pod,
@@ -107,5 +109,7 @@ mod tests {
         for pod in ["my-epp-7d9f8b6c5d-x2x4z", "my-epp-12", "my-epp"] {
             assert_eq!(workload_of(pod), "my-epp");
         }
+        let long = "meta-llama-3-1-70b-instruct-fp8-production-usher";
+        assert_eq!(workload_of(&format!("{long}-7d9f8b6c5q79nt")), long);
     }
 }

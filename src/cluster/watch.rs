@@ -58,11 +58,14 @@ impl<T: PartialEq> Watch<T> {
             if was_refused.is_none_or(|was| is_refused && !was) {
                 was_refused = Some(is_refused);
                 match fault {
-                    Fault::Refused(cause) if self.is_optional => {
+                    Fault::Refused(cause) if self.is_optional && !is_known => {
                         info!("going without {}: {cause}", self.what)
                     }
                     Fault::Refused(cause) => {
-                        warn!("cannot read {}; check its CRD and RBAC: {cause}", self.what)
+                        warn!(
+                            "cannot read {}; keeping what is known. Check its CRD and RBAC: {cause}",
+                            self.what
+                        )
                     }
                     Fault::Unavailable(cause) => {
                         warn!("cannot read {}; keeping what is known: {cause}", self.what)

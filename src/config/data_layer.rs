@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use super::declarations::{Declaration, Declarations};
 use crate::{
-    scrape::{CustomEngine, Extraction, MetricSpec, Overrides},
-    yaml::Fields,
+    scrape::{CustomEngine, Extraction, MetricSpec, Overrides, engine_names},
+    yaml::{Fields, suggestion},
 };
 
 pub const SOURCE: &str = "metrics-data-source";
@@ -52,6 +52,10 @@ fn read_scraping(block: &mut Fields, declared: &mut Declarations) -> Option<Over
     }
 
     let is_scraped = block.flag_or("injectDefaults", true) || source.is_some();
+    if !is_scraped {
+        let message = "nothing is scraped, so every endpoint's queue and KV usage are unknown";
+        declared.report.note(block.line_of("injectDefaults"), message);
+    }
     let overrides = read_one(
         declared,
         SOURCE,
@@ -126,11 +130,24 @@ fn read_source(parameters: &mut Fields) -> Overrides {
 }
 
 fn read_extractor(parameters: &mut Fields) -> Extraction {
-    Extraction {
+    let extraction = Extraction {
         label: parameters.text("engineLabelKey"),
         default_engine: parameters.text("defaultEngine"),
         engines: parameters.sections("engineConfigs", read_engine),
+    };
+    let known = || engine_names().chain(extraction.engines.iter().map(|(name, _)| &**name));
+    if let Some(name) =
+        extraction.default_engine.as_ref().filter(|name| known().all(|known| known != *name))
+    {
+        parameters.error(
+            "defaultEngine",
+            format_args!(
+                "{name:?} is neither built in nor in engineConfigs{}",
+                suggestion(name, known())
+            ),
+        );
     }
+    extraction
 }
 
 fn read_engine(fields: &mut Fields) -> Option<(String, CustomEngine)> {

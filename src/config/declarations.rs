@@ -46,6 +46,8 @@ impl Declaration<'_> {
 pub struct Declarations<'a> {
     pub all: Vec<Declaration<'a>>,
     pub choice: PolicyChoice,
+    /// `--policy=usher` took the place of some plugin.
+    pub has_displaced: bool,
     pub report: &'a Report,
 }
 
@@ -67,7 +69,8 @@ const SUPPORT: &[&[&str]] = &[
 
 impl<'a> Declarations<'a> {
     pub fn read(document: &mut Fields<'a>, choice: PolicyChoice) -> Self {
-        let mut declared = Self { all: Vec::new(), choice, report: document.report };
+        let mut declared =
+            Self { all: Vec::new(), choice, has_displaced: false, report: document.report };
         let mut displaced = Vec::new();
         for mut entry in document.children("plugins") {
             let (kind, name) = (entry.required_text("type"), entry.text("name"));
@@ -97,7 +100,8 @@ impl<'a> Declarations<'a> {
             }
             declared.all.push(Declaration { name, line, class, parameters, is_default: false });
         }
-        if !displaced.is_empty() {
+        declared.has_displaced = !displaced.is_empty();
+        if declared.has_displaced {
             let message = format!("--policy=usher takes the place of {}", displaced.join(", "));
             declared.report.note(document.line_of("plugins"), message);
         }

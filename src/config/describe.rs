@@ -27,6 +27,8 @@ impl fmt::Display for Config {
         row("saturation", step(&policy.detector))?;
         policy.indexes.iter().try_for_each(|spec| row("index", index(spec)))?;
         policy.loads.iter().try_for_each(|spec| row("load", load(spec)))?;
+        let (image, video) = policy.media.usual_tokens();
+        row("media", format!("{image} tokens for an image of unknown size, {video} for a video"))?;
         row("scraping", self.scraping.as_ref().map_or("off".into(), ToString::to_string))?;
         self.endpoints_file.iter().try_for_each(|file| {
             row(

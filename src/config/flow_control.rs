@@ -42,8 +42,9 @@ pub fn read<'a>(document: &mut Fields<'a>, declared: &mut Declarations<'a>) -> u
             .has("pluginRef")
             .then(|| declared.resolve(place, "pluginRef", "a saturation detector", is_detector))?
     });
-    let by_default =
-        declared.all.iter().position(|declaration| declaration.is(UTILIZATION_DETECTOR));
+    let by_default = declared
+        .position(UTILIZATION_DETECTOR)
+        .filter(|&place| declared.all[place].is(UTILIZATION_DETECTOR));
     named.into_iter().flatten().next().or(by_default).unwrap_or_else(|| {
         // Older configs have the detector's thresholds in the block itself.
         let [_, older] = places;

@@ -118,10 +118,15 @@ impl Producers {
             ratio: parameters.number_or("outputRatio", 0.0..=f64::MAX, 1.5),
             cap: parameters.count("maxEstimatedOutputTokens"),
         };
+        let adds_output = parameters.flag_or("addEstimatedOutputTokens", false);
+        for key in ["outputRatio", "maxEstimatedOutputTokens"].into_iter().filter(|_| !adds_output)
+        {
+            parameters.no_effect(key, "addEstimatedOutputTokens is false");
+        }
         LoadSpec {
             name: name.into(),
             index: parameters.has(PREFIX_KEY).then(|| self.prefix(parameters).0),
-            output: parameters.flag_or("addEstimatedOutputTokens", false).then_some(estimate),
+            output: adds_output.then_some(estimate),
         }
     }
 

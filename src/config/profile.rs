@@ -25,6 +25,17 @@ pub fn assemble(
     previous: Option<&Policy>,
 ) -> Option<Policy> {
     let mut members = read_members(document, &declared);
+    for (place, unused) in
+        declared.all.iter().enumerate().filter(|(_, d)| d.role() == Some(Role::Detector))
+    {
+        if place != detector && members.iter().all(|&(member, _)| member != place) {
+            let message = format!(
+                "{} has no effect: neither saturationDetector nor a profile names it",
+                unused.name
+            );
+            declared.report.note(unused.line, message);
+        }
+    }
     add_defaults(&mut members, &mut declared);
 
     let mut producers = Producers::read(&mut declared);
@@ -116,7 +127,7 @@ fn read_members(document: &mut Fields, declared: &Declarations) -> Vec<Member> {
 
     let is_plugin_of_choice = |place: usize| takes_part_in_choice(&declared.all[place]);
     let everything = || {
-        let has_policy = (0..declared.all.len()).any(is_plugin_of_choice);
+        let has_policy = declared.has_displaced || (0..declared.all.len()).any(is_plugin_of_choice);
         let is_member = |d: &Declaration| has_policy && d.role().is_some() && !d.is_default;
         declared
             .all

@@ -29,12 +29,20 @@ pub fn read(document: &mut Fields, declared: &Declarations) -> Parsers {
     } else if document.has("parser") {
         references.push(document.child("parser"));
     } else {
+        for parser in declared.all.iter().filter(|declaration| is_parser(declaration)) {
+            declared.report.note(
+                parser.line,
+                format!(
+                    "{} has no effect: without requestHandler.parsers, all four run",
+                    parser.name
+                ),
+            );
+        }
         return Parsers::ALL;
     }
 
     let mut parsers = Parsers::default();
     for mut reference in references {
-        let is_parser = |declaration: &Declaration| PARSERS.iter().any(|kind| declaration.is(kind));
         let Some(place) = declared.resolve(&mut reference, "pluginRef", "a parser", is_parser)
         else {
             continue;
@@ -51,4 +59,8 @@ pub fn read(document: &mut Fields, declared: &Declarations) -> Parsers {
         parsers.passthrough |= parser.is(PASSTHROUGH);
     }
     parsers
+}
+
+fn is_parser(declaration: &Declaration) -> bool {
+    PARSERS.iter().any(|kind| declaration.is(kind))
 }

@@ -79,6 +79,31 @@ fn the_policy_flag_keeps_filters_and_fallbacks() {
 }
 
 #[test]
+fn a_renamed_detector_filters_under_either_policy_but_does_not_shed() {
+    let body = "plugins: [{type: queue-scorer}, {type: utilization-detector, name: tight}]";
+    let steps = steps(&format!("{PREAMBLE}{body}"), PolicyChoice::Usher);
+    assert_eq!(steps.unwrap(), "utilization-detector 1*usher-cost max-score");
+    assert_eq!(&*policy(body).detector.name, "utilization-detector");
+}
+
+#[test]
+fn what_has_no_effect_says_so() {
+    for plugin in [
+        "type: inflight-load-producer, parameters: {outputRatio: 2}",
+        "type: token-producer, parameters: {estimate: {image: {static: {staticToken: 1}}}}",
+        "type: approx-prefix-cache-producer, name: unread",
+        "type: concurrency-detector",
+        "type: passthrough-parser",
+        "type: fcfs-ordering-policy",
+        "type: file-discovery, parameters: {path: x}",
+    ] {
+        let (config, notes) =
+            check(&format!("{PREAMBLE}plugins: [{{{plugin}}}]"), PolicyChoice::Config);
+        assert!(config.is_some() && notes.len() == 1 && notes[0].contains("no effect"), "{plugin}");
+    }
+}
+
+#[test]
 fn every_mistake_is_reported_with_its_line() {
     let text = "apiVersion: llm-d.ai/v2
 kind: EndpointPickerConfig
@@ -134,6 +159,10 @@ fn broken_documents_are_refused_by_their_cause() {
         ("plugins: [queue-scorer]", "expected a mapping"),
         ("plugins: [{type: queue-scorer}, {type: queue-scorer}]", "declared twice"),
         ("plugins: [{type: random-picker}, {type: max-score-picker}]", "second picker"),
+        (
+            "plugins: [{type: core-metrics-extractor, parameters: {defaultEngine: sglnag}}]",
+            "\"sglang\"?",
+        ),
         ("schedulingProfiles: [{name: a}, {name: b}]", "one profile"),
         ("plugins: [{type: queue-scorer}]\nparser: {pluginRef: queue-scorer}", "is not a parser"),
         (

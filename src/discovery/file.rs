@@ -10,7 +10,7 @@ use super::resolver::Listed;
 use crate::{
     config::EndpointsFile,
     text::{self, Watch},
-    yaml::{Fields, Node, Report},
+    yaml::{Fields, Node, Report, Severity},
 };
 
 const MAX_BYTES: u64 = 1 << 20;
@@ -53,12 +53,10 @@ fn parse(text: &str, report: &Report) -> Option<Vec<Listed>> {
         return None;
     }
     let entries = document.children("endpoints");
-    if report.has_errors() {
-        return None;
-    }
     let (mut names, mut servers) = (HashSet::new(), HashSet::new());
     let read = |mut entry: Fields| {
-        let listed = read_entry(&mut entry)?;
+        let errors = report.count(Severity::Error);
+        let listed = read_entry(&mut entry).filter(|_| report.count(Severity::Error) == errors)?;
         if listed.name.is_some() && !names.insert((listed.namespace.clone(), listed.name.clone())) {
             entry.error("name", "is that of an earlier endpoint");
         } else if !servers.insert(listed.server.clone()) {
@@ -68,7 +66,9 @@ fn parse(text: &str, report: &Report) -> Option<Vec<Listed>> {
         }
         None
     };
-    Some(entries.into_iter().filter_map(read).collect())
+    let list: Vec<_> = entries.into_iter().filter_map(read).collect();
+    // Only a list that is meant to be empty may empty the pool.
+    Some(list).filter(|list| !list.is_empty() || !report.has_errors())
 }
 
 fn read_entry(entry: &mut Fields) -> Option<Listed> {
@@ -111,10 +111,11 @@ mod tests {
             - {name: d, address: 192.0.2.1, port: 8000}
             - {name: e, address: 'http://x', port: 8000}
             - {name: f, address: 'x:80', port: 8000}
-            - {name: g, address: x, port: 70000}",
+            - {name: g, address: x, port: 70000}
+            - {name: h, address: x, port: 1, labels: [role=prefill]}",
         );
         assert_eq!(list.unwrap(), ["192.0.2.1:8000", "gpu-1.example:8001", "[::1]:8002"]);
-        assert_eq!(bad_lines, [5, 6, 7, 8, 9]);
+        assert_eq!(bad_lines, [5, 6, 7, 8, 9, 10]);
     }
 
     #[test]
@@ -122,9 +123,21 @@ mod tests {
         for text in ["endpoints: []", "endpoints:\n# - name: retired"] {
             assert_eq!(read(text), (Some(vec![]), vec![]));
         }
-        for text in ["", "endpoint: []", "endpoints: 3", "endpoints: [", "- name: a"] {
+        for text in [
+            "",
+            "endpoint: []",
+            "endpoints: 3",
+            "endpoints: [",
+            "- name: a",
+            "endpoints: [{adress: a, port: 1}]",
+        ] {
             assert_eq!(read(text).0, None, "{text}");
         }
+    }
+
+    #[test]
+    fn an_entry_that_is_no_mapping_is_skipped() {
+        assert_eq!(read("endpoints: ['a:1', {address: b, port: 2}]").0.unwrap(), ["b:2"]);
     }
 
     #[test]

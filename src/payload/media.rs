@@ -126,6 +126,11 @@ impl Default for MediaCosts {
 }
 
 impl MediaCosts {
+    /// For an image and a video of which nothing is known.
+    pub fn usual_tokens(&self) -> (u32, u32) {
+        (self.measure(Modality::Image, b"").tokens, self.measure(Modality::Video, b"").tokens)
+    }
+
     pub(super) fn measure(&self, modality: Modality, content: &[u8]) -> Media {
         let tokens = match modality {
             Modality::Image => self.image.tokens(pixels_of(content)).min(MAX_IMAGE_TOKENS),

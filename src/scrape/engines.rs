@@ -49,6 +49,14 @@ struct Mapping {
     read: fn(&Families) -> Reading,
 }
 
+pub fn engine_names<'a>() -> impl Iterator<Item = &'a str> {
+    mappings::ALL
+        .into_iter()
+        .map(|mapping| mapping.engine)
+        .chain([Engine::Gufo])
+        .map(|engine| engine.name())
+}
+
 /// `None` if no name on the page belongs to a known engine.
 pub fn read_page(page: &str) -> Option<(Engine, Reading)> {
     let mut found: [Option<Families>; mappings::ALL.len()] = Default::default();

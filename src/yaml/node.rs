@@ -6,7 +6,7 @@ use serde::{
     Deserialize, Deserializer,
     de::{MapAccess, SeqAccess, Visitor},
 };
-use serde_saphyr::Spanned;
+use serde_saphyr::{Spanned, UserMessageFormatter};
 
 use super::Report;
 
@@ -37,7 +37,13 @@ impl Node {
     pub fn parse(text: &str, report: &Report) -> Option<Self> {
         let documents = serde_saphyr::from_multiple::<Spanned<Raw>>(text).map_err(|error| {
             let line = error.location().map_or(1, |location| location.line());
-            report.error(line, format!("not valid YAML: {}", error.without_snippet()));
+            report.error(
+                line,
+                format!(
+                    "not valid YAML: {}",
+                    error.without_snippet().render_with_formatter(&UserMessageFormatter)
+                ),
+            );
         });
         let nodes = documents.ok()?.into_iter().map(|raw| Self::from_raw(raw, text));
         let mut nodes = nodes.filter(|node| !matches!(node.value, Value::Null));

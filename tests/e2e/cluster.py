@@ -158,6 +158,8 @@ class Namespace:
         return name
 
     def token(self, account):
+        if account == "admin":
+            return self.cluster.admin
         path = f"/api/v1/namespaces/{self.name}/serviceaccounts/{account}/token"
         return self.cluster.call("POST", path, {"spec": {}})["status"]["token"]
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 from pathlib import Path
 from urllib.request import Request
 
@@ -9,7 +10,7 @@ import pytest
 import yaml
 
 import crds
-from cluster import Cluster, Namespace
+from cluster import CHART, Cluster, Namespace, tool
 from fakes import vllm
 from gateway import CHAT, await_health, chat, health
 from processes import Picker, Process, direct, free_port, wait_for
@@ -98,6 +99,21 @@ def test_each_provider_gets_what_it_needs(space, provider, kinds):
     assert backend["name"] == pool["metadata"]["name"]
     assert pool["spec"]["endpointPickerRef"]["name"] == items["Service"]["metadata"]["name"]
     assert ("--secure-serving=false" in json.dumps(items)) == (provider == "agentgateway")
+
+
+def test_helm_installs_and_upgrades_the_chart_and_refuses_bad_values(space):
+    def helm(*settings):
+        release = "meta-llama-3.1-70b-instruct-fp8-production"
+        command = [tool("helm"), "upgrade", "--install", release, CHART, "-n", space.name]
+        command += [f"--set={setting}" for setting in ("pool.matchLabels.app=llm", *settings)]
+        environment = {**os.environ, **space.environment("admin")}
+        return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60)
+
+    for settings in ([], ["replicas=2", "envoy.enabled=true", "tlsSecretName=mine"], []):
+        result = helm(*settings)
+        assert result.returncode == 0, result.stderr
+    for setting in ("replica=3", "pool.targetPorts=8001", "drainSeconds=30s", "provider=nginx"):
+        assert "schema" in helm(setting).stderr
 
 
 def test_the_sidecar_config_and_flags_work_as_rendered(space, own, fake):

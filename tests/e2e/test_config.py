@@ -132,6 +132,20 @@ def test_file_discovery_follows_its_file(fake, gateway, tmp_path):
     assert usher.destinations() == {b.address}
 
 
+def test_a_reload_waits_for_a_file_that_it_refers_to(fake, gateway, tmp_path):
+    def listing(name):
+        discovery = ("file-discovery", {"path": str(tmp_path / name)})
+        return config(discovery, dataLayer={"discovery": {"pluginRef": "file-discovery"}})
+
+    (tmp_path / "early").write_text("endpoints: []")
+    usher = gateway(None, "--config-file", swap_in(tmp_path, listing("early")))
+    swap_in(tmp_path, listing("late"))
+    usher.await_metric("usher_config_last_reload_successful", 0)
+    (tmp_path / "late").write_text(f"endpoints: [{{address: 127.0.0.1, port: {fake().port}}}]")
+    usher.await_metric(READY, 1)
+    assert usher.metric("usher_config_last_reload_successful") == 1
+
+
 def test_a_config_names_the_metrics_and_where_they_are(fake, gateway, tmp_path):
     def pages(handler):
         handler.whole(200, 'jobs{state="queued"} 4' if handler.path == "/x/metrics" else "other 1")

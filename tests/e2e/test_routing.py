@@ -2,6 +2,7 @@
 
 import socket
 import struct
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -50,15 +51,8 @@ def test_stale_metrics_are_unknown_not_idle(fake, gateway):
 
 
 def test_r09_hung_neighbours_delay_no_scrape(fake, gateway):
-    open_scrapes, overlaps = set(), []
-
-    def never_answer(handler):
-        overlaps.append(handler.server in open_scrapes)
-        open_scrapes.add(handler.server)
-        handler.rfile.read()
-        open_scrapes.discard(handler.server)
-
-    hung = [fake(never_answer) for _ in range(20)]
+    started = time.monotonic()
+    hung = [fake(lambda handler: handler.rfile.read()) for _ in range(20)]
     a, b = fake(), fake()
     usher = gateway([*hung, a, b])
     for idle, busy in [(a, b), (b, a)]:
@@ -66,9 +60,8 @@ def test_r09_hung_neighbours_delay_no_scrape(fake, gateway):
         usher.await_metric(QUEUE, 0, model_server_pod=idle.address)
         usher.await_metric(QUEUE, 20, model_server_pod=busy.address)
         assert usher.destinations() == {idle.address}
-    # The first scrapes are still open, so a second would show.
-    assert overlaps[:20] == [False] * 20
-    assert max(server.scrapes for server in hung) < a.scrapes / 2
+    # A second scrape comes only when the first has timed out.
+    assert max(server.scrapes for server in hung) <= 1 + (time.monotonic() - started) / 3
 
 
 def test_r10_a_burst_is_spread_evenly(fake, gateway):

@@ -129,6 +129,13 @@ def test_sigterm_with_no_gateway_needs_no_drain(own):
     assert picker.popen.wait(20) == 0
 
 
+def test_a_silent_connection_does_not_outlast_the_drain(own):
+    picker = own(Picker("--endpoints=", "--secure-serving=false", "--drain-timeout=200ms"))
+    own(socket.create_connection(("127.0.0.1", picker.port)))
+    picker.popen.terminate()
+    assert picker.popen.wait(20) == 0
+
+
 def test_open_streams_survive_a_pause_and_mass_aborts(fake, gateway):
     def trickle(handler):
         handler.begin_events()

@@ -1,5 +1,10 @@
+{{/* Short enough to stand whole in its pods' names, from which selector mode names the Lease. */}}
 {{- define "usher.name" -}}
-{{ .Release.Name | trunc 57 | trimSuffix "-" }}-usher
+{{- $release := .Release.Name | replace "." "-" }}
+{{- if gt (len $release) 40 }}
+{{- $release = printf "%s%s" (trunc 34 $release) (sha256sum $release | trunc 6) }}
+{{- end }}
+{{- $release }}-usher
 {{- end }}
 
 {{- define "usher.pool" -}}
@@ -37,10 +42,6 @@ securityContext:
 {{- end }}
 
 {{- define "usher.validate" -}}
-{{- $providers := list "none" "istio" "envoy-ai-gateway" "agentgateway" "gke" }}
-{{- if not (has .Values.provider $providers) }}
-{{- fail (printf "provider must be one of %s" (join ", " $providers)) }}
-{{- end }}
 {{- if and .Values.pool.selectorOnly (not .Values.pool.matchLabels) }}
 {{- fail "pool.selectorOnly needs pool.matchLabels" }}
 {{- end }}

@@ -5,10 +5,11 @@ kind: Deployment
 {{ include "usher.metadata" . }}
 spec:
   replicas: {{ .Values.replicas }}
-  {{- if $isElected }}
-  # Only the leader is ready, so a rolling update would wait for good.
-  strategy: { type: Recreate }
-  {{- end }}
+  strategy:
+    rollingUpdate:
+      maxSurge: 100%
+      {{- /* Only the leader is ready, so an update that kept it until others were would never end. */}}
+      maxUnavailable: {{ ternary "100%" 0 $isElected }}
   selector:
     matchLabels: {{- include "usher.labels" . | nindent 6 }}
   template:

@@ -37,6 +37,7 @@ fn read_frame_cost(fields: &mut Fields, static_key: &'static str, usual: FrameCo
     let is_static = fields.choice("mode", &[("dynamic", false), ("static", true)]) == Some(true);
     let fixed = fields.section("static", |fixed| fixed.positive(static_key));
     let factor = fields.section("dynamic", |dynamic| dynamic.positive("factor"));
+    fields.no_effect(if is_static { "dynamic" } else { "static" }, "the mode is the other one");
     FrameCost {
         fixed_tokens: is_static.then(|| fixed.unwrap_or(1)),
         pixels_per_token: factor.unwrap_or(usual.pixels_per_token),
@@ -61,6 +62,9 @@ fn read_video(video: &mut Fields, usual: VideoCost) -> VideoCost {
             stride: strided.positive("frameStride").unwrap_or(1),
         });
         let sampling = frames.choice("mode", &[("sampled", sampled), ("strided", strided)]);
+        let is_strided = matches!(sampling, Some(Sampling::Strided { .. }));
+        frames
+            .no_effect(if is_strided { "sampled" } else { "strided" }, "the mode is the other one");
         (sampling.unwrap_or(sampled), frames.positive("minFrames"), frames.positive("maxFrames"))
     });
     VideoCost {

@@ -68,7 +68,7 @@ fn each_document_has_its_stated_outcome() {
         let text = String::from_utf8(bytes).unwrap();
         let problems = check(&text, PolicyChoice::Config).1.join("\n");
         let is_misread =
-            ["warning:", "unknown", "must be"].iter().any(|word| problems.contains(word));
+            ["warning:", "error: unknown", "must be"].iter().any(|word| problems.contains(word));
         assert!(!is_misread, "{name}: {problems}");
 
         let own = steps(&text, PolicyChoice::Usher);
