@@ -82,6 +82,9 @@ impl App {
         let has_listed_endpoints = !flags.pool.endpoints.is_empty();
         let needs_cluster = !has_listed_endpoints && config.endpoints_file.is_none();
         let cluster = if needs_cluster { Some(open_cluster(&flags.pool).await?) } else { None };
+        for flag in flags.pool.idle_flags(needs_cluster) {
+            warn!("{flag} has no effect: the endpoints come from elsewhere");
+        }
         let [grpc_tls, metrics_tls] = flags.tls.open(&mut tasks)?;
 
         let listen = &flags.listen;
@@ -120,11 +123,6 @@ impl App {
         } else {
             tasks.spawn(resolver::follow(pool.clone(), lists));
             health.set_loaded(true);
-            if is_elected {
-                warn!(
-                    "--ha-enable-leader-election has no effect: there is no cluster to hold a lease"
-                );
-            }
             if flags.telemetry.metrics_endpoint_auth {
                 warn!("/metrics is open to any token or none: there is no cluster to check tokens");
             }

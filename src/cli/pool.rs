@@ -63,6 +63,19 @@ impl PoolFlags {
         given(self.pool_name.clone()).or_else(from_pod).unwrap_or("default".into())
     }
 
+    /// The flags that were given, but have no effect on where the endpoints come from.
+    pub fn idle_flags(&self, is_in_cluster: bool) -> Vec<&'static str> {
+        let has_selector = given(self.endpoint_selector.clone()).is_some();
+        let has_ports = self.endpoint_target_ports.iter().any(|list| !list.0.is_empty());
+        let flags = [
+            ("--endpoint-selector", has_selector && !is_in_cluster),
+            ("--endpoint-target-ports", has_ports && !(has_selector && is_in_cluster)),
+            ("--kubeconfig", self.kubeconfig.is_some() && !is_in_cluster),
+            ("--ha-enable-leader-election", self.ha_enable_leader_election && !is_in_cluster),
+        ];
+        flags.into_iter().filter_map(|(flag, is_idle)| is_idle.then_some(flag)).collect()
+    }
+
     pub fn cluster_source(&self) -> anyhow::Result<PoolSource> {
         match (given(self.pool_name.clone()), given(self.endpoint_selector.clone())) {
             (Some(name), None) => Ok(PoolSource::Resource { name, group: self.pool_group.clone() }),

@@ -63,6 +63,7 @@ def test_one_log_line_names_the_fix_and_a_rotated_token_is_read(own, fake, tmp_p
         Picker(
             f"--endpoints={locked.address},{bare.address}",
             "--tracing",
+            "--kubeconfig=k",
             "--scrape-token-file",
             token,
         )
@@ -76,6 +77,7 @@ def test_one_log_line_names_the_fix_and_a_rotated_token_is_read(own, fake, tmp_p
         "--scrape-token-file",
         "llama.cpp with --metrics",
         "/metrics is open",
+        "--kubeconfig has no effect",
         "--tracing",
     ]:
         assert sum(phrase in message for message in messages) == 1
