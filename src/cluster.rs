@@ -5,6 +5,9 @@ mod membership;
 mod objects;
 mod review;
 mod rules;
+#[cfg(test)]
+mod schemas;
+
 mod watch;
 
 use std::{

@@ -32,19 +32,22 @@ pub struct PodQuery {
 }
 
 #[derive(Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "camelCase")]
-struct PoolSpec {
+pub(super) struct PoolSpec {
     selector: PoolSelector,
     target_ports: Vec<Port>,
 }
 
 #[derive(Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "camelCase")]
 struct PoolSelector {
     match_labels: Labels,
 }
 
 #[derive(Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 struct Port {
     number: u16,
 }

@@ -23,8 +23,9 @@ const GROUPS: [&str; 2] = ["inference.networking.x-k8s.io", "llm-d.ai"];
 
 /// The spec of either kind.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "camelCase")]
-struct Spec {
+pub(super) struct Spec {
     pool_ref: PoolRef,
     priority: Option<i64>,
     #[serde(default)]
@@ -34,12 +35,14 @@ struct Spec {
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 struct PoolRef {
     name: String,
     group: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default)]
 struct Rule {
     matches: Vec<Match>,
@@ -47,16 +50,19 @@ struct Rule {
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 struct Match {
     model: ModelMatch,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 struct ModelMatch {
     value: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "camelCase")]
 struct RuleTarget {
     model_rewrite: String,

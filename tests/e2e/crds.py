@@ -1,21 +1,16 @@
-"""The custom resources, with only the fields that usher reads or its chart writes."""
+"""The custom resources. src/cluster/schemas.rs derives their specs from usher's own types."""
+
+import json
+from pathlib import Path
 
 POOL_GROUP = "inference.networking.k8s.io"
 OLD_GROUP, NEW_GROUP = "inference.networking.x-k8s.io", "llm-d.ai"
-TEXT, INTEGER = {"type": "string"}, {"type": "integer"}
+SPECS = json.loads((Path(__file__).parents[1] / "fixtures/crd-specs.json").read_text())
 
 
-def fields(**properties):
-    return {"type": "object", "properties": properties}
-
-
-def list_of(**properties):
-    return {"type": "array", "items": fields(**properties)}
-
-
-def definition(group, version, kind, **spec):
+def definition(group, version, kind, spec):
     plural = f"{kind.lower()}s"
-    schema = {"openAPIV3Schema": fields(spec=fields(**spec))}
+    schema = {"openAPIV3Schema": {"type": "object", "properties": {"spec": spec}}}
     approval = {"api-approved.kubernetes.io": "unapproved, for tests"}
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
@@ -30,21 +25,14 @@ def definition(group, version, kind, **spec):
     }
 
 
-POOL = definition(
-    POOL_GROUP,
-    "v1",
-    "InferencePool",
-    selector=fields(matchLabels={"type": "object", "additionalProperties": TEXT}),
-    targetPorts=list_of(number=INTEGER),
-    endpointPickerRef=fields(name=TEXT, port=fields(number=INTEGER), failureMode=TEXT),
-)
+# Only gateways read endpointPickerRef, so usher has no type for it.
+SPECS["pool"]["properties"]["endpointPickerRef"] = {
+    "type": "object",
+    "x-kubernetes-preserve-unknown-fields": True,
+}
+POOL = definition(POOL_GROUP, "v1", "InferencePool", SPECS["pool"])
 
 
 def optional_kinds(group):
-    pool = fields(name=TEXT, group=TEXT)
-    matches, targets = list_of(model=fields(value=TEXT)), list_of(modelRewrite=TEXT, weight=INTEGER)
-    rules = list_of(matches=matches, targets=targets)
-    return [
-        definition(group, "v1alpha2", "InferenceObjective", poolRef=pool, priority=INTEGER),
-        definition(group, "v1alpha2", "InferenceModelRewrite", poolRef=pool, rules=rules),
-    ]
+    kinds = ["InferenceObjective", "InferenceModelRewrite"]
+    return [definition(group, "v1alpha2", kind, SPECS["attached"]) for kind in kinds]
