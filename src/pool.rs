@@ -1,7 +1,6 @@
 //! The endpoints and what was last read from each. Writers publish whole snapshots, so a reader
 //! never waits.
 
-mod labels;
 mod rules;
 
 use std::{
@@ -15,11 +14,13 @@ use std::{
 };
 
 use arc_swap::{ArcSwap, Guard};
-pub use labels::{Labels, Operator, Requirement, Selector};
+
 use parking_lot::Mutex;
 pub use rules::{Rewrite, Rules};
 use serde::Serialize;
 use tokio::sync::watch;
+
+pub type Labels = BTreeMap<String, String>;
 
 /// What a model server says of itself. `None` is unknown, which is not zero.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]

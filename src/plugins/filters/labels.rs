@@ -1,16 +1,17 @@
 //! Keeps endpoints by their labels.
 
-use crate::{
-    plugins::prelude::*,
-    pool::{Operator, Requirement, Selector},
-};
+use std::collections::BTreeSet;
+
+use kube::core::{Expression, Selector, SelectorExt as _};
+
+use crate::plugins::prelude::*;
 
 const ROLE: &str = "llm-d.ai/role";
 
 #[derive(Debug)]
 struct ByLabel {
     key: String,
-    values: Vec<String>,
+    values: BTreeSet<String>,
     allows_no_label: bool,
 }
 
@@ -54,25 +55,30 @@ impl Plugin for ByLabel {
 }
 
 pub fn build_selector(parameters: &mut Fields, _: &mut dyn Inputs) -> Built {
-    let mut selector = Selector::from(parameters.labels("matchLabels"));
-    selector.0.extend(parameters.sections("matchExpressions", read_expression));
-    Arc::new(selector)
+    let labels = parameters.labels("matchLabels").into_iter();
+    let equalities = labels.map(|(key, value)| Expression::Equal(key, value));
+    let expressions = parameters.sections("matchExpressions", read_expression);
+    Arc::new(Selector::from_iter(equalities.chain(expressions)))
 }
 
-fn read_expression(fields: &mut Fields) -> Option<Requirement> {
-    use Operator::*;
-    let operators =
-        [("In", In), ("NotIn", NotIn), ("Exists", Exists), ("DoesNotExist", DoesNotExist)];
+fn read_expression(fields: &mut Fields) -> Option<Expression> {
+    type Operator = fn(String, BTreeSet<String>) -> Expression;
+    let operators: [(_, (Operator, _)); 4] = [
+        ("In", (Expression::In, true)),
+        ("NotIn", (Expression::NotIn, true)),
+        ("Exists", (|key, _| Expression::Exists(key), false)),
+        ("DoesNotExist", (|key, _| Expression::DoesNotExist(key), false)),
+    ];
     let (key, values) = (fields.required_text("key"), values_of(fields, "values"));
     fields.require("operator");
-    let operator = fields.choice("operator", &operators)?;
-    if values.is_empty() == matches!(operator, In | NotIn) {
+    let (operator, takes_values) = fields.choice("operator", &operators)?;
+    if values.is_empty() == takes_values {
         fields.error("values", "must be given with In and NotIn, and only with those");
     }
-    Some(Requirement { key: key?, operator, values })
+    Some(operator(key?, values))
 }
 
-fn values_of(fields: &mut Fields, key: &'static str) -> Vec<String> {
+fn values_of(fields: &mut Fields, key: &'static str) -> BTreeSet<String> {
     fields.texts(key).into_iter().map(|(text, _)| text).collect()
 }
 
@@ -101,6 +107,8 @@ mod tests {
             (format!("type: by-label, parameters: {{label: {ROLE}, validValues: [both]}}"), &[2]),
             (selector(format!("{{matchLabels: {{{ROLE}: prefill}}}}")), &[1]),
             (expression("operator: NotIn, values: [decode, both]"), &[1, 3, 4]),
+            (expression("operator: In, values: [decode, both]"), &[0, 2]),
+            (expression("operator: Exists"), &[0, 1, 2, 3]),
             (expression("operator: DoesNotExist"), &[4]),
         ] {
             let mut bench = Bench::labelled(&format!("{{{plugin}}}"), ROLE, &roles);
