@@ -10,7 +10,7 @@ use super::resolver::Listed;
 use crate::{
     config::EndpointsFile,
     text::{self, Watch},
-    yaml::{Fields, Node, Report, Severity},
+    yaml::{Fields, Node, Report},
 };
 
 const MAX_BYTES: u64 = 1 << 20;
@@ -55,8 +55,7 @@ fn parse(text: &str, report: &Report) -> Option<Vec<Listed>> {
     let entries = document.children("endpoints");
     let (mut names, mut servers) = (HashSet::new(), HashSet::new());
     let read = |mut entry: Fields| {
-        let errors = report.count(Severity::Error);
-        let listed = read_entry(&mut entry).filter(|_| report.count(Severity::Error) == errors)?;
+        let listed = report.unless_faulty(|| read_entry(&mut entry))?;
         if listed.name.is_some() && !names.insert((listed.namespace.clone(), listed.name.clone())) {
             entry.error("name", "is that of an earlier endpoint");
         } else if !servers.insert(listed.server.clone()) {

@@ -48,6 +48,12 @@ impl Report {
         self.0.borrow().iter().filter(|problem| problem.severity == severity).count()
     }
 
+    /// What `read` gives, unless it adds an error.
+    pub fn unless_faulty<T>(&self, read: impl FnOnce() -> Option<T>) -> Option<T> {
+        let before = self.0.borrow().len();
+        read().filter(|_| self.0.borrow()[before..].iter().all(|p| p.severity != Severity::Error))
+    }
+
     pub fn has_errors(&self) -> bool {
         self.count(Severity::Error) > 0
     }
