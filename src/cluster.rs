@@ -27,11 +27,13 @@ use kube::{
 };
 pub use objects::{POOL_GROUP, PodQuery};
 pub use review::{Reviewer, Verdict};
+use tokio::time::{Instant, timeout_at};
 
 use crate::pool::Pool;
 
 /// Short, so that usher notices the API server's return soon.
 const CALL_TIMEOUT: Duration = Duration::from_secs(3);
+const NO_ANSWER: &str = "the API server did not answer";
 
 #[derive(Clone, Debug)]
 pub enum PoolSource {
@@ -111,6 +113,14 @@ impl Cluster {
     fn pods(&self) -> Api<DynamicObject> {
         self.api("", "v1", "Pod")
     }
+}
+
+/// The call's result, or the cause of its failing or of its missing `deadline`.
+async fn answer_by<T>(
+    deadline: Instant,
+    call: impl Future<Output = kube::Result<T>>,
+) -> Result<T, String> {
+    timeout_at(deadline, call).await.map_err(|_| NO_ANSWER)?.map_err(|error| describe(&error))
 }
 
 /// The cause alone, without the layers that it came through.

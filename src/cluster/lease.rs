@@ -11,11 +11,11 @@ use k8s_openapi::{
     jiff::Timestamp,
 };
 use kube::{Api, api::ObjectMeta};
-use tokio::time::{Instant, sleep_until, timeout, timeout_at};
+use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
-use super::{CALL_TIMEOUT, Cluster, describe};
+use super::{CALL_TIMEOUT, Cluster, answer_by};
 
 const LEASE_SECONDS: i32 = 15;
 /// A leader that cannot renew steps down this long before others may take over.
@@ -47,10 +47,7 @@ impl Candidate {
         while !resign.is_cancelled() {
             let started = Instant::now();
             let bounded = |at: Instant| leads_until.map_or(at, |until| until.min(at));
-            let result = match timeout_at(bounded(started + CALL_TIMEOUT), self.claim()).await {
-                Ok(result) => result.map_err(|error| describe(&error)),
-                Err(_) => Err("the API server did not answer".into()),
-            };
+            let result = answer_by(bounded(started + CALL_TIMEOUT), self.claim()).await;
             let was_leading = leads_until.is_some();
             match &result {
                 Ok(holds) => leads_until = holds.then_some(started + RENEW_DEADLINE),

@@ -1,9 +1,6 @@
 //! Asks the cluster whether a bearer token may read `/metrics`.
 
-use std::{
-    num::NonZeroUsize,
-    time::{Duration, Instant},
-};
+use std::{num::NonZeroUsize, time::Duration};
 
 use k8s_openapi::api::{
     authentication::v1::{TokenReview, TokenReviewSpec},
@@ -12,10 +9,10 @@ use k8s_openapi::api::{
 use kube::{Api, Client};
 use lru::LruCache;
 use parking_lot::Mutex;
-use tokio::{sync::Semaphore, time::timeout};
+use tokio::{sync::Semaphore, time::Instant};
 use tracing::warn;
 
-use super::{CALL_TIMEOUT, Cluster, describe};
+use super::{CALL_TIMEOUT, Cluster, answer_by};
 use crate::telemetry::log::Throttle;
 
 const MAX_TOKEN_BYTES: usize = 16 << 10;
@@ -60,16 +57,15 @@ impl Reviewer {
         {
             return verdict;
         }
-        let cause = match timeout(CALL_TIMEOUT * 2, self.review(token)).await {
-            Ok(Ok(verdict)) => {
+        let cause = match answer_by(Instant::now() + CALL_TIMEOUT * 2, self.review(token)).await {
+            Ok(verdict) => {
                 let lifetime = if verdict == Verdict::Allowed { ALLOWED_FOR } else { REFUSED_FOR };
                 self.verdicts.lock().put(token.to_owned(), (verdict, Instant::now() + lifetime));
                 return verdict;
             }
-            Ok(Err(error)) => describe(&error),
-            Err(_) => "the API server did not answer".into(),
+            Err(cause) => cause,
         };
-        if self.complaints.allows(Instant::now()) {
+        if self.complaints.allows(Instant::now().into_std()) {
             warn!(
                 "cannot check a token for /metrics; usher needs to create tokenreviews and \
                  subjectaccessreviews, or --metrics-endpoint-auth=false: {cause}"

@@ -11,7 +11,7 @@ use kube::{
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use super::describe;
+use super::{NO_ANSWER, describe};
 
 /// A watch is renewed this often, which is also how soon a silently dead connection is noticed.
 const WATCH_SECONDS: u32 = 8;
@@ -109,7 +109,7 @@ impl<T: PartialEq> Watch<T> {
                 Ok(Some(Err(watcher::Error::WatchError(status)))) if status.code == 410 => false,
                 Ok(Some(Err(error))) => return error.into(),
                 Ok(None) | Err(_) => {
-                    return Fault::Unavailable("the API server did not answer".into());
+                    return Fault::Unavailable(NO_ANSWER.into());
                 }
             };
             if is_changed && !is_listing {
