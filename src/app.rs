@@ -80,9 +80,9 @@ impl App {
         let mut tasks = JoinSet::new();
         let (source, config) = Source::open(&flags.config)?;
         let has_listed_endpoints = !flags.pool.endpoints.is_empty();
-        let needs_cluster = !has_listed_endpoints && config.endpoints_file.is_none();
-        let cluster = if needs_cluster { Some(open_cluster(&flags.pool).await?) } else { None };
-        for flag in flags.pool.idle_flags(needs_cluster) {
+        let is_in_cluster = !has_listed_endpoints && config.endpoints_file.is_none();
+        let cluster = if is_in_cluster { Some(open_cluster(&flags.pool).await?) } else { None };
+        for flag in flags.pool.idle_flags(is_in_cluster) {
             warn!("{flag} has no effect: the endpoints come from elsewhere");
         }
         let [grpc_tls, metrics_tls] = flags.tls.open(&mut tasks)?;
@@ -103,14 +103,14 @@ impl App {
             Arc::new(Picker::new(pool.clone(), config.policy.clone(), metrics, index_bytes));
         let unnamed = |server| Listed::unnamed(server, &flags.pool.namespace());
         let (list, lists) = watch::channel(flags.pool.servers().into_iter().map(unnamed).collect());
-        let file_lists = Some(list).filter(|_| !has_listed_endpoints && !needs_cluster);
+        let file_lists = Some(list).filter(|_| !has_listed_endpoints && !is_in_cluster);
         let mut applier = Applier::new(picker.clone(), flags.scrape.settings(), file_lists);
         applier.apply(config)?;
         tasks.spawn(applier.follow(source));
         tasks.spawn(picker.clone().follow_pool());
 
         let is_elected = flags.pool.ha_enable_leader_election;
-        let health = Health::new(is_elected && needs_cluster);
+        let health = Health::new(is_elected && is_in_cluster);
         let (mut election, mut reviewer) = (None, None);
         if let Some((cluster, source)) = cluster {
             election =
@@ -154,7 +154,6 @@ impl App {
             endpoints = pool.members().len(),
             "serving"
         );
-        let is_in_cluster = needs_cluster;
         Ok(Self {
             grpc_address,
             metrics_address,
