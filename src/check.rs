@@ -28,18 +28,19 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         "-" => text::read(io::stdin(), config::MAX_BYTES),
         _ => text::read_file(&args.file, config::MAX_BYTES),
     };
+    let text = text.with_context(|| format!("cannot read {name}"))?;
+    Ok(write!(io::stdout(), "{}", load_strictly(&name, &text, args.policy)?)?)
+}
+
+/// Prints every remark on the config called `name`, and takes a warning for a mistake.
+pub fn load_strictly(name: &str, text: &str, policy: PolicyChoice) -> anyhow::Result<Config> {
     let report = Report::default();
-    let config = Config::load(
-        &text.with_context(|| format!("cannot read {name}"))?,
-        args.policy,
-        None,
-        &report,
-    );
+    let config = Config::load(text, policy, None, &report);
     for problem in report.problems() {
-        writeln!(io::stderr(), "{}", problem.in_file(&name))?;
+        writeln!(io::stderr(), "{}", problem.in_file(name))?;
     }
     match (config, report.count(Severity::Error) + report.count(Severity::Warning)) {
-        (Some(config), 0) => Ok(write!(io::stdout(), "{config}")?),
+        (Some(config), 0) => Ok(config),
         (_, 1) => bail!("{name} has 1 mistake"),
         (_, mistakes) => bail!("{name} has {mistakes} mistakes"),
     }

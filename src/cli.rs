@@ -5,7 +5,7 @@ mod inert;
 mod pool;
 mod serve;
 mod tls;
-mod values;
+pub mod values;
 
 use std::ffi::OsString;
 
@@ -15,7 +15,11 @@ pub use serve::{ConfigFlags, LogFlags, RoutingFlags, ScrapeAccessFlags, ScrapeFl
 use tracing::{info, warn};
 pub use values::{Servers, servers};
 
-use crate::{check, lab::mock, probe, up};
+use crate::{
+    check,
+    lab::{load, mock, simulate},
+    probe, up,
+};
 
 /// An endpoint picker for LLM inference gateways.
 ///
@@ -75,6 +79,10 @@ pub enum Command {
     Probe(probe::Args),
     /// Run a simulated model server
     Mock(mock::Args),
+    /// Send a workload to a server or gateway, and time the replies
+    Load(Box<load::Args>),
+    /// Compare configs on simulated servers, in virtual time
+    Simulate(Box<simulate::Args>),
 }
 
 #[cfg(test)]
@@ -100,7 +108,6 @@ mod tests {
             (9002, 9003, 9090)
         );
         assert!(flags.tls.secure_serving && flags.telemetry.metrics_endpoint_auth);
-        assert_eq!(flags.scrape.refresh_metrics_interval, Duration::from_millis(50));
     }
 
     #[test]
@@ -132,7 +139,7 @@ mod tests {
             --metrics-cert-dir= --metrics-client-ca-file= --emit-endpoint-scores=false \
             --enable-grpc-stream-metrics=false --allow-experimental-plugins=false";
         let (cli, remarks) = Cli::read(line.split_whitespace().map(Into::into).collect()).unwrap();
-        assert_eq!(cli.serve.scrape.refresh_metrics_interval, Duration::from_millis(60_500));
+        assert_eq!(cli.serve.scrape.refresh_metrics_interval, Some(Duration::from_millis(60_500)));
         let flags = remarks.notices.iter().filter(|notice| notice.starts_with("--"));
         assert_eq!((flags.count(), remarks.warnings.len()), (5, 0));
     }

@@ -7,6 +7,7 @@ mod cluster;
 mod config;
 mod discovery;
 mod extproc;
+mod http_client;
 mod lab;
 mod payload;
 mod picker;
@@ -43,6 +44,8 @@ pub fn run() -> ExitCode {
             Some(Command::Check(args)) => check::run(&args),
             Some(Command::Probe(args)) => probe::run(args).await,
             Some(Command::Mock(args)) => lab::mock::run(args).await,
+            Some(Command::Load(args)) => lab::load::run(*args).await,
+            Some(Command::Simulate(args)) => lab::simulate::run(&args),
         }
     };
     let result = app::single_threaded_runtime().map_err(Into::into).and_then(|runtime| {

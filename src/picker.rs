@@ -57,7 +57,7 @@ impl Picker {
         };
         let placement = self.scheduler().dispatch(order, now, &mut lap);
         metrics.record(model_label, placement.as_ref().ok(), started.elapsed());
-        let outcome = Outcome::Ran { output_tokens: 0 };
+        let outcome = Outcome::ran(0);
         Ok(InFlight { picker: Arc::clone(self), placement: Some(placement?), outcome })
     }
 

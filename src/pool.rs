@@ -18,7 +18,7 @@ use arc_swap::{ArcSwap, Guard};
 use parking_lot::Mutex;
 pub use rules::{Rewrite, Rules};
 use serde::Serialize;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -34,6 +34,8 @@ pub struct Reading {
     pub block_tokens: Option<u64>,
     pub prefix_hits: Option<u64>,
     pub prefix_queries: Option<u64>,
+    #[serde(skip)]
+    pub is_prefix_caching_off: bool,
     pub lora: Option<Adapters>,
 }
 
@@ -97,6 +99,8 @@ pub struct Endpoint {
     pub in_flight: AtomicU32,
     /// Picks by target model. They live here so that their series end with the endpoint.
     pub picks: Mutex<BTreeMap<Arc<str>, u64>>,
+    /// Asks for an early scrape: the gauges have probably moved, and a policy ranks by them.
+    pub gauges_wanted: Notify,
     snapshot: ArcSwap<Snapshot>,
 }
 
@@ -109,6 +113,7 @@ impl Endpoint {
             labels: ArcSwap::default(),
             in_flight: AtomicU32::new(0),
             picks: Mutex::default(),
+            gauges_wanted: Notify::new(),
             snapshot: ArcSwap::default(),
         }
     }

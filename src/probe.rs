@@ -12,6 +12,7 @@ use serde::Serialize;
 
 use crate::{
     cli::ScrapeAccessFlags,
+    http_client,
     pool::Reading,
     scrape::{self, Engine, Fetcher, MAX_PAGE_BYTES, ScrapeError},
     text,
@@ -50,7 +51,9 @@ async fn read(args: &Args) -> anyhow::Result<(Engine, Reading)> {
     let dump = match metrics_url(source) {
         _ if source == "-" => text::read(io::stdin(), limit)?,
         Some(url) if !path.exists() => {
-            return Ok(Fetcher::new(url, &args.access.access()?).scrape(scrape::read_page).await?);
+            return Ok(Fetcher::new(url, &args.access.access()?)
+                .scrape(scrape::read_page, &[])
+                .await?);
         }
         None if source.contains("://") => bail!("expected a URL such as http://HOST:PORT/metrics"),
         _ => text::read_file(path, limit)?,
@@ -68,14 +71,9 @@ async fn read(args: &Args) -> anyhow::Result<(Engine, Reading)> {
 
 /// Takes `HOST:PORT` and base URLs as well as the metrics URL itself.
 fn metrics_url(source: &str) -> Option<Uri> {
-    let has_scheme = source.contains("://");
-    let url: Uri = format!("{}{source}", if has_scheme { "" } else { "http://" }).parse().ok()?;
-    let scheme = url.scheme_str().filter(|scheme| matches!(*scheme, "http" | "https"))?;
-    if !has_scheme && url.port().is_none() {
-        return None;
-    }
+    let url = http_client::url_of(source)?;
     match url.path().trim_end_matches('/') {
-        "" | "/v1" => format!("{scheme}://{}/metrics", url.authority()?).parse().ok(),
+        "" | "/v1" => (http_client::origin_of(&url) + "/metrics").parse().ok(),
         _ => Some(url),
     }
 }

@@ -6,6 +6,7 @@
 #[cfg(test)]
 pub mod bench;
 mod candidate;
+mod credit;
 mod demand;
 mod ledger;
 mod policy;
@@ -21,6 +22,7 @@ use std::{
 };
 
 pub use candidate::{Candidate, IndexRef, LoadRef};
+use credit::Prediction;
 pub use demand::{
     Demand, Extent, Flow, IndexSpec, LoadSpec, MAX_BLOCK_TOKENS, MIN_BLOCK_TOKENS, OutputEstimate,
 };
@@ -40,6 +42,9 @@ use crate::{
 /// An endpoint with no load gauge is charged this many more requests than the busiest that is
 /// known, so that it ranks behind its peers without being starved.
 const UNKNOWN_LOAD_MARGIN: u64 = 2;
+
+/// Without fading, one bad spell could starve an endpoint of the requests that would clear it.
+const EVIDENCE_HALF_LIFE_SECONDS: f64 = 60.0;
 
 /// A request to place.
 pub struct Order<'a> {
@@ -75,6 +80,17 @@ pub struct Placement {
     /// Its share of each of the policy's loads.
     load_tokens: Vec<u64>,
     pins: Vec<Option<(IndexId, Pinned)>>,
+    /// What the index held, before any correction.
+    prediction: Prediction,
+}
+
+impl Placement {
+    /// Something happened to this request that its engine's gauges will show.
+    fn note_progress(&self) {
+        if self.demand.policy.needs_live_gauges() {
+            self.endpoint.gauges_wanted.notify_one();
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -82,8 +98,16 @@ pub enum Outcome {
     /// The engine worked on it, or may have.
     Ran {
         output_tokens: u32,
+        /// As its reply gave them.
+        cached_tokens: Option<u32>,
     },
     Refused,
+}
+
+impl Outcome {
+    pub const fn ran(output_tokens: u32) -> Self {
+        Self::Ran { output_tokens, cached_tokens: None }
+    }
 }
 
 #[derive(Debug)]
@@ -149,11 +173,12 @@ impl Scheduler {
         now: Instant,
         lap: &mut dyn FnMut(&'static str, &Step),
     ) -> Result<Placement, Unplaced> {
-        speed::fade(self.ledgers.iter_mut().map(|l| &mut l.speed), &mut self.faded_at, now);
+        self.age_evidence(now);
         let mut random = self.random.fork();
         let ask = Ask { demand: &order.demand, headers: order.headers, now };
         let policy = &order.demand.policy;
         let (place, fallbacks) = self.with_candidates(ask, order.subset, |mut candidates| {
+            ask_for_gauges(policy, order.flow.priority, &candidates);
             let is_saturated = || {
                 candidates.is_empty() || policy.detector.plugin.saturation(ask, &candidates) >= 1.0
             };
@@ -185,6 +210,7 @@ impl Scheduler {
 
     /// The first streamed output of a successful reply has arrived.
     pub fn first_token(&mut self, placement: &mut Placement, now: Instant) {
+        placement.note_progress();
         let tokens = std::mem::take(&mut placement.backlog_tokens);
         let Some(ledger) = self.ledger_of(&placement.endpoint) else { return };
         ledger.backlog_tokens -= u64::from(tokens);
@@ -200,8 +226,12 @@ impl Scheduler {
 
     pub fn finish(&mut self, placement: Placement, outcome: Outcome) {
         placement.endpoint.in_flight.fetch_sub(1, Relaxed);
+        placement.note_progress();
         let Some(ledger) = self.ledger_of(&placement.endpoint) else { return };
         ledger.backlog_tokens -= u64::from(placement.backlog_tokens);
+        if let Outcome::Ran { cached_tokens, .. } = outcome {
+            ledger.credit.add(placement.prediction, cached_tokens);
+        }
         for (load, tokens) in placement.demand.policy.loads.iter().zip(placement.load_tokens) {
             ledger.refund(&load.name, &placement.flow, 1, tokens);
         }
@@ -209,7 +239,7 @@ impl Scheduler {
             let Some((id, pinned)) = pins else { continue };
             let Some(cache) = ledger.cache_mut(id) else { continue };
             match outcome {
-                Outcome::Ran { output_tokens } => {
+                Outcome::Ran { output_tokens, .. } => {
                     let filler = output_tokens.saturating_add(chain.block_tokens / 2);
                     cache.release(pinned, (filler / chain.block_tokens) as usize);
                 }
@@ -253,7 +283,7 @@ impl Scheduler {
             for (place, ledger) in self.ledgers.iter().enumerate() {
                 let Some(cache) = ledger.cache(id) else { continue };
                 guess = cache.matched(&chain.hashes, guess);
-                matched[place * specs.len() + index] = guess;
+                matched[place * specs.len() + index] = ledger.believed(spec, guess);
             }
         }
 
@@ -275,7 +305,8 @@ impl Scheduler {
 
     fn place(&mut self, place: usize, demand: Demand, flow: Flow, now: Instant) -> Placement {
         let (policy, share) = (&demand.policy, self.block_share());
-        let (mut matched, mut pins) = (Vec::new(), Vec::new());
+        let (mut matched, mut pins, mut prediction) =
+            (Vec::new(), Vec::new(), Prediction::default());
         for (spec, chain) in policy.indexes.iter().zip(&demand.chains) {
             let mut held = 0;
             pins.push(self.id_of(spec).filter(|_| !chain.hashes.is_empty()).map(|id| {
@@ -287,7 +318,12 @@ impl Scheduler {
                 held = cache.matched(&chain.hashes, 0);
                 (id, cache.pin(&chain.hashes))
             }));
-            matched.push(held);
+            if spec.follows_engine_hits {
+                let prompt_tokens = f64::from(demand.prompt_tokens);
+                let cached_tokens = prompt_tokens.min(held as f64 * f64::from(chain.block_tokens));
+                prediction = Prediction { cached_tokens, prompt_tokens };
+            }
+            matched.push(self.ledgers[place].believed(spec, held));
         }
 
         let ledger = &mut self.ledgers[place];
@@ -299,7 +335,7 @@ impl Scheduler {
             ledger.charge(&load.name, &flow, tokens);
             tokens
         };
-        Placement {
+        let placement = Placement {
             load_tokens: policy.loads.iter().map(charge).collect(),
             endpoint: Arc::clone(&ledger.endpoint),
             fallbacks: Vec::new(),
@@ -309,6 +345,24 @@ impl Scheduler {
             dispatched_at: now,
             backlog_tokens,
             pins,
+            prediction,
+        };
+        placement.note_progress();
+        placement
+    }
+
+    /// At most once a second.
+    fn age_evidence(&mut self, now: Instant) {
+        let seconds = now.saturating_duration_since(self.faded_at).as_secs_f64();
+        if seconds < 1.0 {
+            return;
+        }
+        self.faded_at = now;
+        let kept = (-seconds / EVIDENCE_HALF_LIFE_SECONDS).exp2();
+        for ledger in &mut self.ledgers {
+            ledger.speed.fade(kept);
+            ledger.credit.fade(kept);
+            ledger.credit.read(&ledger.endpoint.snapshot().reading);
         }
     }
 
@@ -326,5 +380,17 @@ impl Scheduler {
 
     fn ledger_of(&mut self, endpoint: &Endpoint) -> Option<&mut Ledger> {
         Some(&mut self.ledgers[*self.places.get(&endpoint.id)?])
+    }
+}
+
+/// A queue drains, and other clients come and go, with no event that we would see. A request that
+/// may be shed is judged by the whole pool.
+fn ask_for_gauges(policy: &Policy, priority: i32, candidates: &[Candidate]) {
+    let judges_all = priority < 0 && policy.detector.plugin.needs_live_gauges();
+    if judges_all || policy.needs_live_gauges() {
+        let may_move = |c: &&Candidate| {
+            judges_all || c.reading.is_some_and(|r| r.waiting > Some(0) || c.foreign > 0)
+        };
+        candidates.iter().filter(may_move).for_each(|c| c.endpoint().gauges_wanted.notify_one());
     }
 }

@@ -3,6 +3,8 @@
 mod engines;
 mod exposition;
 mod fetch;
+mod filter;
+mod pace;
 mod pasted;
 mod settings;
 
@@ -14,7 +16,7 @@ use std::{
 
 pub use engines::{CustomEngine, Engine, Extraction, MetricSpec, Renames, engine_names, read_page};
 pub use fetch::{Access, Fetcher, MAX_PAGE_BYTES, ScrapeError};
-
+pub use pace::Pace;
 pub use pasted::recover_samples;
 pub use settings::{Overrides, Settings};
 use tokio_util::task::AbortOnDropHandle;
@@ -31,12 +33,13 @@ struct Scraper {
     picker: Arc<Picker>,
     settings: Settings,
     access: Access,
+    started_at: Instant,
 }
 
 /// Keeps one task for each endpoint, so that a slow one delays no other.
 pub async fn follow(picker: Arc<Picker>, settings: Settings, access: Access) {
     let pool = Arc::clone(&picker.pool);
-    let scraper = Arc::new(Scraper { picker, settings, access });
+    let scraper = Arc::new(Scraper { picker, settings, access, started_at: Instant::now() });
     let mut changes = pool.changes();
     let mut tasks = HashMap::new();
     loop {
@@ -56,32 +59,36 @@ pub async fn follow(picker: Arc<Picker>, settings: Settings, access: Access) {
 }
 
 async fn poll(endpoint: Arc<Endpoint>, scraper: Arc<Scraper>) {
-    let Scraper { picker, settings, access } = &*scraper;
+    let Scraper { picker, settings, access, started_at } = &*scraper;
     let mut fetcher = Fetcher::new(settings.url_of(&endpoint, &picker.pool), access);
-    let mut log = StateLog::default();
-    let mut pause = settings.interval;
+    let (pace, own_names) = (Pace::new(settings.interval), settings.renames.names());
+    let read = |page: &str| {
+        settings.renames.apply(page, settings.extraction.read(page, &endpoint.labels.load()))
+    };
+    let tick_by = |time| tokio::time::sleep_until((*started_at + pace.round_down(time)).into());
+    let (mut log, mut retry_pause) = (StateLog::default(), pace.shortest());
     loop {
-        let started = tokio::time::Instant::now();
-        let ours_before = endpoint.in_flight.load(Relaxed);
-        match fetcher
-            .scrape(|page| {
-                settings
-                    .renames
-                    .apply(page, settings.extraction.read(page, &endpoint.labels.load()))
-            })
-            .await
-        {
+        let (began, ours_before) = (started_at.elapsed(), endpoint.in_flight.load(Relaxed));
+        match fetcher.scrape(read, &own_names).await {
             Ok((engine, reading)) => {
                 // A request that began or ended meanwhile is ours, not another client's.
                 let ours = ours_before.max(endpoint.in_flight.load(Relaxed));
                 endpoint.publish(
                     reading,
                     ours,
-                    Instant::now() + settings.interval,
+                    Instant::now() + pace.longest(),
                     settings.staleness,
                 );
                 log.success(&endpoint, engine);
-                pause = settings.interval;
+                retry_pause = pace.shortest();
+                let prompted = async {
+                    pace.prompt(&endpoint).await;
+                    tick_by(started_at.elapsed() + pace.shortest()).await;
+                };
+                tokio::select! {
+                    () = tick_by(began + pace.longest()) => {}
+                    () = prompted => {}
+                }
             }
             Err(error) => {
                 log.failure(&endpoint, &error);
@@ -92,10 +99,10 @@ async fn poll(endpoint: Arc<Endpoint>, scraper: Arc<Scraper>) {
                     }
                     _ => errors.unfetched.fetch_add(1, Relaxed),
                 };
-                pause = (pause * 2).min(RETRY_INTERVAL).max(settings.interval);
+                retry_pause = (retry_pause * 2).min(RETRY_INTERVAL).max(pace.shortest());
+                tick_by(began + retry_pause).await;
             }
         }
-        tokio::time::sleep_until(started + pause).await;
     }
 }
 

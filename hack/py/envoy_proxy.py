@@ -2,15 +2,15 @@
 
 import json
 import os
-import socket
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from processes import Process, free_port
+from processes import Process, free_port, is_listening
 
 SHIPPED = Path(__file__).parents[2] / "manifests/envoy.yaml"
+DESTINATION = "x-gateway-destination-endpoint"
 
 
 class EnvoyConfig:
@@ -30,18 +30,19 @@ class EnvoyConfig:
         if not tls:
             del self.picker["transport_socket"]
 
+    def bypass_picker(self) -> None:
+        """Clients then name their own destination."""
+        del self.manager["http_filters"][0], self.manager["early_header_mutation_extensions"]
+        del self.picker["health_checks"]
+
 
 class Envoy(Process):
-    def __init__(self, config: EnvoyConfig) -> None:
+    def __init__(self, config: EnvoyConfig, workers: int = 1) -> None:
         self.port = config.port
         self.address = f"127.0.0.1:{self.port}"
         super().__init__(
             os.environ["USHER_ENVOY"],
-            *("--config-yaml", json.dumps(config.whole), "--concurrency", 1),
+            *("--config-yaml", json.dumps(config.whole), "--concurrency", workers),
             *("--disable-hot-restart", "--log-level", "warn"),
         )
-        self.until(self.is_listening, "Envoy's listener")
-
-    def is_listening(self) -> bool:
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+        self.until(lambda: is_listening(self.port), "Envoy's listener")

@@ -40,6 +40,11 @@ def free_port() -> int:
         return int(server.getsockname()[1])
 
 
+def is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 def fetch(url: str) -> str:
     with direct.open(url, timeout=10) as reply:
         return str(reply.read().decode())

@@ -142,9 +142,9 @@ impl RoutingFlags {
 
 #[derive(Debug, Args)]
 pub struct ScrapeFlags {
-    /// How often to read each model server's metrics
-    #[arg(long, value_name = "DURATION", default_value = "50ms", value_parser = values::interval)]
-    pub refresh_metrics_interval: Duration,
+    /// How often to read each model server's metrics [default: as needed, from 50ms to 1s]
+    #[arg(long, value_name = "DURATION", value_parser = values::interval)]
+    pub refresh_metrics_interval: Option<Duration>,
     /// How long a reading is trusted once the next one is overdue
     #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = values::interval)]
     metrics_staleness_threshold: Duration,

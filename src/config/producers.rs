@@ -231,6 +231,7 @@ impl Index {
             block_tokens: block_tokens.unwrap_or(MIN_BLOCK_TOKENS),
             follows_engine_blocks: follows_engine && !serves_own_policy,
             follows_engine_capacity: follows_engine,
+            follows_engine_hits: serves_own_policy,
             capacity: capacity.map_or(usual_capacity, Extent::Blocks),
             reach: reach.unwrap_or(usual_reach),
         }

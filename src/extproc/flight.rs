@@ -189,7 +189,8 @@ impl Drop for Flight {
                 let estimate = u32::try_from(self.reply_bytes / bytes_per_token).unwrap_or(0);
                 let generates = self.summary.is_understood && usage.is_none();
                 let estimate = if generates { estimate } else { 0 };
-                Outcome::Ran { output_tokens: usage.and_then(|u| u.output).unwrap_or(estimate) }
+                let Usage { output, cached: cached_tokens, .. } = usage.unwrap_or_default();
+                Outcome::Ran { output_tokens: output.unwrap_or(estimate), cached_tokens }
             }
         };
         if let Some(series) = &self.series {

@@ -113,12 +113,7 @@ impl Headers {
         if self.is_compressed() {
             return Some(Framing::Opaque);
         }
-        let content_type = self.get("content-type")?.to_ascii_lowercase();
-        if content_type.contains("text/event-stream") {
-            Some(Framing::Events)
-        } else {
-            content_type.contains("json").then_some(Framing::Document)
-        }
+        Framing::of_content_type(&self.get("content-type")?)
     }
 
     pub fn is_compressed(&self) -> bool {

@@ -21,6 +21,7 @@ pub struct Spec {
     pub block_tokens: u32,
     /// 2 is twice as fast as the model.
     pub speed: f64,
+    pub caches_prefixes: bool,
 }
 
 #[derive(Debug)]
@@ -31,6 +32,17 @@ pub struct Job<T> {
     pub blocks: Vec<u64>,
     /// At least one.
     pub output_tokens: u32,
+    /// The whole blocks that the reply completes, where a later prompt can repeat it.
+    pub reply_blocks: Vec<u64>,
+    /// Leading blocks that a cache outside the engine supplies at no cost.
+    pub loadable_blocks: u32,
+}
+
+impl<T> Job<T> {
+    pub fn new(tag: T, prompt_tokens: u32, blocks: Vec<u64>, output_tokens: u32) -> Self {
+        let reply_blocks = Vec::new();
+        Self { tag, prompt_tokens, blocks, output_tokens, reply_blocks, loadable_blocks: 0 }
+    }
 }
 
 /// One generated token.
@@ -99,7 +111,10 @@ impl<T> Engine<T> {
         (spec.kv_tokens / spec.block_tokens * spec.block_tokens).saturating_sub(1)
     }
 
-    pub fn submit(&mut self, job: Job<T>) {
+    pub fn submit(&mut self, mut job: Job<T>) {
+        if !self.spec.caches_prefixes {
+            (job.blocks, job.reply_blocks) = (Vec::new(), Vec::new());
+        }
         let pinned = Pinned::default();
         self.waiting.push_back(Sequence {
             job,
@@ -172,7 +187,8 @@ impl<T> Engine<T> {
             return false;
         }
         let Some(mut sequence) = self.waiting.pop_front() else { return false };
-        let matched = self.cache.matched(&sequence.job.blocks, 0) as u32;
+        let Job { blocks, loadable_blocks, .. } = &sequence.job;
+        let matched = (self.cache.matched(blocks, 0) as u32).max(*loadable_blocks);
         // The last token is always computed, since it yields the first output.
         let reusable = sequence.length().saturating_sub(1) / self.spec.block_tokens;
         sequence.computed = matched.min(reusable) * self.spec.block_tokens;
@@ -210,7 +226,13 @@ impl<T> Engine<T> {
         }
         let blocks = cache.capacity() + sequence.own_blocks(spec.block_tokens);
         cache.resize(blocks, blocks);
-        cache.release(pinned, (sequence.generated / spec.block_tokens) as usize);
+        let Job { blocks, reply_blocks, output_tokens, .. } = &sequence.job;
+        if reply_blocks.is_empty() || sequence.generated < *output_tokens {
+            return cache.release(pinned, (sequence.generated / spec.block_tokens) as usize);
+        }
+        let with_reply = cache.pin(&[&blocks[..], reply_blocks].concat());
+        cache.withdraw(pinned);
+        cache.release(with_reply, 0);
     }
 
     fn own_blocks(&self) -> usize {
@@ -231,12 +253,12 @@ mod tests {
     use super::*;
 
     fn engine(kv_tokens: u32) -> Engine<u64> {
-        Engine::new(Spec { kv_tokens, block_tokens: 100, speed: 1.0 })
+        Engine::new(Spec { kv_tokens, block_tokens: 100, speed: 1.0, caches_prefixes: true })
     }
 
     fn job(tag: u64, prompt_tokens: u32, output_tokens: u32) -> Job<u64> {
         let blocks = (0..u64::from(prompt_tokens / 100)).map(|block| tag << 32 | block).collect();
-        Job { tag, prompt_tokens, blocks, output_tokens }
+        Job::new(tag, prompt_tokens, blocks, output_tokens)
     }
 
     /// Each token, with its request and the microsecond at which it appears.
@@ -269,6 +291,20 @@ mod tests {
         };
         assert_eq!([cached(1, 1050), cached(1, 1050), cached(1, 1000)], [0, 1000, 900]);
         assert_eq!([cached(2, 1550), cached(1, 1050)], [0, 400]);
+    }
+
+    #[test]
+    fn a_reply_is_cached_for_the_next_turn_unless_caching_is_off() {
+        for (caches_prefixes, expected) in [(true, 300), (false, 0)] {
+            let mut engine = Engine::new(Spec { caches_prefixes, ..engine(2000).spec });
+            engine.submit(Job {
+                reply_blocks: job(1, 300, 1).blocks[1..].into(),
+                ..job(1, 150, 160)
+            });
+            run(&mut engine);
+            engine.submit(job(1, 450, 1));
+            assert_eq!(run(&mut engine)[0].1.cached_tokens, expected);
+        }
     }
 
     #[test]

@@ -7,9 +7,12 @@ use std::{
     convert::Infallible,
     io::{self, Write as _},
     net::{IpAddr, Ipv4Addr},
+    path::PathBuf,
     sync::Arc,
+    time::Duration,
 };
 
+use anyhow::Context as _;
 use axum::{
     Json, Router,
     body::{Body, Bytes},
@@ -19,17 +22,23 @@ use axum::{
     routing::get,
     serve::ListenerExt as _,
 };
-use futures_util::{StreamExt as _, stream};
+use futures_util::{Stream, StreamExt as _, stream};
 use parking_lot::Mutex;
 use replies::Reply;
 use serde_json::json;
 use tokio::sync::{Notify, mpsc};
 
-use super::engine::{Engine, Job, Spec, Stats, Token};
+use super::{
+    engine::{Engine, Job, Spec, Stats, Token},
+    number_in,
+};
 use crate::{
     app::{Signals, listen},
+    cli::values,
     payload::{Api, MediaCosts, Parsers, Request},
     prefix::hash_blocks,
+    scrape::MAX_PAGE_BYTES,
+    text,
 };
 
 #[derive(Debug, clap::Args)]
@@ -48,13 +57,18 @@ pub struct Args {
     #[arg(value_parser = clap::value_parser!(u32).range(64..=1 << 28))]
     kv_tokens: u32,
     /// 1 is roughly an 8B model on an H100; 0.5 takes twice as long
-    #[arg(long, value_name = "FACTOR", default_value_t = 1.0, value_parser = speed)]
+    #[arg(long, value_name = "FACTOR", default_value_t = 1.0, value_parser = number_in(0.001..=1e6))]
     speed: f64,
-}
-
-fn speed(text: &str) -> Result<f64, &'static str> {
-    let speed = text.parse().ok().filter(|speed| (0.001..=1e6).contains(speed));
-    speed.ok_or("expected a number from 0.001 to 1000000")
+    /// Keep no prefix cache
+    #[arg(long)]
+    no_prefix_caching: bool,
+    /// Leave the engine model out: answer at once, with tokens this far apart
+    #[arg(long, value_name = "DURATION", value_parser = values::duration)]
+    #[arg(conflicts_with_all = ["speed", "no_prefix_caching", "kv_tokens"])]
+    token_interval: Option<Duration>,
+    /// Serve this saved scrape on /metrics, whole, whatever the load or the query
+    #[arg(long, value_name = "FILE")]
+    metrics_file: Option<PathBuf>,
 }
 
 const BLOCK_TOKENS: u32 = 16;
@@ -69,22 +83,36 @@ struct Mock {
     /// As in vLLM, the gauges move only when a step ends.
     published: Mutex<Stats>,
     has_work: Notify,
+    token_interval: Option<Duration>,
+    saved_page: Option<Bytes>,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let mut signals = Signals::new()?;
     let listener = listen::bind(Some(args.bind_address), args.port, "--port")?;
-    let spec = Spec { kv_tokens: args.kv_tokens, block_tokens: BLOCK_TOKENS, speed: args.speed };
+    let spec = Spec {
+        kv_tokens: args.kv_tokens,
+        block_tokens: BLOCK_TOKENS,
+        speed: args.speed,
+        caches_prefixes: !args.no_prefix_caching,
+    };
+    let read = |path: PathBuf| {
+        let page = text::read_file(&path, MAX_PAGE_BYTES as u64);
+        page.map(Bytes::from).with_context(|| format!("--metrics-file {path:?}"))
+    };
     let mock = Arc::new(Mock {
         model: args.model,
         spec,
         engine: Mutex::new(Engine::new(spec)),
         published: Mutex::default(),
         has_work: Notify::new(),
+        token_interval: args.token_interval,
+        saved_page: args.metrics_file.map(read).transpose()?,
     });
     let router = Router::new()
         .route("/health", get(async || ()))
         .route("/metrics", get(metrics::page))
+        .route("/metrics/", get(metrics::page))
         .route("/v1/models", get(list_models))
         .fallback(infer)
         .layer(DefaultBodyLimit::max(128 << 20))
@@ -140,21 +168,13 @@ async fn infer(State(mock): State<Arc<Mock>>, uri: Uri, body: Bytes) -> Response
     } else if prompt_tokens.saturating_add(output_tokens) > limit {
         return error(StatusCode::BAD_REQUEST, format!("the context holds only {limit} tokens"));
     }
-    let blocks = hash_blocks(
-        &request.prompt,
-        &request.model,
-        &request.cache_salt,
-        BLOCK_TOKENS,
-        (prompt_tokens / BLOCK_TOKENS) as usize,
-    );
-
-    let (listener, mut tokens) = mpsc::unbounded_channel();
-    mock.engine.lock().submit(Job { tag: listener, prompt_tokens, blocks, output_tokens });
-    mock.has_work.notify_one();
+    let mut tokens = match mock.token_interval {
+        Some(interval) => paced_tokens(interval, output_tokens).boxed(),
+        None => modelled_tokens(&mock, &request, output_tokens).boxed(),
+    };
 
     let model = if request.model.is_empty() { &mock.model } else { &request.model };
     let reply = Reply::new(api, model, prompt_tokens, &body);
-    let mut tokens = stream::poll_fn(move |cx| tokens.poll_recv(cx));
     if request.stream && api != Api::Embeddings {
         let events = tokens.map(move |token| Ok::<_, Infallible>(reply.events(token)));
         return ([(CONTENT_TYPE, "text/event-stream")], Body::from_stream(events)).into_response();
@@ -165,6 +185,28 @@ async fn infer(State(mock): State<Arc<Mock>>, uri: Uri, body: Bytes) -> Response
         }
     }
     error(StatusCode::SERVICE_UNAVAILABLE, "the server is stopping".into())
+}
+
+fn modelled_tokens(
+    mock: &Mock,
+    Request { prompt, model, cache_salt, .. }: &Request,
+    count: u32,
+) -> impl Stream<Item = Token> + use<> {
+    let whole_blocks = (prompt.tokens() / BLOCK_TOKENS) as usize;
+    let blocks = hash_blocks(prompt, model, cache_salt, BLOCK_TOKENS, whole_blocks);
+    let (listener, mut tokens) = mpsc::unbounded_channel();
+    mock.engine.lock().submit(Job::new(listener, prompt.tokens(), blocks, count));
+    mock.has_work.notify_one();
+    stream::poll_fn(move |cx| tokens.poll_recv(cx))
+}
+
+fn paced_tokens(interval: Duration, count: u32) -> impl Stream<Item = Token> {
+    stream::iter(0..count).then(move |index| async move {
+        if index > 0 && !interval.is_zero() {
+            tokio::time::sleep(interval).await;
+        }
+        Token { index, is_last: index + 1 == count, cached_tokens: 0 }
+    })
 }
 
 fn error(status: StatusCode, message: String) -> Response {

@@ -12,6 +12,18 @@ pub enum Framing {
     Opaque,
 }
 
+impl Framing {
+    /// `None` if the type does not tell.
+    pub fn of_content_type(content_type: &str) -> Option<Self> {
+        let content_type = content_type.to_ascii_lowercase();
+        if content_type.contains("text/event-stream") {
+            Some(Self::Events)
+        } else {
+            content_type.contains("json").then_some(Self::Document)
+        }
+    }
+}
+
 /// A model rewrite to undo.
 #[derive(Clone, Debug)]
 pub struct Rename {

@@ -34,6 +34,10 @@ impl Utilization {
 }
 
 impl Plugin for Utilization {
+    fn needs_live_gauges(&self) -> bool {
+        true
+    }
+
     fn saturation(&self, ask: Ask, candidates: &[Candidate]) -> f64 {
         mean(candidates, |candidate| self.of(ask, candidate))
     }

@@ -12,7 +12,7 @@ use crate::{
     testing::{policy, pool_of},
 };
 
-pub const RAN: Outcome = Outcome::Ran { output_tokens: 0 };
+pub const RAN: Outcome = Outcome::ran(0);
 
 impl HeaderLookup for Vec<(&str, &str)> {
     fn header(&self, name: &str) -> Option<Cow<'_, str>> {

@@ -20,6 +20,8 @@ pub struct IndexSpec {
     pub block_tokens: u32,
     pub follows_engine_blocks: bool,
     pub follows_engine_capacity: bool,
+    /// Matches count for less on an endpoint that reports far fewer hits than were predicted.
+    pub follows_engine_hits: bool,
     /// For each endpoint, where the engine's is not followed or not known.
     pub capacity: Extent,
     /// How much of a prompt is hashed.
@@ -130,26 +132,30 @@ impl Demand {
         policy: Arc<Policy>,
         members: &[Arc<Endpoint>],
     ) -> Self {
+        let Request { prompt, cache_salt, .. } = request;
+        let hash = |block_tokens, reach| {
+            hash_blocks(prompt, target_model, cache_salt, block_tokens, reach)
+        };
+        Self {
+            target_model: target_model.to_owned(),
+            prompt_tokens: prompt.tokens(),
+            max_tokens: request.max_tokens,
+            ..Self::hashed(policy, members, hash)
+        }
+    }
+
+    /// Has only its chains. `hash` is given a block's size in tokens, and the most blocks wanted.
+    pub fn hashed(
+        policy: Arc<Policy>,
+        members: &[Arc<Endpoint>],
+        hash: impl Fn(u32, usize) -> Vec<u64>,
+    ) -> Self {
         let chain = |spec: &IndexSpec| {
             let block_tokens = spec.block_tokens_in(members);
             let reach = spec.reach.map_or(usize::MAX, |reach| reach.blocks(block_tokens));
-            let hashes = hash_blocks(
-                &request.prompt,
-                target_model,
-                &request.cache_salt,
-                block_tokens,
-                reach,
-            );
-            Chain { block_tokens, hashes }
+            Chain { block_tokens, hashes: hash(block_tokens, reach) }
         };
-        Self {
-            chains: policy.indexes.iter().map(chain).collect(),
-            policy,
-            has_body: true,
-            target_model: target_model.to_owned(),
-            prompt_tokens: request.prompt.tokens(),
-            max_tokens: request.max_tokens,
-        }
+        Self { chains: policy.indexes.iter().map(chain).collect(), ..Self::unread(policy, true) }
     }
 
     pub(super) fn uncached_tokens(&self, index: Option<usize>, matched: &[usize]) -> u32 {

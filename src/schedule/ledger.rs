@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Flow, speed::Speed};
+use super::{Flow, IndexSpec, credit::Credit, speed::Speed};
 use crate::{pool::Endpoint, prefix::BlockCache};
 
 /// Never reused, so pins in an index that a reload dropped cannot be released into another.
@@ -23,6 +23,7 @@ pub struct Ledger {
     pub endpoint: Arc<Endpoint>,
     pub backlog_tokens: u64,
     pub speed: Speed,
+    pub credit: Credit,
     /// Both hold only what is in use.
     pub accounts: Vec<Account>,
     pub caches: Vec<(IndexId, BlockCache)>,
@@ -31,7 +32,13 @@ pub struct Ledger {
 impl Ledger {
     pub fn new(endpoint: Arc<Endpoint>) -> Self {
         let (accounts, caches) = (Vec::new(), Vec::new());
-        Self { endpoint, backlog_tokens: 0, speed: Speed::default(), accounts, caches }
+        let (speed, credit) = (Speed::default(), Credit::default());
+        Self { endpoint, backlog_tokens: 0, speed, credit, accounts, caches }
+    }
+
+    /// How many of the blocks that `index` holds for this endpoint count as a match.
+    pub fn believed(&self, index: &IndexSpec, held: usize) -> usize {
+        if index.follows_engine_hits { (held as f64 * self.credit.share()) as usize } else { held }
     }
 
     pub fn cache(&self, id: IndexId) -> Option<&BlockCache> {

@@ -26,6 +26,11 @@ pub struct Ask<'a> {
 /// A plugin implements the methods of its role. All but `reply_header` run under the scheduler's
 /// lock, and `candidates` is never empty.
 pub trait Plugin: Debug + Send + Sync {
+    /// Whether it needs scraped gauges that are fresher than a second.
+    fn needs_live_gauges(&self) -> bool {
+        false
+    }
+
     fn filter(&self, _ask: Ask, _candidates: &mut Vec<Candidate>, _random: &mut Rng) {}
 
     /// Gives each candidate a score from 0 to 1. They all start at 0.
@@ -78,6 +83,11 @@ pub struct Policy {
 }
 
 impl Policy {
+    pub(super) fn needs_live_gauges(&self) -> bool {
+        let mut steps = self.filters.iter().chain(self.scorers.iter().map(|(step, _)| step));
+        steps.any(|step| step.plugin.needs_live_gauges())
+    }
+
     /// Filters, scores and picks, leaving the chosen candidates. `lap` is told as each step ends.
     pub(super) fn choose(
         &self,

@@ -3,8 +3,6 @@
 use std::time::Instant;
 
 const KEPT_PER_SAMPLE: f64 = 0.99;
-/// Without fading, one slow warm-up could starve an endpoint of the samples that would clear it.
-const HALF_LIFE_SECONDS: f64 = 60.0;
 /// Each endpoint starts with this much evidence of being average.
 const PRIOR_TOKENS: f64 = 20_000.0;
 
@@ -24,17 +22,9 @@ impl Speed {
         self.tokens = KEPT_PER_SAMPLE * self.tokens + f64::from(tokens);
         self.last_first_token = Some(now.max(began));
     }
-}
 
-/// Ages all the evidence, at most once a second.
-pub fn fade<'a>(speeds: impl Iterator<Item = &'a mut Speed>, faded_at: &mut Instant, now: Instant) {
-    let seconds = now.saturating_duration_since(*faded_at).as_secs_f64();
-    if seconds >= 1.0 {
-        let kept = (-seconds / HALF_LIFE_SECONDS).exp2();
-        speeds.for_each(|speed| {
-            (speed.seconds, speed.tokens) = (speed.seconds * kept, speed.tokens * kept)
-        });
-        *faded_at = now;
+    pub fn fade(&mut self, kept: f64) {
+        (self.seconds, self.tokens) = (self.seconds * kept, self.tokens * kept);
     }
 }
 
@@ -79,7 +69,7 @@ mod tests {
         speeds[1].learn(60_000, start, after(3));
         assert_eq!(slowness(&speeds), [0.625, 1.375]);
 
-        fade(speeds.iter_mut(), &mut after(3), after(63));
+        speeds.iter_mut().for_each(|speed| speed.fade(0.5));
         assert_eq!(slowness(&speeds), [0.7, 1.3]);
     }
 

@@ -57,6 +57,10 @@ pub fn engine_names<'a>() -> impl Iterator<Item = &'a str> {
         .map(|engine| engine.name())
 }
 
+pub fn vllm_names() -> impl Iterator<Item = String> {
+    mappings::VLLM.names.iter().map(|name| format!("vllm:{name}"))
+}
+
 /// `None` if no name on the page belongs to a known engine.
 pub fn read_page(page: &str) -> Option<(Engine, Reading)> {
     let mut found: [Option<Families>; mappings::ALL.len()] = Default::default();

@@ -9,14 +9,13 @@ use anyhow::Context as _;
 use bytes::Bytes;
 use http::{HeaderValue, StatusCode, Uri, header, uri::PathAndQuery};
 use http_body_util::{BodyExt as _, Empty, LengthLimitError, Limited};
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::{
-    client::legacy::{Client, connect::HttpConnector},
-    rt::TokioExecutor,
-};
 
-use super::Engine;
-use crate::{pool::Reading, text, tls::Trust};
+use super::{Engine, filter::Filter};
+use crate::{
+    http_client::{self, HttpClient, read_token, root_cause},
+    pool::Reading,
+    tls::Trust,
+};
 
 pub const MAX_PAGE_BYTES: usize = 16 << 20;
 const TIMEOUT: Duration = Duration::from_secs(3);
@@ -79,38 +78,54 @@ impl Access {
     }
 }
 
-fn read_token(path: &Path) -> anyhow::Result<HeaderValue> {
-    let text = text::read_file(path, 64 << 10)?;
-    let token = text.trim();
-    anyhow::ensure!(!token.is_empty(), "the file is empty");
-    let mut value = HeaderValue::try_from(format!("Bearer {token}"))
-        .context("the file must hold one token on one line")?;
-    value.set_sensitive(true);
-    Ok(value)
-}
+type Found = (Engine, Reading);
 
 /// Has one connection to its server, which closes when this is dropped.
 pub struct Fetcher {
-    client: Client<HttpsConnector<HttpConnector>, Empty<Bytes>>,
+    client: HttpClient<Empty<Bytes>>,
     url: Uri,
     token: Option<(PathBuf, HeaderValue)>,
+    filter: Filter,
 }
 
 impl Fetcher {
     pub fn new(url: Uri, access: &Access) -> Self {
-        let mut tcp = HttpConnector::new();
-        tcp.set_nodelay(true);
-        tcp.enforce_http(false);
-        let connector = HttpsConnectorBuilder::new().with_tls_config(access.tls.clone());
-        let connector = connector.https_or_http().enable_http1().wrap_connector(tcp);
-        let client = Client::builder(TokioExecutor::new()).build(connector);
-        Self { client, url, token: access.token.clone() }
+        let client = http_client::new(access.tls.clone());
+        Self { client, url, token: access.token.clone(), filter: Filter::Undecided }
     }
 
+    /// `own_names` are the metrics that `read` wants besides the engine's usual ones.
     pub async fn scrape(
         &mut self,
-        read: impl Fn(&str) -> Option<(Engine, Reading)>,
-    ) -> Result<(Engine, Reading), ScrapeError> {
+        read: impl Fn(&str) -> Option<Found>,
+        own_names: &[String],
+    ) -> Result<Found, ScrapeError> {
+        if let Filter::InUse { ref url, whole } = self.filter {
+            match self.scrape_url(url.clone(), &read).await {
+                Ok((found, _)) if whole.is_kept_by(&found.1) => return Ok(found),
+                Err(ScrapeError::TimedOut) => {
+                    self.filter = Filter::Undecided;
+                    return Err(ScrapeError::TimedOut);
+                }
+                _ => self.filter = Filter::Unsupported,
+            }
+        }
+        let whole = self.scrape_whole(read).await;
+        match (&whole, &self.filter) {
+            // The filter is not to blame, and another server may come back in this one's place.
+            (Err(_), _) => self.filter = Filter::Undecided,
+            (Ok((found, bytes)), Filter::Undecided) => {
+                self.filter = Filter::after_whole_page(&self.url, *bytes, found, own_names);
+            }
+            _ => {}
+        }
+        whole.map(|(found, _)| found)
+    }
+
+    async fn scrape_whole(
+        &mut self,
+        read: impl Fn(&str) -> Option<Found>,
+    ) -> Result<(Found, usize), ScrapeError> {
         match self.scrape_url(self.url.clone(), &read).await {
             Err(ScrapeError::Json) if self.url.path() == "/metrics" => {
                 let mut parts = self.url.clone().into_parts();
@@ -125,17 +140,18 @@ impl Fetcher {
         }
     }
 
+    /// Also gives the page's size.
     async fn scrape_url(
         &mut self,
         url: Uri,
-        read: impl Fn(&str) -> Option<(Engine, Reading)>,
-    ) -> Result<(Engine, Reading), ScrapeError> {
+        read: impl Fn(&str) -> Option<Found>,
+    ) -> Result<(Found, usize), ScrapeError> {
         let page = self.get(url, "text/plain").await?;
         if let [b'[' | b'{', ..] = page.trim_ascii_start() {
             return Err(ScrapeError::Json);
         }
         let (text, _) = encoding_rs::UTF_8.decode_with_bom_removal(&page);
-        read(&text).ok_or(ScrapeError::UnknownEngine)
+        Ok((read(&text).ok_or(ScrapeError::UnknownEngine)?, page.len()))
     }
 
     pub async fn get(&mut self, url: Uri, accept: &'static str) -> Result<Bytes, ScrapeError> {
@@ -170,6 +186,5 @@ impl Fetcher {
 }
 
 fn unreachable(error: &(dyn std::error::Error + 'static)) -> ScrapeError {
-    let root_cause = anyhow::Chain::new(error).last().unwrap_or(error);
-    ScrapeError::Unreachable(root_cause.to_string())
+    ScrapeError::Unreachable(root_cause(error))
 }

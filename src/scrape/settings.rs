@@ -12,7 +12,8 @@ use crate::{
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
-    pub interval: Duration,
+    /// `None` follows the policy and the traffic.
+    pub interval: Option<Duration>,
     /// How long a reading is trusted once the next one is due.
     pub staleness: Duration,
     pub scheme: String,
@@ -54,7 +55,7 @@ impl Settings {
         } = overrides;
         let verifies = skips_verification.map_or(self.trust.verifies, |skips| !skips);
         Self {
-            interval: interval.unwrap_or(self.interval),
+            interval: interval.or(self.interval),
             scheme: scheme.map_or(self.scheme, Into::into),
             port: port.unwrap_or(self.port),
             port_needs_one_rank: port.is_none(),

@@ -8,6 +8,11 @@ use super::Mock;
 use crate::telemetry::{CONTENT_TYPE, Page, Value};
 
 pub(super) async fn page(State(mock): State<Arc<Mock>>) -> impl IntoResponse {
+    let page = mock.saved_page.clone().unwrap_or_else(|| render(&mock).into());
+    ([(header::CONTENT_TYPE, CONTENT_TYPE)], page)
+}
+
+fn render(mock: &Mock) -> String {
     let stats = *mock.published.lock();
     let mut page = Page::default();
     for (name, value) in [
@@ -27,5 +32,5 @@ pub(super) async fn page(State(mock): State<Arc<Mock>>) -> impl IntoResponse {
     let block_size = mock.spec.block_tokens.to_string();
     let config = [("engine", "0"), ("block_size", &*block_size), ("num_gpu_blocks", &*blocks)];
     page.family("vllm:cache_config_info", "Simulated.").add(&config, Value::Gauge(1.0));
-    ([(header::CONTENT_TYPE, CONTENT_TYPE)], page.into_text())
+    page.into_text()
 }

@@ -35,6 +35,10 @@ pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Built {
 }
 
 impl Plugin for Utilization {
+    fn needs_live_gauges(&self) -> bool {
+        true
+    }
+
     fn filter(&self, _: Ask, candidates: &mut Vec<Candidate>, _: &mut Rng) {
         let passes = |c: &Candidate| self.caps.iter().all(|(measure, cap)| measure(c) <= *cap);
         if self.falls_back { prefer(candidates, passes) } else { candidates.retain(passes) }

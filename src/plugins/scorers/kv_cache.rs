@@ -10,6 +10,10 @@ pub fn build(_: &mut Fields, _: &mut dyn Inputs) -> Built {
 }
 
 impl Plugin for KvCache {
+    fn needs_live_gauges(&self) -> bool {
+        true
+    }
+
     fn score(&self, _: Ask, candidates: &[Candidate], scores: &mut [f64]) {
         score_each(candidates, scores, |candidate| Some(1.0 - candidate.reading?.kv_usage?));
     }

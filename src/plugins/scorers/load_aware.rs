@@ -12,6 +12,10 @@ pub fn build(parameters: &mut Fields, _: &mut dyn Inputs) -> Built {
 }
 
 impl Plugin for LoadAware {
+    fn needs_live_gauges(&self) -> bool {
+        true
+    }
+
     fn score(&self, _: Ask, candidates: &[Candidate], scores: &mut [f64]) {
         score_each(candidates, scores, |c| {
             Some(0.5 * (1.0 - c.reading?.waiting? as f64 / self.threshold))

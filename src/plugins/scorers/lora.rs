@@ -10,6 +10,10 @@ pub fn build(_: &mut Fields, _: &mut dyn Inputs) -> Built {
 }
 
 impl Plugin for Lora {
+    fn needs_live_gauges(&self) -> bool {
+        true
+    }
+
     fn score(&self, ask: Ask, candidates: &[Candidate], scores: &mut [f64]) {
         let model = &ask.demand.target_model;
         score_each(candidates, scores, |candidate| {

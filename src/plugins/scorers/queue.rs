@@ -14,6 +14,10 @@ pub fn build_running(_: &mut Fields, _: &mut dyn Inputs) -> Built {
 }
 
 impl Plugin for Fewest {
+    fn needs_live_gauges(&self) -> bool {
+        true
+    }
+
     fn score(&self, _: Ask, candidates: &[Candidate], scores: &mut [f64]) {
         let count = |candidate: &Candidate| candidate.reading.and_then(self.0);
         let known = candidates.iter().filter_map(count);

@@ -134,6 +134,12 @@ pub struct Renames {
 }
 
 impl Renames {
+    pub fn names(&self) -> Vec<String> {
+        let Self { waiting, running, kv_usage, lora, cache_info } = self;
+        let specs = [waiting, running, kv_usage, lora, cache_info].into_iter().flatten().flatten();
+        specs.map(|spec| spec.name.clone()).collect()
+    }
+
     /// Charts name some metrics that engines no longer have, so one that is absent changes nothing.
     pub fn apply(&self, page: &str, found: Option<(Engine, Reading)>) -> Option<(Engine, Reading)> {
         fn choose<T>(

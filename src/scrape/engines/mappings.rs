@@ -7,7 +7,7 @@ use crate::pool::{Adapters, Reading};
 pub(super) const ALL: [Mapping; 7] =
     [VLLM, SGLANG, TRTLLM_SERVE, TRITON_TRTLLM, TRITON, TGI, LLAMA_CPP];
 
-const VLLM: Mapping = Mapping {
+pub(super) const VLLM: Mapping = Mapping {
     engine: Engine::Vllm,
     prefix: "vllm",
     names: &[
@@ -43,6 +43,10 @@ const VLLM: Mapping = Mapping {
             prefix_hits: page.first_of(&hits).sum(),
             prefix_queries: page.first_of(&queries).sum(),
             block_tokens: config("block_size").max(),
+            is_prefix_caching_off: !page
+                .get("cache_config_info")
+                .with("enable_prefix_caching", "False")
+                .is_empty(),
             lora: adapters(&page.get("lora_requests_info")),
         }
     },
@@ -87,7 +91,7 @@ const SGLANG: Mapping = Mapping {
             prefix_hits: hits,
             prefix_queries: hits.and(per_scheduler("prompt_tokens_total").sum()),
             block_tokens: page.get("page_size").max(),
-            lora: None,
+            ..Reading::default()
         }
     },
 };
@@ -129,7 +133,7 @@ const TRTLLM_SERVE: Mapping = Mapping {
             prefix_hits: hits,
             prefix_queries: hits.and(page.get("prompt_tokens_total").sum()),
             block_tokens: page.get("kv_cache_tokens_per_block").max(),
-            lora: None,
+            ..Reading::default()
         }
     },
 };

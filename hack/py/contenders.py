@@ -1,0 +1,88 @@
+"""The pickers that a measurement compares, each behind an Envoy of its own."""
+
+import json
+import os
+import re
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from processes import Process, free_port, is_listening
+
+STOCK = Path(__file__).parents[1] / "peers/stock.yaml"
+
+
+class Measured(Process):
+    """A process that serves ext_proc on `port`."""
+
+    port: int
+    uses_tls = True
+
+    def cpu_seconds(self) -> float:
+        # What clock_getcpuclockid gives on Linux. Unlike /proc, it counts in nanoseconds.
+        return time.clock_gettime(~self.popen.pid << 3 | 2)
+
+    def memory_mib(self, field: str = "VmHWM") -> float:
+        status = Path(f"/proc/{self.popen.pid}/status").read_text()
+        return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) / 1024
+
+    def worker_cpu_seconds(self) -> list[float]:
+        threads = sorted(Path(f"/proc/{self.popen.pid}/task").iterdir())
+        workers = [t for t in threads if (t / "comm").read_text().startswith("usher-worker")]
+        return [int((t / "schedstat").read_text().split()[0]) / 1e9 for t in workers]
+
+
+class Echo(Measured):
+    uses_tls = False
+
+    def __init__(self, servers: list[str]) -> None:
+        self.port = free_port()
+        super().__init__(os.environ["USHER_ECHO"], self.port, *servers)
+        self.until(lambda: is_listening(self.port), "the echo service")
+
+
+@dataclass(frozen=True)
+class Program:
+    """A picker that takes the Go picker's flags and config."""
+
+    binary: str
+    flags: tuple[str, ...] = ()
+
+
+class Compatible(Measured):
+    """Has default flags, but for those that stand in for a cluster."""
+
+    def __init__(self, program: Program, config: Path) -> None:
+        self.port, self.health_port = free_port(), free_port()
+        self.metrics_address = f"127.0.0.1:{(metrics_port := free_port())}"
+        super().__init__(
+            program.binary,
+            *(f"--config-file={config}", "--pool-name=bench", f"--grpc-port={self.port}"),
+            *(f"--grpc-health-port={self.health_port}", f"--metrics-port={metrics_port}"),
+            *("--tracing=false", "--metrics-endpoint-auth=false", *program.flags),
+        )
+        self.until(lambda: is_listening(self.port), "the picker's port")
+
+
+def usher(*flags: str) -> Program:
+    return Program(os.environ["USHER_BINARY"], ("--bind-address=127.0.0.1", *flags))
+
+
+@contextmanager
+def config_for(servers: list[str], scorers: Path = STOCK) -> Iterator[Path]:
+    """The config `scorers`, with `servers` as its endpoints."""
+    with tempfile.TemporaryDirectory() as folder:
+        endpoints, path = Path(folder, "endpoints.yaml"), Path(folder, "config.yaml")
+        pairs = (server.split(":") for server in servers)
+        listed = [{"name": f"pod-{port}", "address": ip, "port": port} for ip, port in pairs]
+        endpoints.write_text(json.dumps({"endpoints": listed}))
+        config = yaml.safe_load(scorers.read_text())
+        config["plugins"].append({"type": "file-discovery", "parameters": {"path": str(endpoints)}})
+        config["dataLayer"] = {"discovery": {"pluginRef": "file-discovery"}}
+        path.write_text(json.dumps(config))
+        yield path
