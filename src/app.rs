@@ -2,6 +2,7 @@
 //!
 //! The calling thread runs discovery, scrapes, health and `/metrics`. Requests run on the workers.
 
+mod gathering;
 mod health;
 pub mod listen;
 mod metrics_route;
@@ -130,7 +131,7 @@ impl App {
         warm_up(&pool).await;
 
         let routes = Routes::new(extproc::server(picker.clone(), flags.routing.settings()));
-        let workers = Workers::start(listen.worker_threads)?;
+        let workers = Workers::start(listen.worker_threads, flags.routing.token_batch_window)?;
         let gateways = Server::new(health.add_to(routes), Protocol::Grpc, grpc_tls, workers);
         let probes = Server::new(
             health.add_to(Routes::default()),

@@ -1,5 +1,6 @@
 //! The ext_proc service: a short driver around one [`Exchange`] for each gRPC stream.
 
+mod batching;
 mod exchange;
 mod flight;
 mod headers;
@@ -16,6 +17,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use batching::Presence;
+pub use batching::gather_tokens;
 use envoy_types::pb::envoy::service::ext_proc::v3::{
     ProcessingRequest, ProcessingResponse,
     external_processor_server::{ExternalProcessor, ExternalProcessorServer},
@@ -69,7 +72,8 @@ impl ExternalProcessor for Service {
     ) -> Result<tonic::Response<Driver>, Status> {
         let exchange = Exchange::new(Arc::clone(&self.picker), self.settings, Instant::now());
         let inbound = request.into_inner();
-        Ok(tonic::Response::new(Driver { exchange, inbound, inspection: None, patience: None }))
+        let (inspection, patience, presence) = (None, None, Presence::new());
+        Ok(tonic::Response::new(Driver { exchange, inbound, inspection, patience, presence }))
     }
 }
 
@@ -80,12 +84,14 @@ pub struct Driver {
     inbound: Streaming<ProcessingRequest>,
     inspection: Option<JoinHandle<Result<Inspected, Refusal>>>,
     patience: Option<Pin<Box<Sleep>>>,
+    presence: Presence,
 }
 
 impl Driver {
     fn receive(&mut self, message: ProcessingRequest) {
         let now = Instant::now();
         self.patience = None;
+        self.presence.note_message(self.exchange.is_streaming());
         match self.exchange.handle(message, now) {
             Some(job) if job.body.len() > INLINE_SCAN_BYTES => {
                 self.inspection = Some(tokio::task::spawn_blocking(|| job.run()));

@@ -17,6 +17,9 @@ use crate::text;
 /// that moment with it.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 
+/// Each connection keeps its buffer, and there is one to every endpoint.
+const BUFFER_BYTES: usize = 16 << 10;
+
 pub type HttpClient<B> = Client<HttpsConnector<HttpConnector>, B>;
 
 pub fn new<B: Body<Data: Send> + Send>(tls: rustls::ClientConfig) -> HttpClient<B> {
@@ -25,7 +28,8 @@ pub fn new<B: Body<Data: Send> + Send>(tls: rustls::ClientConfig) -> HttpClient<
     tcp.enforce_http(false);
     let connector = HttpsConnectorBuilder::new().with_tls_config(tls);
     let connector = connector.https_or_http().enable_http1().wrap_connector(tcp);
-    Client::builder(TokioExecutor::new()).pool_idle_timeout(IDLE_TIMEOUT).build(connector)
+    let mut builder = Client::builder(TokioExecutor::new());
+    builder.pool_idle_timeout(IDLE_TIMEOUT).http1_max_buf_size(BUFFER_BYTES).build(connector)
 }
 
 /// Takes `HOST:PORT` as well as HTTP and HTTPS URLs.

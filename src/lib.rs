@@ -8,6 +8,8 @@ mod config;
 mod discovery;
 mod extproc;
 mod http_client;
+#[cfg(feature = "internals")]
+pub mod internals;
 mod lab;
 mod payload;
 mod picker;

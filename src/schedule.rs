@@ -30,7 +30,7 @@ use fastrand::Rng;
 use foldhash::HashMap;
 pub use ledger::Account;
 use ledger::{IndexId, Ledger};
-pub use policy::{Ask, HeaderLookup, Plugin, Policy, Step};
+pub use policy::{Ask, HeaderLookup, NoHeaders, Plugin, Policy, Step};
 use speed::PoolSpeed;
 pub use subset::Subset;
 

@@ -29,24 +29,36 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// A fault that comes and goes, as time-outs do on a busy llama.cpp, is logged this seldom.
 const RELOG_INTERVAL: Duration = Duration::from_secs(300);
 
+/// So many endpoints share a wake-up. More would have all of their pages in memory at once.
+const GROUP_SIZE: u32 = 10;
+const GROUPS: u32 = 20;
+const GROUP_GAP: Duration = Duration::from_micros(2500);
+
 struct Scraper {
     picker: Arc<Picker>,
     settings: Settings,
     access: Access,
-    started_at: Instant,
 }
 
 /// Keeps one task for each endpoint, so that a slow one delays no other.
 pub async fn follow(picker: Arc<Picker>, settings: Settings, access: Access) {
     let pool = Arc::clone(&picker.pool);
-    let scraper = Arc::new(Scraper { picker, settings, access, started_at: Instant::now() });
+    let scraper = Arc::new(Scraper { picker, settings, access });
+    let started_at = Instant::now();
+    let mut origins =
+        (0..GROUP_SIZE * GROUPS).map(|n| started_at + n / GROUP_SIZE * GROUP_GAP).cycle();
     let mut changes = pool.changes();
     let mut tasks = HashMap::new();
     loop {
         let members = Arc::clone(&pool.members());
         let keep_or_start = |endpoint: &Arc<Endpoint>| {
             let task = tasks.remove(&endpoint.id).unwrap_or_else(|| {
-                AbortOnDropHandle::new(tokio::spawn(poll(endpoint.clone(), scraper.clone())))
+                let origin = origins.next().unwrap_or(started_at);
+                AbortOnDropHandle::new(tokio::spawn(poll(
+                    endpoint.clone(),
+                    scraper.clone(),
+                    origin,
+                )))
             });
             (endpoint.id, task)
         };
@@ -58,17 +70,19 @@ pub async fn follow(picker: Arc<Picker>, settings: Settings, access: Access) {
     }
 }
 
-async fn poll(endpoint: Arc<Endpoint>, scraper: Arc<Scraper>) {
-    let Scraper { picker, settings, access, started_at } = &*scraper;
+/// Scrapes begin on ticks that are counted from `origin`.
+async fn poll(endpoint: Arc<Endpoint>, scraper: Arc<Scraper>, origin: Instant) {
+    let Scraper { picker, settings, access } = &*scraper;
     let mut fetcher = Fetcher::new(settings.url_of(&endpoint, &picker.pool), access);
     let (pace, own_names) = (Pace::new(settings.interval), settings.renames.names());
     let read = |page: &str| {
         settings.renames.apply(page, settings.extraction.read(page, &endpoint.labels.load()))
     };
-    let tick_by = |time| tokio::time::sleep_until((*started_at + pace.round_down(time)).into());
+    let tick_by = |time| tokio::time::sleep_until((origin + pace.round_down(time)).into());
     let (mut log, mut retry_pause) = (StateLog::default(), pace.shortest());
+    tick_by(Duration::ZERO).await;
     loop {
-        let (began, ours_before) = (started_at.elapsed(), endpoint.in_flight.load(Relaxed));
+        let (began, ours_before) = (origin.elapsed(), endpoint.in_flight.load(Relaxed));
         match fetcher.scrape(read, &own_names).await {
             Ok((engine, reading)) => {
                 // A request that began or ended meanwhile is ours, not another client's.
@@ -83,7 +97,7 @@ async fn poll(endpoint: Arc<Endpoint>, scraper: Arc<Scraper>) {
                 retry_pause = pace.shortest();
                 let prompted = async {
                     pace.prompt(&endpoint).await;
-                    tick_by(started_at.elapsed() + pace.shortest()).await;
+                    tick_by(origin.elapsed() + pace.shortest()).await;
                 };
                 tokio::select! {
                     () = tick_by(began + pace.longest()) => {}

@@ -19,7 +19,7 @@ use hyper_util::{
     service::TowerToHyperService,
 };
 use tokio::{
-    io::{AsyncRead, AsyncWrite},
+    io::{AsyncRead, AsyncWrite, BufReader},
     net::{TcpListener, TcpStream},
     time::{sleep, timeout},
 };
@@ -27,10 +27,12 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tracing::{debug, warn};
 
-use super::workers::Workers;
+use super::{gathering::Gathering, workers::Workers};
 use crate::telemetry::log::Throttle;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// rustls would make a system call for each 4 KiB.
+const READ_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Protocol {
@@ -85,6 +87,7 @@ impl Server {
         let Ok(socket) = socket.set_nodelay(true).and_then(|()| TcpStream::from_std(socket)) else {
             return;
         };
+        let socket = BufReader::with_capacity(READ_BYTES, socket);
         let Some(tls) = &self.tls else { return self.serve_http(socket).await };
         match timeout(HANDSHAKE_TIMEOUT, tls.accept(socket)).await {
             Ok(Ok(stream)) => self.serve_http(stream).await,
@@ -115,7 +118,8 @@ impl Server {
             is_used.store(true, Relaxed);
             service.call(request)
         });
-        let mut connection = pin!(http2_settings().serve_connection(TokioIo::new(io), service));
+        let io = TokioIo::new(Gathering::new(io));
+        let mut connection = pin!(http2_settings().serve_connection(io, service));
         let result = match self.stopping.run_until_cancelled(connection.as_mut()).await {
             Some(result) => result,
             // A client that never began to speak would hold up a graceful shutdown for good.

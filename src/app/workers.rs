@@ -3,10 +3,12 @@
 //! A connection and all of its streams stay on one thread. Work stealing would move them between
 //! cores, at a cost for each token.
 
-use std::{future::pending, io, num::NonZeroUsize, thread};
+use std::{future::pending, io, num::NonZeroUsize, thread, time::Duration};
 
 use tokio::runtime::{Builder, Handle, Runtime};
 use tokio_util::task::TaskTracker;
+
+use crate::extproc::gather_tokens;
 
 pub fn single_threaded_runtime() -> io::Result<Runtime> {
     Builder::new_current_thread().enable_all().build()
@@ -16,10 +18,12 @@ pub struct Workers(Vec<(Handle, TaskTracker)>);
 
 impl Workers {
     /// The threads last as long as the process.
-    pub fn start(count: Option<NonZeroUsize>) -> io::Result<Self> {
+    pub fn start(count: Option<NonZeroUsize>, token_window: Duration) -> io::Result<Self> {
         let count = count.map_or_else(thread::available_parallelism, Ok)?;
         let start_one = |index| {
-            let runtime = single_threaded_runtime()?;
+            let mut builder = Builder::new_current_thread();
+            let runtime =
+                builder.enable_all().on_thread_park(move || gather_tokens(token_window)).build()?;
             let handle = runtime.handle().clone();
             let thread = thread::Builder::new().name(format!("usher-worker-{index}"));
             thread.spawn(move || runtime.block_on(pending::<()>()))?;

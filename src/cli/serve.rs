@@ -120,6 +120,9 @@ pub struct RoutingFlags {
     /// Refuse larger gRPC messages [default: 1MiB more than --max-request-body]
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     grpc_max_recv_msg_size: Option<usize>,
+    /// The longest that a busy thread lets tokens gather, which saves most of its CPU; 0 for never
+    #[arg(long, value_name = "DURATION", default_value = "2ms", value_parser = values::brief_pause)]
+    pub token_batch_window: Duration,
     /// The most memory that the prefix index may take, shared evenly among the endpoints
     #[arg(long, value_name = "SIZE", default_value = "512MiB", value_parser = values::size)]
     pub prefix_index_memory: usize,

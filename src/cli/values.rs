@@ -36,6 +36,11 @@ pub fn interval(text: &str) -> Result<Duration, String> {
     Some(duration(text)?).filter(|d| !d.is_zero()).ok_or_else(|| "it must be above zero".into())
 }
 
+pub fn brief_pause(text: &str) -> Result<Duration, String> {
+    let pause = Some(duration(text)?).filter(|&pause| pause <= Duration::from_millis(20));
+    pause.ok_or_else(|| "it must be at most 20ms".into())
+}
+
 pub fn size(text: &str) -> Result<usize, String> {
     let bytes = text.parse::<bytesize::ByteSize>().ok().and_then(|size| size.0.try_into().ok());
     bytes.ok_or_else(|| "expected a size, such as 64MiB".into())
@@ -77,8 +82,7 @@ pub fn verbosity(text: &str) -> Result<LevelFilter, &'static str> {
     match (text, text.parse::<i32>()) {
         ("error" | "panic", _) => Ok(LevelFilter::ERROR),
         ("info", _) | (_, Ok(..4)) => Ok(LevelFilter::INFO),
-        ("debug", _) | (_, Ok(4)) => Ok(LevelFilter::DEBUG),
-        (_, Ok(5..)) => Ok(LevelFilter::TRACE),
+        ("debug", _) | (_, Ok(4..)) => Ok(LevelFilter::DEBUG),
         _ => Err("expected a number, or debug, info or error"),
     }
 }

@@ -150,6 +150,10 @@ impl Exchange {
         }
     }
 
+    pub fn is_streaming(&self) -> bool {
+        self.flight.as_ref().is_some_and(Flight::has_first_token)
+    }
+
     pub fn count_work(&mut self, work: Duration) {
         self.reply_work = self.reply_work.map(|total| total + work);
     }

@@ -78,6 +78,10 @@ impl Flight {
         self.status.is_some()
     }
 
+    pub fn has_first_token(&self) -> bool {
+        self.first_token_at.is_some()
+    }
+
     pub fn handle_headers(&mut self, headers: &Headers) {
         self.status = headers.status();
         self.framing = headers.framing();

@@ -2,7 +2,7 @@
 
 mod client;
 mod report;
-mod words;
+pub(super) mod words;
 
 use std::{
     io::{self, Write as _},

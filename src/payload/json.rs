@@ -5,6 +5,8 @@
 
 use std::{borrow::Cow, fmt, ops::Range};
 
+use wide::u8x32;
+
 /// Bounds recursion. Tool schemas, the deepest thing that clients send, nest a few dozen levels.
 pub const MAX_DEPTH: u32 = 256;
 
@@ -111,7 +113,7 @@ impl<'a> Cursor<'a> {
         if self.peek()? != Kind::String {
             return self.skip();
         }
-        self.walk_string(|text| out.extend_from_slice(text))
+        self.walk_string(Some(out))
     }
 
     /// A whole number that is not negative, even if it is written as `12.0`.
@@ -142,7 +144,7 @@ impl<'a> Cursor<'a> {
         match self.peek()? {
             Kind::Object => self.object(|cursor, _| cursor.skip()),
             Kind::Array => self.array(Self::skip),
-            Kind::String => self.walk_string(|_| {}),
+            Kind::String => self.walk_string(None),
             Kind::Number => self.skip_number(),
             Kind::Word => self.skip_word(),
         }
@@ -174,44 +176,45 @@ impl<'a> Cursor<'a> {
 
     fn decode_string(&mut self) -> Result<Cow<'a, [u8]>> {
         let rest = &self.bytes[self.at + 1..];
-        let plain = plain_length(rest);
+        let plain = rest.len() - take_plain(rest, None).len();
         if rest.get(plain) == Some(&b'"') {
             self.at += plain + 2;
             return Ok(Cow::Borrowed(&rest[..plain]));
         }
         let mut decoded = Vec::new();
-        self.walk_string(|text| decoded.extend_from_slice(text))?;
+        self.walk_string(Some(&mut decoded))?;
         Ok(Cow::Owned(decoded))
     }
 
+    /// Passes over a string, and appends its decoded text to `out` if there is one.
     #[inline(always)]
-    fn walk_string(&mut self, mut emit: impl FnMut(&[u8])) -> Result<()> {
-        self.at += 1;
+    fn walk_string(&mut self, mut out: Option<&mut Vec<u8>>) -> Result<()> {
+        let mut rest = &self.bytes[self.at + 1..];
         loop {
-            let rest = &self.bytes[self.at..];
-            let plain = plain_length(rest);
-            emit(&rest[..plain]);
-            self.at += plain;
-            let unescaped = match rest[plain..] {
+            rest = take_plain(rest, out.as_deref_mut());
+            if let [b'\\', escaped, after @ ..] = rest
+                && let unescaped @ 1.. = UNESCAPED[usize::from(*escaped)]
+            {
+                out.iter_mut().for_each(|out| out.push(unescaped));
+                rest = after;
+                continue;
+            }
+            self.at = self.bytes.len() - rest.len();
+            match rest {
                 [b'"', ..] => {
                     self.at += 1;
                     return Ok(());
                 }
                 [b'\\', b'u', ..] => {
-                    emit(self.unicode_escape()?.encode_utf8(&mut [0; 4]).as_bytes());
-                    continue;
+                    let character = self.unicode_escape()?;
+                    if let Some(out) = &mut out {
+                        out.extend_from_slice(character.encode_utf8(&mut [0; 4]).as_bytes());
+                    }
+                    rest = &self.bytes[self.at..];
                 }
-                [b'\\', b'n', ..] => b'\n',
-                [b'\\', b't', ..] => b'\t',
-                [b'\\', b'r', ..] => b'\r',
-                [b'\\', b'b', ..] => 0x08,
-                [b'\\', b'f', ..] => 0x0C,
-                [b'\\', same @ (b'"' | b'\\' | b'/'), ..] => same,
                 [b'\\', ..] => return Err(self.error("invalid escape in a string")),
                 _ => return Err(self.error("unescaped control character in a string")),
-            };
-            emit(&[unescaped]);
-            self.at += 2;
+            }
         }
     }
 
@@ -291,24 +294,39 @@ impl<'a> Cursor<'a> {
     }
 }
 
-/// How many bytes come before the first quote, backslash or control character.
+/// What each byte stands for after a backslash, or else 0. A table mispredicts no branch.
+const UNESCAPED: [u8; 256] = {
+    let (escaped, meant) = (b"ntrbf\"\\/", b"\n\t\r\x08\x0C\"\\/");
+    let (mut table, mut at) = ([0; 256], 0);
+    while at < escaped.len() {
+        table[escaped[at] as usize] = meant[at];
+        at += 1;
+    }
+    table
+};
+
+/// Appends what comes before the first quote, backslash or control character, and returns the rest.
 #[inline(always)]
-fn plain_length(bytes: &[u8]) -> usize {
-    const ONES: u64 = u64::MAX / 0xFF;
-    // Sets the top bit of each byte below `limit`; only the lowest such bit is reliable.
-    let below = |word: u64, limit: u64| word.wrapping_sub(ONES * limit) & !word & (ONES << 7);
-    let (words, tail) = bytes.as_chunks::<8>();
-    for (index, word) in words.iter().enumerate() {
-        let word = u64::from_le_bytes(*word);
-        let stops = below(word, 0x20)
-            | below(word ^ (ONES * u64::from(b'"')), 1)
-            | below(word ^ (ONES * u64::from(b'\\')), 1);
+fn take_plain<'a>(mut bytes: &'a [u8], mut out: Option<&mut Vec<u8>>) -> &'a [u8] {
+    while let Some(window) = bytes.first_chunk::<32>() {
+        let lanes = u8x32::from(*window);
+        let stops = lanes.simd_eq(u8x32::splat(b'"'))
+            | lanes.simd_eq(u8x32::splat(b'\\'))
+            | lanes.min(u8x32::splat(0x1F)).simd_eq(lanes);
+        let stops = stops.to_bitmask();
+        // A copy of a fixed size and a cut are faster than a copy of the right size.
+        out.iter_mut().for_each(|out| out.extend_from_slice(window));
         if stops != 0 {
-            return index * 8 + stops.trailing_zeros() as usize / 8;
+            let plain = stops.trailing_zeros() as usize;
+            out.iter_mut().for_each(|out| out.truncate(out.len() - (window.len() - plain)));
+            return &bytes[plain..];
         }
+        bytes = &bytes[window.len()..];
     }
     let is_plain = |byte: &&u8| !matches!(byte, b'"' | b'\\' | ..0x20);
-    words.len() * 8 + tail.iter().take_while(is_plain).count()
+    let (plain, rest) = bytes.split_at(bytes.iter().take_while(is_plain).count());
+    out.iter_mut().for_each(|out| out.extend_from_slice(plain));
+    rest
 }
 
 #[cfg(test)]
@@ -371,7 +389,7 @@ mod tests {
         }
 
         #[test]
-        fn decodes_what_serde_json_encodes(text in r#"(.|[\x00-\x20"\\/]){0,60}"#) {
+        fn decodes_what_serde_json_encodes(text in r#"(.|[\x00-\x20"\\/]){0,200}"#) {
             prop_assert_eq!(decoded(&serde_json::to_string(&text).unwrap()), text);
         }
     }

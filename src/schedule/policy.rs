@@ -15,6 +15,14 @@ pub trait HeaderLookup {
     fn header(&self, name: &str) -> Option<Cow<'_, str>>;
 }
 
+pub struct NoHeaders;
+
+impl HeaderLookup for NoHeaders {
+    fn header(&self, _: &str) -> Option<Cow<'_, str>> {
+        None
+    }
+}
+
 /// What a plugin may know of the request.
 #[derive(Clone, Copy)]
 pub struct Ask<'a> {

@@ -1,7 +1,6 @@
 //! One run: the shipped scheduler in front of engine models, on a virtual clock.
 
 use std::{
-    borrow::Cow,
     cmp::Reverse,
     collections::BinaryHeap,
     mem,
@@ -25,7 +24,7 @@ use crate::{
     },
     pool::{Discovered, Endpoint, Members, Pool, Reading, Target},
     prefix::BlockCache,
-    schedule::{Demand, Flow, HeaderLookup, Order, Outcome, Placement, Scheduler},
+    schedule::{Demand, Flow, NoHeaders, Order, Outcome, Placement, Scheduler},
     scrape::Pace,
 };
 
@@ -79,14 +78,6 @@ impl Scenario {
 
     fn warm_up(&self) -> usize {
         (self.requests as f64 * WARM_UP_SHARE) as usize
-    }
-}
-
-struct NoHeaders;
-
-impl HeaderLookup for NoHeaders {
-    fn header(&self, _: &str) -> Option<Cow<'_, str>> {
-        None
     }
 }
 

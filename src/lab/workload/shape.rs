@@ -9,7 +9,7 @@ use crate::lab::number_in;
 
 /// A conversation's next turn waits for its reply at this pace, and then for its user.
 const SECONDS_PER_REPLY_TOKEN: f64 = 0.03;
-const MEAN_THINKING_SECONDS: f64 = 4.0;
+const MEAN_THINKING_SECONDS: f64 = 2.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Preset {
@@ -21,7 +21,7 @@ pub enum Preset {
     Hot,
     /// 40% short questions on one prefix of 16,000 tokens, among unshared prompts of 2,000
     Spike,
-    /// Conversations of 4 to 20 turns, which grow by 1,200 tokens a turn from 6,000
+    /// Conversations of 4 to 20 turns, on 20 system prompts, growing by 1,200 tokens from 6,000
     Agents,
     /// Unshared prompts of 4,000 tokens
     Unique,
@@ -102,11 +102,12 @@ impl Preset {
                 Shape { prefixes: 1, prefix_tokens: 16_000, strays: (0.6, 1900), ..short_questions }
             }
             Self::Agents => Shape {
+                prefixes: 20,
                 prefix_tokens: 5000,
                 question_tokens: 1000,
                 output_tokens: 200,
                 turns: (4, 20),
-                ..unshared
+                ..groups
             },
             Self::Unique => Shape { question_tokens: 4000, ..unshared },
             Self::Docs | Self::MixDocs => Shape {

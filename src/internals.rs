@@ -1,0 +1,3 @@
+//! Entry points for benchmarks and fuzz targets. They are no part of usher's interface.
+
+pub mod scaling;

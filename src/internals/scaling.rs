@@ -1,0 +1,97 @@
+//! Times reading a prompt and choosing for it, at sizes ten times apart.
+
+use std::{
+    hint::black_box,
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use crate::{
+    config::{self, Config, PolicyChoice},
+    lab::{Part, Words},
+    payload::{Api, Request},
+    picker::Picker,
+    pool::{Discovered, Pool, Reading, Target},
+    schedule::{Demand, Flow, NoHeaders, Order, Subset},
+    telemetry::Metrics,
+    yaml::Report,
+};
+
+const STOCK: &str = include_str!("../../hack/peers/stock.yaml");
+const ROUNDS: u64 = 301;
+
+pub fn report() {
+    println!("Medians of {ROUNDS} requests on a prefix that every endpoint holds.");
+    println!(
+        "policy   endpoints   prompt tokens   scan and hash µs   choose µs   finish µs   index blocks"
+    );
+    for (name, config) in [("usher", config::EMPTY), ("stock", STOCK)] {
+        for (endpoints, tokens) in [(100, 10_000), (100, 100_000), (1000, 10_000), (1000, 100_000)]
+        {
+            let rig = Rig::warmed(config, endpoints, tokens);
+            let laps: Vec<_> = (0..ROUNDS).map(|round| rig.serve(round, None)).collect();
+            let [read, choose, finish] = [0, 1, 2].map(|lap| {
+                let mut times: Vec<_> = laps.iter().map(|times| times[lap]).collect();
+                times.sort();
+                times[times.len() / 2].as_secs_f64() * 1e6
+            });
+            let blocks = rig.picker.scheduler().index_sizes()[0].1;
+            println!(
+                "{name:<6}{endpoints:>12}{tokens:>16}{read:>19.0}{choose:>12.0}{finish:>12.0}{blocks:>15}"
+            );
+        }
+    }
+}
+
+struct Rig {
+    picker: Arc<Picker>,
+    words: Words,
+    prefix: Part,
+}
+
+impl Rig {
+    fn warmed(config: &str, endpoints: u16, tokens: u32) -> Self {
+        let config = Config::load(config, PolicyChoice::Config, None, &Report::default());
+        let (policy, pool) = (config.expect("a shipped config").policy, Arc::new(Pool::default()));
+        let addresses = (0..endpoints).map(|port| SocketAddr::from(([127, 0, 0, 1], port)));
+        pool.replace(addresses.clone().map(|address| Discovered {
+            target: Target { name: address.to_string(), namespace: String::new(), address },
+            labels: Default::default(),
+        }));
+        for member in pool.members().iter() {
+            let idle = Reading { waiting: Some(0), kv_usage: Some(0.0), ..Reading::default() };
+            member.publish(idle, 0, Instant::now(), Duration::from_secs(3600));
+        }
+        let picker = Arc::new(Picker::new(pool, policy, Metrics::new(10), 512 << 20));
+        let rig = Self { picker, words: Words::new(), prefix: Part { id: 0, tokens } };
+        for address in addresses {
+            let mut only = Subset::default();
+            only.add(&address.to_string());
+            rig.serve(ROUNDS + u64::from(address.port()), Some(&only));
+        }
+        rig
+    }
+
+    /// The times to read, to choose and count, and to finish.
+    fn serve(&self, question: u64, subset: Option<&Subset>) -> [Duration; 3] {
+        let mut body = String::from(r#"{"model":"m","prompt":""#);
+        for part in [self.prefix, Part { id: question + 1, tokens: 200 }] {
+            self.words.write(part, &mut body);
+        }
+        body += r#""}"#;
+        let (picker, model) = (&self.picker, Arc::from("m"));
+        let flow = Flow { fairness_id: Arc::clone(&model), priority: 0 };
+
+        let started = Instant::now();
+        let policy = picker.policy();
+        let request = Request::scan(Api::Completions, body.as_bytes(), &policy.media);
+        let demand = Demand::of(&request.expect("valid JSON"), "m", policy, &picker.pool.members());
+        let read = Instant::now();
+        let order = Order { demand, flow, headers: &NoHeaders, subset };
+        let in_flight = black_box(picker.dispatch(order, &model, read).expect("a full pool"));
+        let chosen = Instant::now();
+        drop(in_flight);
+        [read - started, chosen - read, chosen.elapsed()]
+    }
+}
