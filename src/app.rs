@@ -28,7 +28,6 @@ use tokio::{
     time::{sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
-use tonic::service::Routes;
 use tracing::{info, warn};
 use workers::Workers;
 pub use workers::single_threaded_runtime;
@@ -99,9 +98,9 @@ impl App {
 
         let pool = Arc::new(Pool::default());
         let metrics = Metrics::new(flags.telemetry.metrics_max_label_sets);
-        let index_bytes = flags.routing.prefix_index_memory;
+        let scheduling = flags.routing.scheduling();
         let picker =
-            Arc::new(Picker::new(pool.clone(), config.policy.clone(), metrics, index_bytes));
+            Arc::new(Picker::new(pool.clone(), config.policy.clone(), metrics, scheduling));
         let unnamed = |server| Listed::unnamed(server, &flags.pool.namespace());
         let (list, lists) = watch::channel(flags.pool.servers().into_iter().map(unnamed).collect());
         let file_lists = Some(list).filter(|_| !has_listed_endpoints && !is_in_cluster);
@@ -130,15 +129,11 @@ impl App {
         }
         warm_up(&pool).await;
 
-        let routes = Routes::new(extproc::server(picker.clone(), flags.routing.settings()));
+        let routes = extproc::routes(picker.clone(), flags.routing.settings());
         let workers = Workers::start(listen.worker_threads, flags.routing.token_batch_window)?;
-        let gateways = Server::new(health.add_to(routes), Protocol::Grpc, grpc_tls, workers);
-        let probes = Server::new(
-            health.add_to(Routes::default()),
-            Protocol::Grpc,
-            None,
-            Workers::this_thread(),
-        );
+        let gateways =
+            Server::new(health.routes().merge(routes), Protocol::Grpc, grpc_tls, workers);
+        let probes = Server::new(health.routes(), Protocol::Grpc, None, Workers::this_thread());
         let page = MetricsRoute { picker, view: flags.metrics_view(), reviewer }.into_router();
         tasks.spawn(gateways.clone().accept(grpc_listener));
         tasks.spawn(probes.accept(health_listener));

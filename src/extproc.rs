@@ -1,6 +1,8 @@
 //! The ext_proc service: a short driver around one [`Exchange`] for each gRPC stream.
 
 mod batching;
+mod budget;
+mod codec;
 mod exchange;
 mod flight;
 mod headers;
@@ -11,25 +13,29 @@ mod outbox;
 mod refusal;
 
 use std::{
+    future::{Ready, ready},
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
     time::{Duration, Instant},
 };
 
+use axum::{Router, extract, routing::post};
 use batching::Presence;
 pub use batching::gather_tokens;
-use envoy_types::pb::envoy::service::ext_proc::v3::{
-    ProcessingRequest, ProcessingResponse,
-    external_processor_server::{ExternalProcessor, ExternalProcessorServer},
-};
+pub use budget::Budget;
+use codec::{Codec, Inbound, Outbound};
+use envoy_types::pb::envoy::service::ext_proc::v3::external_processor_server::SERVICE_NAME;
 use exchange::Exchange;
 use futures_util::{FutureExt as _, Stream, StreamExt as _};
 use inspection::Inspected;
 pub use modes::{Modes, RequestMode, ResponseMode};
 use refusal::Refusal;
 use tokio::{task::JoinHandle, time::Sleep};
-use tonic::{Code, Status, Streaming};
+use tonic::{
+    Code, Status, Streaming,
+    server::{Grpc, StreamingService},
+};
 
 use crate::picker::Picker;
 
@@ -40,55 +46,64 @@ const ENVELOPE_BYTES: usize = 1 << 20;
 /// How long a guessed full-duplex stream may go without a body before the guess counts as wrong.
 const GUESS_PATIENCE: Duration = Duration::from_secs(5);
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub struct Settings {
     /// For gateways that do not say which modes they use.
     pub assumed_modes: Modes,
     pub max_body_bytes: usize,
+    pub budget: Arc<Budget>,
     pub max_message_bytes: Option<usize>,
     pub honours_subset: bool,
 }
 
-pub struct Service {
+#[derive(Clone)]
+struct Service {
     picker: Arc<Picker>,
-    settings: Settings,
+    settings: Arc<Settings>,
 }
 
-pub fn server(picker: Arc<Picker>, settings: Settings) -> ExternalProcessorServer<Service> {
-    ExternalProcessorServer::new(Service { picker, settings }).max_decoding_message_size(
-        settings
-            .max_message_bytes
-            .unwrap_or(settings.max_body_bytes.saturating_add(ENVELOPE_BYTES)),
-    )
+pub fn routes(picker: Arc<Picker>, settings: Settings) -> Router {
+    let usual_bytes = settings.max_body_bytes.saturating_add(ENVELOPE_BYTES);
+    let message_bytes = settings.max_message_bytes.unwrap_or(usual_bytes);
+    let service = Service { picker, settings: Arc::new(settings) };
+    let process = async move |request: extract::Request| {
+        Grpc::new(Codec).max_decoding_message_size(message_bytes).streaming(service, request).await
+    };
+    Router::new().route(&format!("/{SERVICE_NAME}/Process"), post(process))
 }
 
-#[tonic::async_trait]
-impl ExternalProcessor for Service {
-    type ProcessStream = Driver;
+impl StreamingService<Inbound> for Service {
+    type Response = Outbound;
+    type ResponseStream = Driver;
+    type Future = Ready<Result<tonic::Response<Driver>, Status>>;
 
-    async fn process(
-        &self,
-        request: tonic::Request<Streaming<ProcessingRequest>>,
-    ) -> Result<tonic::Response<Driver>, Status> {
-        let exchange = Exchange::new(Arc::clone(&self.picker), self.settings, Instant::now());
+    fn call(&mut self, request: tonic::Request<Streaming<Inbound>>) -> Self::Future {
+        let exchange =
+            Exchange::new(Arc::clone(&self.picker), Arc::clone(&self.settings), Instant::now());
         let inbound = request.into_inner();
         let (inspection, patience, presence) = (None, None, Presence::new());
-        Ok(tonic::Response::new(Driver { exchange, inbound, inspection, patience, presence }))
+        ready(Ok(tonic::Response::new(Driver {
+            exchange,
+            inbound,
+            inspection,
+            patience,
+            presence,
+        })))
     }
 }
 
 /// The reply stream reads the request stream itself, so a token crosses no task or channel, and a
 /// slow reader holds back only its own stream.
-pub struct Driver {
+struct Driver {
     exchange: Exchange,
-    inbound: Streaming<ProcessingRequest>,
+    inbound: Streaming<Inbound>,
     inspection: Option<JoinHandle<Result<Inspected, Refusal>>>,
     patience: Option<Pin<Box<Sleep>>>,
     presence: Presence,
 }
 
 impl Driver {
-    fn receive(&mut self, message: ProcessingRequest) {
+    fn receive(&mut self, message: Inbound) {
         let now = Instant::now();
         self.patience = None;
         self.presence.note_message(self.exchange.is_streaming());
@@ -111,7 +126,7 @@ impl Driver {
 }
 
 impl Stream for Driver {
-    type Item = Result<ProcessingResponse, Status>;
+    type Item = Result<Outbound, Status>;
 
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context) -> Poll<Option<Self::Item>> {
         let this = self.get_mut();

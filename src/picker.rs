@@ -3,15 +3,21 @@
 //! Picking and counting happen under one short lock, so a pick is counted before the next one
 //! reads. Scrapes and ordinary tokens never take that lock.
 
-use std::{net::SocketAddr, sync::Arc, time::Instant};
+use std::{
+    net::SocketAddr,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Instant,
+};
 
 use arc_swap::ArcSwap;
 use parking_lot::{Mutex, MutexGuard};
-use tracing::warn;
+use tracing::{info, warn};
 
 use crate::{
     pool::Pool,
-    schedule::{Extent, Order, Outcome, Placement, Policy, Scheduler, Step, Unplaced},
+    schedule::{
+        Change, Extent, Order, Outcome, Placement, Policy, Scheduler, Settings, Step, Unplaced,
+    },
     telemetry::{Metrics, log::Throttle},
 };
 
@@ -24,8 +30,8 @@ pub struct Picker {
 }
 
 impl Picker {
-    pub fn new(pool: Arc<Pool>, policy: Arc<Policy>, metrics: Metrics, index_bytes: usize) -> Self {
-        let mut scheduler = Scheduler::new(index_bytes, fastrand::u64(..), Instant::now());
+    pub fn new(pool: Arc<Pool>, policy: Arc<Policy>, metrics: Metrics, settings: Settings) -> Self {
+        let mut scheduler = Scheduler::new(settings, fastrand::u64(..), Instant::now());
         scheduler.set_indexes(&policy.indexes);
         Self { pool, metrics, policy: ArcSwap::new(policy), scheduler: Mutex::new(scheduler) }
     }
@@ -120,10 +126,41 @@ impl InFlight {
         }
     }
 
+    /// Lets the reply's status count for or against the endpoint. A 4xx is the client's own.
+    pub fn judge(&self, status: u16, now: Instant) {
+        if !matches!(status, 200..300 | 500..) {
+            return;
+        }
+        let has_failed = status >= 500;
+        if has_failed {
+            self.doubt();
+        }
+        let changes = self.picker.scheduler().judge(self.placement(), has_failed, now);
+        for (endpoint, change) in changes {
+            let endpoint = &endpoint.target.name;
+            match change {
+                Change::Ejected => {
+                    self.picker.metrics.ejections.fetch_add(1, Relaxed);
+                    warn!(endpoint, status, "ejected, because its replies fail and others' do not");
+                }
+                Change::Returning => info!(endpoint, "answers again, and returns gradually"),
+                Change::Pardoned => info!(endpoint, "back in use, because the others fail too"),
+            }
+        }
+    }
+
+    /// Has the endpoint scraped at once.
+    pub fn doubt(&self) {
+        self.placement().endpoint.scrape_now.notify_one();
+    }
+
     /// Moves the count to the endpoint that really served. False if that is not in the pool.
     pub fn served_by(&mut self, address: SocketAddr) -> bool {
-        address == self.address()
-            || self.placement.as_mut().is_some_and(|p| self.picker.scheduler().relocate(p, address))
+        if address == self.address() {
+            return true;
+        }
+        self.doubt();
+        self.placement.as_mut().is_some_and(|p| self.picker.scheduler().relocate(p, address))
     }
 }
 

@@ -8,7 +8,7 @@ use std::{
     net::SocketAddr,
     sync::{
         Arc,
-        atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
     },
     time::{Duration, Instant},
 };
@@ -36,6 +36,11 @@ pub struct Reading {
     pub prefix_queries: Option<u64>,
     #[serde(skip)]
     pub is_prefix_caching_off: bool,
+    /// In seconds since 1970.
+    #[serde(skip)]
+    pub started_at: Option<u64>,
+    #[serde(skip)]
+    pub device_losses: Option<u64>,
     pub lora: Option<Adapters>,
 }
 
@@ -101,6 +106,12 @@ pub struct Endpoint {
     pub picks: Mutex<BTreeMap<Arc<str>, u64>>,
     /// Asks for an early scrape: the gauges have probably moved, and a policy ranks by them.
     pub gauges_wanted: Notify,
+    /// Asks for a scrape at once, whatever the interval: something may have gone wrong.
+    pub scrape_now: Notify,
+    /// Only the endpoint's scraper writes these three.
+    pub is_refusing: AtomicBool,
+    pub restarts: AtomicU32,
+    pub device_losses: AtomicU32,
     snapshot: ArcSwap<Snapshot>,
 }
 
@@ -114,8 +125,16 @@ impl Endpoint {
             in_flight: AtomicU32::new(0),
             picks: Mutex::default(),
             gauges_wanted: Notify::new(),
+            scrape_now: Notify::new(),
+            is_refusing: AtomicBool::new(false),
+            restarts: AtomicU32::new(0),
+            device_losses: AtomicU32::new(0),
             snapshot: ArcSwap::default(),
         }
+    }
+
+    pub fn is_reachable(&self) -> bool {
+        !self.is_refusing.load(Relaxed)
     }
 
     pub fn snapshot(&self) -> Guard<Arc<Snapshot>> {

@@ -1,19 +1,22 @@
 //! Runs a policy over the endpoints, and keeps the counts and prefix indexes that it reads.
 //!
-//! There is no I/O and no clock here. State changes through three events: dispatch, first token
-//! and finish.
+//! There is no I/O and no clock here. Counts and indexes change through three events: dispatch,
+//! first token and finish.
 
 #[cfg(test)]
 pub mod bench;
 mod candidate;
+mod choice;
 mod credit;
 mod demand;
+mod health;
 mod ledger;
 mod policy;
 mod speed;
 mod subset;
 #[cfg(test)]
 mod tests;
+mod verdicts;
 
 use std::{
     net::SocketAddr,
@@ -22,17 +25,21 @@ use std::{
 };
 
 pub use candidate::{Candidate, IndexRef, LoadRef};
+use choice::{Choice, Chooser};
 use credit::Prediction;
 pub use demand::{
     Demand, Extent, Flow, IndexSpec, LoadSpec, MAX_BLOCK_TOKENS, MIN_BLOCK_TOKENS, OutputEstimate,
 };
 use fastrand::Rng;
 use foldhash::HashMap;
+use health::Standing;
 pub use ledger::Account;
 use ledger::{IndexId, Ledger};
+use policy::Lap;
 pub use policy::{Ask, HeaderLookup, NoHeaders, Plugin, Policy, Step};
 use speed::PoolSpeed;
 pub use subset::Subset;
+pub use verdicts::Change;
 
 use crate::{
     pool::{Endpoint, EndpointId, Members},
@@ -45,6 +52,20 @@ const UNKNOWN_LOAD_MARGIN: u64 = 2;
 
 /// Without fading, one bad spell could starve an endpoint of the requests that would clear it.
 const EVIDENCE_HALF_LIFE_SECONDS: f64 = 60.0;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    pub index_bytes: usize,
+    pub ejects: bool,
+    /// How many endpoints to list after the chosen one, if the picker lists fewer.
+    pub alternatives: usize,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { index_bytes: 512 << 20, ejects: true, alternatives: 0 }
+    }
+}
 
 /// A request to place.
 pub struct Order<'a> {
@@ -80,6 +101,8 @@ pub struct Placement {
     /// Its share of each of the policy's loads.
     load_tokens: Vec<u64>,
     pins: Vec<Option<(IndexId, Pinned)>>,
+    /// The endpoint's restarts at dispatch. A later one takes the pinned blocks with it.
+    restarts: u32,
     /// What the index held, before any correction.
     prediction: Prediction,
 }
@@ -117,20 +140,20 @@ pub struct Scheduler {
     places: HashMap<EndpointId, usize>,
     indexes: Vec<(IndexId, IndexSpec)>,
     indexes_made: u64,
-    max_blocks: usize,
+    settings: Settings,
     faded_at: Instant,
     random: Rng,
 }
 
 impl Scheduler {
-    pub fn new(index_bytes: usize, seed: u64, now: Instant) -> Self {
+    pub fn new(settings: Settings, seed: u64, now: Instant) -> Self {
         Self {
             members: Members::default(),
             ledgers: Vec::new(),
             places: HashMap::default(),
             indexes: Vec::new(),
             indexes_made: 0,
-            max_blocks: index_bytes / BYTES_PER_BLOCK,
+            settings,
             faded_at: now,
             random: Rng::with_seed(seed),
         }
@@ -171,30 +194,24 @@ impl Scheduler {
         &mut self,
         order: Order,
         now: Instant,
-        lap: &mut dyn FnMut(&'static str, &Step),
+        lap: Lap,
     ) -> Result<Placement, Unplaced> {
+        let Order { demand, flow, headers, subset } = order;
+        let may_shed = flow.priority < 0;
+        if self.ledgers.is_empty() && !may_shed {
+            return Err(Unplaced::EmptyPool);
+        }
         self.age_evidence(now);
-        let mut random = self.random.fork();
-        let ask = Ask { demand: &order.demand, headers: order.headers, now };
-        let policy = &order.demand.policy;
-        let (place, fallbacks) = self.with_candidates(ask, order.subset, |mut candidates| {
-            ask_for_gauges(policy, order.flow.priority, &candidates);
-            let is_saturated = || {
-                candidates.is_empty() || policy.detector.plugin.saturation(ask, &candidates) >= 1.0
-            };
-            if order.flow.priority < 0 && is_saturated() {
-                return Err(Unplaced::Shed);
-            }
-            if candidates.is_empty() {
-                let is_empty = self.ledgers.is_empty();
-                return Err(if is_empty { Unplaced::EmptyPool } else { Unplaced::EmptySubset });
-            }
-            lap("Admission", &policy.detector);
-            policy.choose(ask, &mut candidates, &mut random, lap);
-            let (first, rest) = candidates.split_first().ok_or(Unplaced::FilteredOut)?;
-            Ok((first.place, rest.iter().map(|c| c.endpoint().target.address).collect()))
-        })?;
-        Ok(Placement { fallbacks, ..self.place(place, order.demand, order.flow, now) })
+        self.catch_up(now);
+        let (ask, mut random) = (Ask { demand: &demand, headers, now }, self.random.fork());
+        let alternatives = self.settings.alternatives;
+        let Choice { place, fallbacks } =
+            self.with_candidates(ask, subset, &mut random, |candidates, random| {
+                ask_for_gauges(&demand.policy, may_shed, &candidates);
+                Chooser { ask, may_shed, alternatives, random, lap }.choose(candidates)
+            })?;
+        self.ledgers[place].health.note_dispatch(now);
+        Ok(Placement { fallbacks, ..self.place(place, demand, flow, now) })
     }
 
     /// Moves a request to the member at `address`, which served it instead.
@@ -229,11 +246,14 @@ impl Scheduler {
         placement.note_progress();
         let Some(ledger) = self.ledger_of(&placement.endpoint) else { return };
         ledger.backlog_tokens -= u64::from(placement.backlog_tokens);
-        if let Outcome::Ran { cached_tokens, .. } = outcome {
-            ledger.credit.add(placement.prediction, cached_tokens);
-        }
         for (load, tokens) in placement.demand.policy.loads.iter().zip(placement.load_tokens) {
             ledger.refund(&load.name, &placement.flow, 1, tokens);
+        }
+        if ledger.restarts != placement.restarts {
+            return;
+        }
+        if let Outcome::Ran { cached_tokens, .. } = outcome {
+            ledger.credit.add(placement.prediction, cached_tokens);
         }
         for (chain, pins) in placement.demand.chains.iter().zip(placement.pins) {
             let Some((id, pinned)) = pins else { continue };
@@ -260,14 +280,17 @@ impl Scheduler {
 
     /// The most blocks that one index may hold for one endpoint.
     pub fn block_share(&self) -> usize {
-        self.max_blocks / (self.ledgers.len() * self.indexes.len()).max(1)
+        self.settings.index_bytes
+            / BYTES_PER_BLOCK
+            / (self.ledgers.len() * self.indexes.len()).max(1)
     }
 
     fn with_candidates<T>(
         &self,
         ask: Ask,
         subset: Option<&Subset>,
-        use_them: impl FnOnce(Vec<Candidate>) -> T,
+        random: &mut Rng,
+        use_them: impl FnOnce(Vec<Candidate>, &mut Rng) -> T,
     ) -> T {
         let snapshots: Vec<_> = self.members.iter().map(|m| Arc::clone(&m.snapshot())).collect();
         let busiest = snapshots.iter().filter_map(|snapshot| snapshot.last_foreign).max();
@@ -292,6 +315,11 @@ impl Scheduler {
             place,
             ledger,
             snapshot,
+            standing: match ledger.endpoint.is_reachable() {
+                _ if !self.settings.ejects => Standing::Good,
+                true => ledger.health.standing(ask.demand.fingerprint, ask.now, random),
+                false => Standing::Unreachable,
+            },
             matched: &matched[place * specs.len()..][..specs.len()],
             reading: snapshot.fresh(ask.now),
             foreign: snapshot.foreign(ask.now).unwrap_or(unknown_foreign),
@@ -300,7 +328,9 @@ impl Scheduler {
         });
         let is_allowed =
             |c: &Candidate| subset.is_none_or(|s| s.allows(c.endpoint().target.address));
-        use_them(candidates.filter(is_allowed).collect())
+        let mut allowed = Vec::with_capacity(self.ledgers.len());
+        allowed.extend(candidates.filter(is_allowed));
+        use_them(allowed, random)
     }
 
     fn place(&mut self, place: usize, demand: Demand, flow: Flow, now: Instant) -> Placement {
@@ -345,6 +375,7 @@ impl Scheduler {
             dispatched_at: now,
             backlog_tokens,
             pins,
+            restarts: ledger.restarts,
             prediction,
         };
         placement.note_progress();
@@ -362,6 +393,7 @@ impl Scheduler {
         for ledger in &mut self.ledgers {
             ledger.speed.fade(kept);
             ledger.credit.fade(kept);
+            ledger.health.fade(kept);
             ledger.credit.read(&ledger.endpoint.snapshot().reading);
         }
     }
@@ -385,8 +417,8 @@ impl Scheduler {
 
 /// A queue drains, and other clients come and go, with no event that we would see. A request that
 /// may be shed is judged by the whole pool.
-fn ask_for_gauges(policy: &Policy, priority: i32, candidates: &[Candidate]) {
-    let judges_all = priority < 0 && policy.detector.plugin.needs_live_gauges();
+fn ask_for_gauges(policy: &Policy, may_shed: bool, candidates: &[Candidate]) {
+    let judges_all = may_shed && policy.detector.plugin.needs_live_gauges();
     if judges_all || policy.needs_live_gauges() {
         let may_move = |c: &&Candidate| {
             judges_all || c.reading.is_some_and(|r| r.waiting > Some(0) || c.foreign > 0)

@@ -1,4 +1,4 @@
-//! Polls each endpoint's metrics and publishes them to the pool.
+//! Polls each endpoint's metrics and port, and publishes what it finds to the pool.
 
 mod engines;
 mod exposition;
@@ -6,6 +6,7 @@ mod fetch;
 mod filter;
 mod pace;
 mod pasted;
+mod reach;
 mod settings;
 
 use std::{
@@ -19,6 +20,7 @@ pub use fetch::{Access, Fetcher, MAX_PAGE_BYTES, ScrapeError};
 pub use pace::Pace;
 pub use pasted::recover_samples;
 pub use settings::{Overrides, Settings};
+use tokio::{sync::watch, time::sleep_until};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 
@@ -26,6 +28,8 @@ use crate::{picker::Picker, pool::Endpoint};
 
 /// A server that keeps failing is asked this often, so that its own log stays readable.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+/// However many streams end badly, a server is scraped no more often than this for them.
+const ALARM_GAP: Duration = Duration::from_millis(50);
 /// A fault that comes and goes, as time-outs do on a busy llama.cpp, is logged this seldom.
 const RELOG_INTERVAL: Duration = Duration::from_secs(300);
 
@@ -36,14 +40,14 @@ const GROUP_GAP: Duration = Duration::from_micros(2500);
 
 struct Scraper {
     picker: Arc<Picker>,
-    settings: Settings,
-    access: Access,
+    /// `None` if the config wants no metrics.
+    scraping: Option<(Settings, Access)>,
 }
 
 /// Keeps one task for each endpoint, so that a slow one delays no other.
-pub async fn follow(picker: Arc<Picker>, settings: Settings, access: Access) {
+pub async fn follow(picker: Arc<Picker>, scraping: Option<(Settings, Access)>) {
     let pool = Arc::clone(&picker.pool);
-    let scraper = Arc::new(Scraper { picker, settings, access });
+    let scraper = Arc::new(Scraper { picker, scraping });
     let started_at = Instant::now();
     let mut origins =
         (0..GROUP_SIZE * GROUPS).map(|n| started_at + n / GROUP_SIZE * GROUP_GAP).cycle();
@@ -54,7 +58,7 @@ pub async fn follow(picker: Arc<Picker>, settings: Settings, access: Access) {
         let keep_or_start = |endpoint: &Arc<Endpoint>| {
             let task = tasks.remove(&endpoint.id).unwrap_or_else(|| {
                 let origin = origins.next().unwrap_or(started_at);
-                AbortOnDropHandle::new(tokio::spawn(poll(
+                AbortOnDropHandle::new(tokio::spawn(observe(
                     endpoint.clone(),
                     scraper.clone(),
                     origin,
@@ -70,21 +74,43 @@ pub async fn follow(picker: Arc<Picker>, settings: Settings, access: Access) {
     }
 }
 
+async fn observe(endpoint: Arc<Endpoint>, scraper: Arc<Scraper>, origin: Instant) {
+    let (answered, answers) = watch::channel(false);
+    let scrape = async {
+        if let Some((settings, access)) = &scraper.scraping {
+            let fetcher = Fetcher::new(settings.url_of(&endpoint, &scraper.picker.pool), access);
+            poll(&endpoint, &scraper.picker, settings, fetcher, origin, &answered).await;
+        }
+    };
+    tokio::join!(scrape, reach::watch_port(&endpoint, answers));
+}
+
 /// Scrapes begin on ticks that are counted from `origin`.
-async fn poll(endpoint: Arc<Endpoint>, scraper: Arc<Scraper>, origin: Instant) {
-    let Scraper { picker, settings, access } = &*scraper;
-    let mut fetcher = Fetcher::new(settings.url_of(&endpoint, &picker.pool), access);
+async fn poll(
+    endpoint: &Endpoint,
+    picker: &Picker,
+    settings: &Settings,
+    mut fetcher: Fetcher,
+    origin: Instant,
+    answered: &watch::Sender<bool>,
+) {
     let (pace, own_names) = (Pace::new(settings.interval), settings.renames.names());
     let read = |page: &str| {
         settings.renames.apply(page, settings.extraction.read(page, &endpoint.labels.load()))
     };
-    let tick_by = |time| tokio::time::sleep_until((origin + pace.round_down(time)).into());
-    let (mut log, mut retry_pause) = (StateLog::default(), pace.shortest());
+    let tick_by = |time| sleep_until((origin + pace.round_down(time)).into());
+    let (mut log, mut pause) = (StateLog::default(), pace.shortest());
     tick_by(Duration::ZERO).await;
     loop {
         let (began, ours_before) = (origin.elapsed(), endpoint.in_flight.load(Relaxed));
-        match fetcher.scrape(read, &own_names).await {
+        let result = fetcher.scrape(read, &own_names).await;
+        if fetcher.port() == Some(endpoint.target.address.port()) {
+            answered.send_replace(!result.as_ref().is_err_and(ScrapeError::is_silence));
+        }
+        let has_failed = result.is_err();
+        match result {
             Ok((engine, reading)) => {
+                reach::note_signs(endpoint, &reading);
                 // A request that began or ended meanwhile is ours, not another client's.
                 let ours = ours_before.max(endpoint.in_flight.load(Relaxed));
                 endpoint.publish(
@@ -93,19 +119,11 @@ async fn poll(endpoint: Arc<Endpoint>, scraper: Arc<Scraper>, origin: Instant) {
                     Instant::now() + pace.longest(),
                     settings.staleness,
                 );
-                log.success(&endpoint, engine);
-                retry_pause = pace.shortest();
-                let prompted = async {
-                    pace.prompt(&endpoint).await;
-                    tick_by(origin.elapsed() + pace.shortest()).await;
-                };
-                tokio::select! {
-                    () = tick_by(began + pace.longest()) => {}
-                    () = prompted => {}
-                }
+                log.success(endpoint, engine);
+                pause = pace.shortest();
             }
             Err(error) => {
-                log.failure(&endpoint, &error);
+                log.failure(endpoint, &error);
                 let errors = &picker.metrics.scrapes;
                 match error {
                     ScrapeError::UnknownEngine | ScrapeError::Json => {
@@ -113,9 +131,21 @@ async fn poll(endpoint: Arc<Endpoint>, scraper: Arc<Scraper>, origin: Instant) {
                     }
                     _ => errors.unfetched.fetch_add(1, Relaxed),
                 };
-                retry_pause = (retry_pause * 2).min(RETRY_INTERVAL).max(pace.shortest());
-                tick_by(began + retry_pause).await;
+                pause = (pause * 2).min(RETRY_INTERVAL).max(pace.shortest());
             }
+        }
+        let prompted = async {
+            pace.prompt(endpoint).await;
+            tick_by(origin.elapsed() + pace.shortest()).await;
+        };
+        let alarmed = async {
+            endpoint.scrape_now.notified().await;
+            sleep_until((origin + began + ALARM_GAP).into()).await;
+        };
+        tokio::select! {
+            () = tick_by(began + if has_failed { pause } else { pace.longest() }) => {}
+            () = prompted, if !has_failed => {}
+            () = alarmed => {}
         }
     }
 }

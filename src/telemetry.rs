@@ -22,6 +22,8 @@ pub struct Metrics {
     pub scheduling: scheduling::SchedulingMetrics,
     pub scrapes: ScrapeErrors,
     pub reloads: Reloads,
+    /// For failed replies.
+    pub ejections: AtomicU64,
 }
 
 #[derive(Debug, Default)]
@@ -44,6 +46,7 @@ impl Metrics {
             scheduling: scheduling::SchedulingMetrics::default(),
             scrapes: ScrapeErrors::default(),
             reloads: Reloads::default(),
+            ejections: AtomicU64::default(),
         }
     }
 }

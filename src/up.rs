@@ -12,6 +12,7 @@ use std::{
 use anyhow::{Context as _, ensure};
 use envoy::Envoy;
 use tokio::signal::unix::{SignalKind, signal};
+use tracing::warn;
 
 use crate::{
     app::{App, Signals},
@@ -20,6 +21,7 @@ use crate::{
 
 const DEFAULT_PORT: u16 = 8800;
 const DEFAULT_METRICS_PORT: u16 = 9090;
+const DEFAULT_ALTERNATIVES: u8 = 2;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -46,7 +48,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let Args { servers, port, metrics_port, envoy, config, routing, scrape, log } = args;
+    let Args { servers, port, metrics_port, envoy, config, mut routing, scrape, log } = args;
     ensure!(servers.iter().all(|list| !list.0.is_empty()), "a server's URL is empty");
     envoy::check_installed(&envoy).await?;
     log.init();
@@ -54,6 +56,14 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let mut hangup = signal(SignalKind::hangup())?;
 
     let is_on_terminal = io::stdout().is_terminal();
+
+    let retries = envoy::takes_fallback_lists(&envoy).await;
+    if !retries {
+        warn!("this Envoy is too old for fallback lists, so no request is retried");
+    }
+    let alternatives = routing.fallback_endpoints.unwrap_or(DEFAULT_ALTERNATIVES);
+    let retries = retries && alternatives > 0;
+    routing.fallback_endpoints = Some(if retries { alternatives } else { 0 });
 
     let mut flags = ServeFlags { config, routing, scrape, ..ServeFlags::default() };
     flags.pool.endpoints = servers;
@@ -65,11 +75,11 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let app = App::start(&flags).await?;
 
     let address = (Ipv4Addr::LOCALHOST, free_port(port, DEFAULT_PORT, "--port")?).into();
-    let mut envoy = Envoy::start(&envoy, address, app.grpc_address)?;
+    let servers = flags.pool.servers();
+    let mut envoy = Envoy::start(&envoy, address, app.grpc_address, retries.then_some(&servers))?;
     let serve = async {
         let access = flags.scrape.access.access()?;
-        let (ready, model) =
-            tokio::join!(envoy.ready(), models::compare(flags.pool.servers(), &access));
+        let (ready, model) = tokio::join!(envoy.ready(), models::compare(servers, &access));
         ready?;
         // Whoever started us may have closed the pipe, which is no reason to stop serving.
         let _ = io::stdout().write_all(greeting(address, app.metrics_address, model).as_bytes());
@@ -77,12 +87,12 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     };
     // Ctrl-C reaches Envoy too, and its exit is then no failure.
     let result = tokio::select! {
-            biased;
-            _ = signals.next() => Ok(()),
-            // A terminal that closes stops us; under nohup the output is no terminal.
-    _ = hangup.recv(), if is_on_terminal => Ok(()),
-            result = serve => result,
-        };
+        biased;
+        _ = signals.next() => Ok(()),
+        // A terminal that closes stops us; under nohup the output is no terminal.
+        _ = hangup.recv(), if is_on_terminal => Ok(()),
+        result = serve => result,
+    };
     envoy.stop().await;
     result
 }

@@ -60,7 +60,7 @@ impl Health {
     }
 
     /// `Watch` is left unimplemented, which clients take as a cue to poll.
-    pub fn add_to(&self, routes: Routes) -> axum::Router {
+    pub fn routes(&self) -> axum::Router {
         let (checked, listed) = (self.clone(), self.clone());
         let check = async move |request: axum::extract::Request| {
             Grpc::new(ProstCodec::default()).unary::<_, _>(Check(checked), request).await
@@ -68,7 +68,8 @@ impl Health {
         let list = async move |request: axum::extract::Request| {
             Grpc::new(ProstCodec::default()).unary(List(listed), request).await
         };
-        let router = routes.into_axum_router().route("/grpc.health.v1.Health/Check", post(check));
+        let router =
+            Routes::default().into_axum_router().route("/grpc.health.v1.Health/Check", post(check));
         router.route("/grpc.health.v1.Health/List", post(list)).with_state(())
     }
 

@@ -108,10 +108,9 @@ impl Applier {
             }
             _ => {}
         }
-        if settings != self.scraping.0 {
-            let follow =
-                |(settings, access)| scrape::follow(Arc::clone(&self.picker), settings, access);
-            self.scraping = (settings.clone(), settings.zip(access).map(follow).map(spawn));
+        if settings != self.scraping.0 || self.scraping.1.is_none() {
+            let follow = scrape::follow(Arc::clone(&self.picker), settings.clone().zip(access));
+            self.scraping = (settings, Some(spawn(follow)));
         }
         self.picker.set_policy(config.policy);
         let lines: Vec<_> =

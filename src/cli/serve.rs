@@ -18,7 +18,8 @@ use super::{
 };
 use crate::{
     config::{self, PolicyChoice},
-    extproc::{self, Modes, RequestMode, ResponseMode},
+    extproc::{self, Budget, Modes, RequestMode, ResponseMode},
+    schedule,
     scrape::{self, Access, Extraction, Renames},
     telemetry::{Generation, View, log},
     tls::Trust,
@@ -117,6 +118,9 @@ pub struct RoutingFlags {
     /// Refuse larger bodies on the APIs that usher reads
     #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = values::size)]
     max_request_body: usize,
+    /// The most that all open bodies may hold together; never less than --max-request-body
+    #[arg(long, value_name = "SIZE", default_value = "512MiB", value_parser = values::size)]
+    max_buffered_bytes: usize,
     /// Refuse larger gRPC messages [default: 1MiB more than --max-request-body]
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     grpc_max_recv_msg_size: Option<usize>,
@@ -125,10 +129,25 @@ pub struct RoutingFlags {
     pub token_batch_window: Duration,
     /// The most memory that the prefix index may take, shared evenly among the endpoints
     #[arg(long, value_name = "SIZE", default_value = "512MiB", value_parser = values::size)]
-    pub prefix_index_memory: usize,
+    prefix_index_memory: usize,
+    /// Stop using endpoints that refuse connections or fail their requests, until they recover
+    #[arg(long, go_bool = true)]
+    eject_failing_endpoints: bool,
+    /// List up to this many alternatives after each pick, for a gateway that can retry on them
+    /// [default: 0; 2 in `usher up`]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(..=32))]
+    pub fallback_endpoints: Option<u8>,
 }
 
 impl RoutingFlags {
+    pub fn scheduling(&self) -> schedule::Settings {
+        schedule::Settings {
+            index_bytes: self.prefix_index_memory,
+            ejects: self.eject_failing_endpoints,
+            alternatives: self.fallback_endpoints.unwrap_or(0).into(),
+        }
+    }
+
     pub fn settings(&self) -> extproc::Settings {
         extproc::Settings {
             assumed_modes: Modes {
@@ -137,6 +156,7 @@ impl RoutingFlags {
                 is_guess: self.assume_request_body_mode.is_none(),
             },
             max_body_bytes: self.max_request_body,
+            budget: Budget::new(self.max_buffered_bytes.max(self.max_request_body)),
             max_message_bytes: self.grpc_max_recv_msg_size.filter(|&bytes| bytes > 0),
             honours_subset: !self.disable_endpoint_subset_filter,
         }

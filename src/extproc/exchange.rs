@@ -12,13 +12,15 @@ use std::{
 };
 
 use envoy_types::pb::envoy::service::ext_proc::v3::{
-    ProcessingRequest, ProcessingResponse, processing_request::Request,
+    ProcessingRequest, processing_request::Request,
 };
 use tracing::{debug, error};
 use upload::Upload;
 
 use super::{
     Modes, Refusal, ResponseMode, Settings,
+    budget::Claim,
+    codec::{Chunk, Inbound, Outbound},
     flight::Flight,
     headers::Headers,
     inspection::{Inspection, Summary},
@@ -34,10 +36,12 @@ use crate::{
 #[derive(Debug)]
 pub struct Exchange {
     picker: Arc<Picker>,
-    settings: Settings,
+    settings: Arc<Settings>,
     modes: Modes,
     arrived_at: Instant,
     upload: Upload,
+    /// Lasts until the body has been sent back.
+    upload_claim: Claim,
     /// Both are kept only until the request is routed.
     headers: Headers,
     subset: Option<Subset>,
@@ -50,11 +54,12 @@ pub struct Exchange {
 }
 
 impl Exchange {
-    pub fn new(picker: Arc<Picker>, settings: Settings, now: Instant) -> Self {
+    pub fn new(picker: Arc<Picker>, settings: Arc<Settings>, now: Instant) -> Self {
         Self {
             picker,
-            settings,
             modes: settings.assumed_modes,
+            upload_claim: Claim::on(&settings.budget),
+            settings,
             arrived_at: now,
             upload: Upload::AwaitingHeaders,
             headers: Headers::default(),
@@ -68,10 +73,17 @@ impl Exchange {
     }
 
     /// If this returns an inspection, its result must reach `handle_inspected` before anything else.
-    pub fn handle(&mut self, message: ProcessingRequest, now: Instant) -> Option<Inspection> {
+    pub fn handle(&mut self, message: Inbound, now: Instant) -> Option<Inspection> {
         if self.is_refused {
             return None;
         }
+        let message = match message {
+            Inbound::ReplyChunk(chunk) => {
+                self.response_body(chunk, now);
+                return None;
+            }
+            Inbound::Other(message) => *message,
+        };
         self.try_handle(message, now).unwrap_or_else(|refusal| {
             self.refuse(&refusal, &Summary::default(), now);
             None
@@ -101,7 +113,10 @@ impl Exchange {
             Some(Request::ResponseHeaders(headers)) => {
                 self.response_headers(headers, metadata::served(metadata), now);
             }
-            Some(Request::ResponseBody(body)) => self.response_body(body, now),
+            Some(Request::ResponseBody(chunk)) => {
+                let (body, end_of_stream) = (chunk.body.into(), chunk.end_of_stream);
+                self.response_body(Chunk { body, end_of_stream }, now);
+            }
             Some(Request::ResponseTrailers(_)) => self.response_trailers(now),
             None => {}
         }
@@ -141,9 +156,11 @@ impl Exchange {
             Some(flight)
                 if self.modes.response == ResponseMode::None && flight.has_reply_begun() =>
             {
+                download::note_early_close(&flight, now);
                 flight.complete(now);
             }
-            _ => {}
+            Some(flight) => flight.abandon(),
+            None => {}
         }
         if let Some(work) = self.reply_work.take() {
             self.picker.metrics.requests.response_processing.observe_time(work);
@@ -158,8 +175,12 @@ impl Exchange {
         self.reply_work = self.reply_work.map(|total| total + work);
     }
 
-    pub fn poll_message(&mut self) -> Option<ProcessingResponse> {
-        self.outbox.pop()
+    pub fn poll_message(&mut self) -> Option<Outbound> {
+        let message = self.outbox.pop();
+        if message.is_none() && !self.upload.holds_body() {
+            self.upload_claim.release();
+        }
+        message
     }
 
     /// Nothing follows a refusal.

@@ -2,18 +2,21 @@
 
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use tracing::{debug, warn};
 
-use super::{headers::Headers, inspection::Summary};
+use super::{budget::Claim, headers::Headers, inspection::Summary};
 use crate::{
     payload::{Framing, Rename, ReplyReader, Usage},
     picker::InFlight,
     schedule::{Outcome, Placement},
     telemetry::{ErrorCode, RequestSeries, log::Throttle},
 };
+
+/// A gateway that follows a stream to its end could hardly close it this soon after its headers.
+const AT_ONCE: Duration = Duration::from_millis(5);
 
 #[derive(Debug)]
 pub struct Flight {
@@ -24,8 +27,11 @@ pub struct Flight {
     status: Option<u16>,
     framing: Option<Framing>,
     reader: Option<ReplyReader>,
+    /// For the unfinished line that the reader keeps.
+    claim: Claim,
     reply_bytes: u64,
     arrived_at: Instant,
+    headers_at: Option<Instant>,
     first_token_at: Option<Instant>,
     last_chunk_at: Option<Instant>,
     ended_at: Option<Instant>,
@@ -36,6 +42,7 @@ impl Flight {
         in_flight: InFlight,
         series: Option<Arc<RequestSeries>>,
         summary: Summary,
+        claim: Claim,
         arrived_at: Instant,
     ) -> Self {
         if let Some(series) = &series {
@@ -52,8 +59,10 @@ impl Flight {
             status: None,
             framing: None,
             reader: None,
+            claim,
             reply_bytes: 0,
             arrived_at,
+            headers_at: None,
             first_token_at: None,
             last_chunk_at: None,
             ended_at: None,
@@ -82,9 +91,19 @@ impl Flight {
         self.first_token_at.is_some()
     }
 
-    pub fn handle_headers(&mut self, headers: &Headers) {
-        self.status = headers.status();
-        self.framing = headers.framing();
+    /// `served` is the gateway's report. A stranger's reply says nothing about our endpoint.
+    pub fn handle_headers(&mut self, headers: &Headers, served: Option<&str>, now: Instant) {
+        (self.status, self.framing) = (headers.status(), headers.framing());
+        self.headers_at = Some(now);
+        let is_ours = served.is_none_or(|served| served.parse() == Ok(self.in_flight.address()));
+        if let Some(status) = self.status.filter(|_| is_ours) {
+            self.in_flight.judge(status, now);
+        }
+    }
+
+    pub fn was_cut_at_headers(&self, now: Instant) -> bool {
+        self.framing == Some(Framing::Events)
+            && self.headers_at.is_some_and(|at| now - at < AT_ONCE)
     }
 
     pub fn handle_served(&mut self, served: &str, now: Instant) {
@@ -102,7 +121,11 @@ impl Flight {
             self.reader = Some(self.new_reader());
         }
         let reader = self.reader.as_mut()?;
+        if !self.claim.resize(reader.held_bytes() + chunk.len()) {
+            reader.hold_nothing_once();
+        }
         let replacement = reader.feed(chunk, is_last);
+        let _ = self.claim.resize(reader.held_bytes());
         let has_output = reader.has_output();
         if !chunk.is_empty() {
             self.reply_bytes += chunk.len() as u64;
@@ -122,6 +145,13 @@ impl Flight {
     /// The whole reply has passed.
     pub fn complete(mut self, now: Instant) {
         self.ended_at = Some(now);
+    }
+
+    /// The stream ended before its reply did. That may be the client's doing, so it is no strike.
+    pub fn abandon(self) {
+        if !self.reader.as_ref().is_some_and(ReplyReader::has_last_event) {
+            self.in_flight.doubt();
+        }
     }
 
     fn new_reader(&self) -> ReplyReader {

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use twox_hash::XxHash3_64;
+
 use super::Refusal;
 use crate::{
     payload::{Api, MediaCosts, Request, VideoHints},
@@ -43,6 +45,10 @@ impl Summary {
     }
 }
 
+pub fn fingerprint_of(bytes: &[u8]) -> u64 {
+    XxHash3_64::oneshot(bytes)
+}
+
 impl Inspection {
     pub fn run(self) -> Result<Inspected, Refusal> {
         let Self { picker, api, mut body, rewrite, hints } = self;
@@ -64,7 +70,8 @@ impl Inspection {
         if target_model != request.model {
             request.set_model(&mut body, &target_model);
         }
-        let demand = Demand::of(&request, &target_model, policy, &picker.pool.members());
+        let mut demand = Demand::of(&request, &target_model, policy, &picker.pool.members());
+        demand.fingerprint = Some(fingerprint_of(&body));
         let (model, asks_for_stream) = (request.model, request.stream);
         let summary = Summary {
             is_understood: true,

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use bytes::Bytes;
 use envoy_types::pb::{
     envoy::{
         config::core::v3::{
@@ -9,25 +10,23 @@ use envoy_types::pb::{
         },
         service::ext_proc::v3::{
             BodyMutation, BodyResponse, CommonResponse, HeaderMutation, HeadersResponse,
-            ImmediateResponse, ProcessingResponse, StreamedBodyResponse, TrailersResponse,
-            body_mutation::Mutation, processing_response::Response,
+            ImmediateResponse, ProcessingResponse, TrailersResponse, body_mutation::Mutation,
+            processing_response::Response,
         },
         r#type::v3::HttpStatus,
     },
     google::protobuf::Struct,
 };
 
-use super::{Refusal, headers::DROPPED_REASON};
+use super::{
+    Refusal,
+    codec::{Chunk, Outbound, Side},
+    headers::DROPPED_REASON,
+};
 
 /// A held body sent as one message would triple its memory and stall other streams' tokens.
 /// With its framing, a chunk stays within the 64 KiB that some gateways allow a message.
 const CHUNK_BYTES: usize = 62_000;
-
-#[derive(Clone, Copy, Debug)]
-pub enum Side {
-    Request,
-    Response,
-}
 
 /// Changes to headers, and in the buffered modes to the body.
 #[derive(Debug, Default)]
@@ -71,20 +70,8 @@ impl Changes {
     }
 }
 
-#[derive(Debug)]
-enum Item {
-    Message(Box<ProcessingResponse>),
-    /// Cut into messages only as the connection takes them.
-    Stream {
-        side: Side,
-        bytes: Vec<u8>,
-        sent: usize,
-        is_last: bool,
-    },
-}
-
 #[derive(Debug, Default)]
-pub struct Outbox(VecDeque<Item>);
+pub struct Outbox(VecDeque<Outbound>);
 
 impl Outbox {
     pub fn answer_headers(&mut self, side: Side, changes: Changes) {
@@ -100,9 +87,9 @@ impl Outbox {
     }
 
     /// In full duplex, where only the bytes that are sent back go on.
-    pub fn stream_body(&mut self, side: Side, bytes: Vec<u8>, is_last: bool) {
-        if is_last || !bytes.is_empty() {
-            self.0.push_back(Item::Stream { side, bytes, sent: 0, is_last });
+    pub fn stream_body(&mut self, side: Side, body: Bytes, end_of_stream: bool) {
+        if end_of_stream || !body.is_empty() {
+            self.0.push_back(Outbound::Chunk(side, Chunk { body, end_of_stream }));
         }
     }
 
@@ -131,24 +118,19 @@ impl Outbox {
         })));
     }
 
-    pub fn pop(&mut self) -> Option<ProcessingResponse> {
-        if let Item::Stream { side, bytes, sent, .. } = self.0.front_mut()?
-            && bytes.len() - *sent > CHUNK_BYTES
-        {
-            *sent += CHUNK_BYTES;
-            return Some(chunk(*side, bytes[*sent - CHUNK_BYTES..*sent].to_vec(), false));
-        }
-        Some(match self.0.pop_front()? {
-            Item::Message(message) => *message,
-            Item::Stream { side, bytes, sent: 0, is_last } => chunk(side, bytes, is_last),
-            Item::Stream { side, bytes, sent, is_last } => {
-                chunk(side, bytes[sent..].to_vec(), is_last)
+    /// A body is cut into messages only as the connection takes them.
+    pub fn pop(&mut self) -> Option<Outbound> {
+        match self.0.front_mut()? {
+            Outbound::Chunk(side, Chunk { body, .. }) if body.len() > CHUNK_BYTES => {
+                let head = Chunk { body: body.split_to(CHUNK_BYTES), end_of_stream: false };
+                Some(Outbound::Chunk(*side, head))
             }
-        })
+            _ => self.0.pop_front(),
+        }
     }
 
     fn push(&mut self, message: ProcessingResponse) {
-        self.0.push_back(Item::Message(Box::new(message)));
+        self.0.push_back(Outbound::Other(Box::new(message)));
     }
 }
 
@@ -161,10 +143,4 @@ fn body_response(side: Side, response: Option<CommonResponse>) -> Response {
         Side::Request => Response::RequestBody(BodyResponse { response }),
         Side::Response => Response::ResponseBody(BodyResponse { response }),
     }
-}
-
-fn chunk(side: Side, body: Vec<u8>, end_of_stream: bool) -> ProcessingResponse {
-    let streamed = StreamedBodyResponse { body, end_of_stream, ..Default::default() };
-    let body_mutation = Some(BodyMutation { mutation: Some(Mutation::StreamedResponse(streamed)) });
-    reply(body_response(side, Some(CommonResponse { body_mutation, ..Default::default() })))
 }

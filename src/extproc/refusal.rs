@@ -12,6 +12,8 @@ pub enum Refusal {
     BadJson(String),
     #[error("the body is larger than {} ({})", ByteSize(*.0 as u64), .1)]
     TooLarge(usize, &'static str),
+    #[error("open requests fill the picker's buffers of {} (--max-buffered-bytes)", ByteSize(*.0 as u64))]
+    BuffersFull(usize),
     #[error("no parser in the picker's config takes this path; passthrough-parser would")]
     NoParser,
     #[error("{}", reason_for(*.0))]
@@ -43,6 +45,9 @@ impl Refusal {
         match self {
             Self::BadJson(_) => (StatusCode::BAD_REQUEST, BadRequest, "invalid_json"),
             Self::TooLarge(..) => (StatusCode::PAYLOAD_TOO_LARGE, BadRequest, "request_too_large"),
+            Self::BuffersFull(_) => {
+                (StatusCode::TOO_MANY_REQUESTS, ResourceExhausted, "buffers_full")
+            }
             Self::NoParser => (StatusCode::BAD_REQUEST, BadRequest, "unsupported_path"),
             Self::Unplaced(Unplaced::Shed | Unplaced::FilteredOut) => {
                 (StatusCode::TOO_MANY_REQUESTS, ResourceExhausted, "saturated")

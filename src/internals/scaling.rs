@@ -63,7 +63,7 @@ impl Rig {
             let idle = Reading { waiting: Some(0), kv_usage: Some(0.0), ..Reading::default() };
             member.publish(idle, 0, Instant::now(), Duration::from_secs(3600));
         }
-        let picker = Arc::new(Picker::new(pool, policy, Metrics::new(10), 512 << 20));
+        let picker = Arc::new(Picker::new(pool, policy, Metrics::new(10), Default::default()));
         let rig = Self { picker, words: Words::new(), prefix: Part { id: 0, tokens } };
         for address in addresses {
             let mut only = Subset::default();

@@ -7,7 +7,6 @@ pub(super) mod words;
 use std::{
     io::{self, Write as _},
     num::NonZeroUsize,
-    path::PathBuf,
     sync::Arc,
     time::Duration,
 };
@@ -23,7 +22,7 @@ use tokio::{
 use super::{
     number_in,
     progress::Progress,
-    workload::{Preset, Request, ShapeFlags, Trace, Workload},
+    workload::{Preset, Request, ShapeFlags, Trace, TraceFlags, Workload},
 };
 use crate::{app::Signals, cli::values};
 
@@ -35,11 +34,10 @@ pub struct Args {
     #[command(flatten)]
     client: ClientFlags,
     /// The kind of requests to send
-    #[arg(long, value_name = "NAME", default_value = "groups")]
+    #[arg(long, value_name = "NAME", default_value = "groups", conflicts_with = "trace")]
     workload: Preset,
-    /// Replay this trace instead: JSON lines in Mooncake's format
-    #[arg(long, value_name = "FILE", conflicts_with = "workload")]
-    trace: Option<PathBuf>,
+    #[command(flatten)]
+    replay: TraceFlags,
     /// Requests a second, sent whether or not earlier ones have ended [default: 5, or the trace's]
     #[arg(long, value_name = "N", value_parser = number_in(0.001..=1e6))]
     rate: Option<f64>,
@@ -66,7 +64,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let trace = args.trace.as_deref().map(Trace::open).transpose()?;
+    let trace = args.replay.open()?;
     let rate = args.rate.or(trace.as_ref().map(Trace::rate)).unwrap_or(DEFAULT_RATE);
     let generated = Workload::Generated(args.workload.shape(args.shape));
     let workload = trace.map_or(generated, Workload::Replayed);
@@ -87,7 +85,7 @@ async fn send_all(
     client: &Arc<Client>,
     requests: impl Iterator<Item = Request>,
 ) -> anyhow::Result<Tally> {
-    let has_own_end = args.trace.is_some() || args.requests.is_some();
+    let has_own_end = args.replay.trace.is_some() || args.requests.is_some();
     let duration = args.duration.or((!has_own_end).then_some(DEFAULT_DURATION));
     let (mut requests, mut open, mut signals) =
         (requests.peekable(), JoinSet::new(), Signals::new()?);

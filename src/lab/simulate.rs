@@ -26,7 +26,7 @@ use run::{Scenario, Slo};
 use super::{
     number_in,
     progress::Progress,
-    workload::{Preset, ShapeFlags, Trace, Workload},
+    workload::{Preset, ShapeFlags, TraceFlags, Workload},
 };
 use crate::cli::values;
 
@@ -48,9 +48,8 @@ pub struct Args {
     /// Take every kind of requests
     #[arg(long, conflicts_with = "workload")]
     all_workloads: bool,
-    /// Replay this trace: JSON lines in Mooncake's format
-    #[arg(long, value_name = "FILE")]
-    trace: Option<PathBuf>,
+    #[command(flatten)]
+    replay: TraceFlags,
     /// Run at this many requests a second, and do not search for the capacity
     #[arg(long, value_name = "N", value_parser = number_in(0.001..=1e6))]
     rate: Option<f64>,
@@ -132,8 +131,7 @@ impl Args {
         };
         let requests = self.requests.map(|count| count as usize);
         let mut scenarios = Vec::new();
-        if let Some(path) = &self.trace {
-            let trace = Trace::open(path)?;
+        if let Some(trace) = self.replay.open()? {
             scenarios.push(Scenario {
                 name: "trace".into(),
                 requests: requests.unwrap_or(usize::MAX).min(trace.len()),

@@ -6,7 +6,7 @@ mod trace;
 use std::time::Duration;
 
 pub use shape::{Preset, Shape, ShapeFlags, log_normal};
-pub use trace::Trace;
+pub use trace::{Trace, TraceFlags};
 use twox_hash::XxHash3_64;
 
 /// No prompt part or reply is longer.

@@ -22,16 +22,22 @@ pub(super) struct EventReader {
     /// The unfinished line. It is held back if there is a rename, and otherwise only a copy.
     partial: Vec<u8>,
     is_skipping_line: bool,
+    /// How long an unfinished line may be after the next chunk.
+    pub next_limit: usize,
 }
 
 impl EventReader {
     pub fn new(rename: Option<Rename>) -> Self {
-        Self { rename, partial: Vec::new(), is_skipping_line: false }
+        Self { rename, partial: Vec::new(), is_skipping_line: false, next_limit: MAX_LINE_BYTES }
+    }
+
+    pub fn held_bytes(&self) -> usize {
+        self.partial.len()
     }
 
     pub fn feed(&mut self, chunk: &[u8], is_last: bool, found: &mut Findings) -> Option<Vec<u8>> {
         let mut out = self.rename.as_ref().map(|_| Vec::with_capacity(chunk.len() + 32));
-        let mut rest = chunk;
+        let (mut rest, limit) = (chunk, mem::replace(&mut self.next_limit, MAX_LINE_BYTES));
         while let Some(end) = line_end(rest) {
             let (tail, after) = rest.split_at(end + 1);
             self.end_line(tail, found, &mut out);
@@ -39,7 +45,7 @@ impl EventReader {
         }
         if is_last {
             self.end_line(rest, found, &mut out);
-        } else if self.is_skipping_line || self.partial.len() + rest.len() > MAX_LINE_BYTES {
+        } else if self.is_skipping_line || self.partial.len() + rest.len() > limit {
             self.is_skipping_line = true;
             emit(&mut out, &mem::take(&mut self.partial));
             emit(&mut out, rest);

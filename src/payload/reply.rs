@@ -77,6 +77,18 @@ impl ReplyReader {
         }
     }
 
+    /// Of an unfinished event line. A document's reader keeps too little to count.
+    pub fn held_bytes(&self) -> usize {
+        if let Reader::Events(reader) = &self.reader { reader.held_bytes() } else { 0 }
+    }
+
+    /// A line that the next chunk leaves unfinished passes unread.
+    pub fn hold_nothing_once(&mut self) {
+        if let Reader::Events(reader) = &mut self.reader {
+            reader.next_limit = 0;
+        }
+    }
+
     pub fn is_streamed(&self) -> bool {
         matches!(self.reader, Reader::Events(_))
     }

@@ -31,7 +31,7 @@ pub fn build_random(parameters: &mut Fields, _: &mut dyn Inputs) -> Built {
 }
 
 impl Plugin for Picker {
-    fn pick(&self, candidates: &mut Vec<Candidate>, random: &mut Rng) {
+    fn pick<'a>(&self, candidates: &[Candidate<'a>], random: &mut Rng) -> Vec<Candidate<'a>> {
         let keyed =
             |(place, c): (usize, &Candidate)| ((self.key)(c.score, random), random.u32(..), place);
         let mut order: Vec<_> = candidates.iter().enumerate().map(keyed).collect();
@@ -42,7 +42,7 @@ impl Plugin for Picker {
             order.truncate(self.count);
         }
         order.sort_unstable_by(best_first);
-        *candidates = order.into_iter().map(|(.., place)| candidates[place]).collect();
+        order.into_iter().map(|(.., place)| candidates[place]).collect()
     }
 }
 

@@ -84,6 +84,10 @@ impl Concurrency {
 }
 
 impl Plugin for Concurrency {
+    fn limits_load(&self) -> bool {
+        true
+    }
+
     fn saturation(&self, ask: Ask, candidates: &[Candidate]) -> f64 {
         mean(candidates, |candidate| self.of(ask, candidate, 0.0))
     }

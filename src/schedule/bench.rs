@@ -54,7 +54,7 @@ impl Bench {
     /// `plugins` is the YAML list of a config's plugins. The endpoints start idle.
     pub fn new(plugins: &str, endpoints: usize) -> Self {
         let (now, policy) = (Instant::now(), policy(&format!("plugins: {plugins}")));
-        let (pool, scheduler) = (pool_of(endpoints), Scheduler::new(1 << 28, 1, now));
+        let (pool, scheduler) = (pool_of(endpoints), Scheduler::new(Settings::default(), 1, now));
         let bench = Self { pool, policy, scheduler, now, headers: Vec::new(), priority: 0 };
         (0..endpoints).for_each(|index| bench.report(index, waiting(0)));
         bench
@@ -138,10 +138,15 @@ impl Bench {
     fn rank(&mut self, prompt: Prompt) -> Vec<(usize, f64)> {
         let (demand, _) = self.prepare(prompt);
         let ask = Ask { demand: &demand, headers: &self.headers, now: self.now };
-        self.scheduler.with_candidates(ask, None, |mut candidates| {
-            self.policy.rank(ask, &mut candidates, &mut Rng::with_seed(1), &mut |_, _| {});
-            candidates.iter().map(|candidate| (candidate.place, candidate.score)).collect()
-        })
+        self.scheduler.with_candidates(
+            ask,
+            None,
+            &mut Rng::with_seed(1),
+            |mut candidates, random| {
+                let _ = self.policy.rank(ask, &mut candidates, random, &mut |_, _| {});
+                candidates.iter().map(|candidate| (candidate.place, candidate.score)).collect()
+            },
+        )
     }
 
     fn prepare(&mut self, Prompt { group, shared, request }: Prompt) -> (Demand, Flow) {
@@ -151,6 +156,7 @@ impl Bench {
         let chain = |_| Chain { block_tokens: 64, hashes: blocks.clone().collect() };
         let demand = Demand {
             target_model: "m".into(),
+            fingerprint: Some(group << 32 | request),
             prompt_tokens: (shared as u32 + 1) * 64,
             chains: self.policy.indexes.iter().map(chain).collect(),
             ..Demand::unread(Arc::clone(&self.policy), true)

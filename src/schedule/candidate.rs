@@ -2,7 +2,7 @@
 
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
-use super::{Ask, ledger::Ledger};
+use super::{Ask, health::Standing, ledger::Ledger};
 use crate::pool::{Endpoint, Reading, Snapshot};
 
 /// A policy's prefix index, by its place in [`Policy::indexes`](super::Policy::indexes).
@@ -18,6 +18,7 @@ pub struct Candidate<'a> {
     pub(super) place: usize,
     pub(super) ledger: &'a Ledger,
     pub(super) snapshot: &'a Snapshot,
+    pub(super) standing: Standing,
     /// Matched blocks in each index.
     pub(super) matched: &'a [usize],
     /// `None` if the metrics are stale.

@@ -105,6 +105,8 @@ pub struct Demand {
     /// The policy when the request was read; its reload does not affect this request.
     pub policy: Arc<Policy>,
     pub has_body: bool,
+    /// The same for a request and its retries. Without one, the reply says nothing about health.
+    pub fingerprint: Option<u64>,
     pub target_model: String,
     pub prompt_tokens: u32,
     pub max_tokens: Option<u32>,
@@ -119,6 +121,7 @@ impl Demand {
         Self {
             policy,
             has_body,
+            fingerprint: None,
             target_model: String::new(),
             prompt_tokens: 0,
             max_tokens: None,

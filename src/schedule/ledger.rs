@@ -1,8 +1,12 @@
 //! What the scheduler knows of one endpoint from its own dispatches.
 
-use std::sync::Arc;
+use std::{
+    mem,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Instant,
+};
 
-use super::{Flow, IndexSpec, credit::Credit, speed::Speed};
+use super::{Flow, IndexSpec, credit::Credit, health::Health, speed::Speed};
 use crate::{pool::Endpoint, prefix::BlockCache};
 
 /// Never reused, so pins in an index that a reload dropped cannot be released into another.
@@ -24,6 +28,10 @@ pub struct Ledger {
     pub backlog_tokens: u64,
     pub speed: Speed,
     pub credit: Credit,
+    pub health: Health,
+    /// The endpoint's counts of these, as far as they have been acted on.
+    pub restarts: u32,
+    device_losses: u32,
     /// Both hold only what is in use.
     pub accounts: Vec<Account>,
     pub caches: Vec<(IndexId, BlockCache)>,
@@ -31,9 +39,29 @@ pub struct Ledger {
 
 impl Ledger {
     pub fn new(endpoint: Arc<Endpoint>) -> Self {
-        let (accounts, caches) = (Vec::new(), Vec::new());
-        let (speed, credit) = (Speed::default(), Credit::default());
-        Self { endpoint, backlog_tokens: 0, speed, credit, accounts, caches }
+        Self {
+            backlog_tokens: 0,
+            speed: Speed::default(),
+            credit: Credit::default(),
+            health: Health::default(),
+            restarts: endpoint.restarts.load(Relaxed),
+            device_losses: 0,
+            accounts: Vec::new(),
+            caches: Vec::new(),
+            endpoint,
+        }
+    }
+
+    /// Acts on what the endpoint's scraper has seen. A restarted engine starts with a clean slate.
+    pub fn catch_up(&mut self, ejects: bool, now: Instant) {
+        let restarts = self.endpoint.restarts.load(Relaxed);
+        if mem::replace(&mut self.restarts, restarts) != restarts {
+            (self.caches, self.credit, self.health) = Default::default();
+        }
+        let losses = self.endpoint.device_losses.load(Relaxed);
+        if mem::replace(&mut self.device_losses, losses) != losses && ejects {
+            self.health.note_device_loss(now);
+        }
     }
 
     /// How many of the blocks that `index` holds for this endpoint count as a match.

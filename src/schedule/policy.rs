@@ -39,13 +39,20 @@ pub trait Plugin: Debug + Send + Sync {
         false
     }
 
+    /// Whether its filter drops endpoints for being busy, rather than for what they are.
+    fn limits_load(&self) -> bool {
+        false
+    }
+
     fn filter(&self, _ask: Ask, _candidates: &mut Vec<Candidate>, _random: &mut Rng) {}
 
     /// Gives each candidate a score from 0 to 1. They all start at 0.
     fn score(&self, _ask: Ask, _candidates: &[Candidate], _scores: &mut [f64]) {}
 
-    /// Leaves the chosen candidates, best first.
-    fn pick(&self, _candidates: &mut Vec<Candidate>, _random: &mut Rng) {}
+    /// At least one of the candidates, best first.
+    fn pick<'a>(&self, candidates: &[Candidate<'a>], _random: &mut Rng) -> Vec<Candidate<'a>> {
+        candidates.to_vec()
+    }
 
     /// 1 or more if the pool is saturated.
     fn saturation(&self, _ask: Ask, _candidates: &[Candidate]) -> f64 {
@@ -64,6 +71,9 @@ pub trait Plugin: Debug + Send + Sync {
         None
     }
 }
+
+/// Is told as each step ends, with its extension point.
+pub type Lap<'a> = &'a mut dyn FnMut(&'static str, &Step);
 
 #[derive(Clone, Debug)]
 pub struct Step {
@@ -96,24 +106,20 @@ impl Policy {
         steps.any(|step| step.plugin.needs_live_gauges())
     }
 
-    /// Filters, scores and picks, leaving the chosen candidates. `lap` is told as each step ends.
+    /// Filters, scores and picks, leaving the chosen candidates. The error is a filter that left none.
     pub(super) fn choose(
         &self,
         ask: Ask,
         candidates: &mut Vec<Candidate>,
         random: &mut Rng,
-        lap: &mut dyn FnMut(&'static str, &Step),
-    ) {
-        self.rank(ask, candidates, random, lap);
-        if candidates.is_empty() {
-            return;
-        }
-        let passed = candidates.clone();
-        self.picker.plugin.pick(candidates, random);
+        lap: Lap,
+    ) -> Result<(), &Step> {
+        self.rank(ask, candidates, random, lap)?;
+        let chosen = self.picker.plugin.pick(candidates, random);
         lap("Picker", &self.picker);
-        if let Some(chosen) = candidates.first() {
-            self.observers.iter().for_each(|step| step.plugin.picked(ask, &passed, chosen));
-        }
+        self.observers.iter().for_each(|step| step.plugin.picked(ask, candidates, &chosen[0]));
+        *candidates = chosen;
+        Ok(())
     }
 
     pub(super) fn rank(
@@ -121,13 +127,13 @@ impl Policy {
         ask: Ask,
         candidates: &mut Vec<Candidate>,
         random: &mut Rng,
-        lap: &mut dyn FnMut(&'static str, &Step),
-    ) {
+        lap: Lap,
+    ) -> Result<(), &Step> {
         for step in &self.filters {
             step.plugin.filter(ask, candidates, random);
             lap("Filter", step);
             if candidates.is_empty() {
-                return;
+                return Err(step);
             }
         }
         let mut scores = vec![0.0; candidates.len()];
@@ -138,5 +144,6 @@ impl Policy {
             }
             lap("Scorer", step);
         }
+        Ok(())
     }
 }

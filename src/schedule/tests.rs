@@ -99,7 +99,11 @@ fn the_index_covers_whole_prompts_and_forgets_refused_ones() {
 #[test]
 fn the_index_is_bounded_by_the_kv_cache_and_the_memory_cap() {
     let mut bench = idle(2);
-    bench.scheduler = Scheduler::new(200 * BYTES_PER_BLOCK, 1, bench.now);
+    bench.scheduler = Scheduler::new(
+        Settings { index_bytes: 200 * BYTES_PER_BLOCK, ..Settings::default() },
+        1,
+        bench.now,
+    );
     bench.report(0, Reading { capacity_tokens: Some(640), ..waiting(0) });
     (0..100).for_each(|request| _ = bench.serve(prompt(request, 30, 0)));
     assert_eq!(bench.indexed_blocks(), [10 + 100]);

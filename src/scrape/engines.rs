@@ -10,6 +10,9 @@ use family::Families;
 use super::exposition::{Sample, sample_lines};
 use crate::pool::Reading;
 
+const START_TIME: &str = "process_start_time_seconds";
+const DEVICE_LOSSES: &str = "gufo_device_lost_total";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Engine {
     Vllm,
@@ -58,15 +61,20 @@ pub fn engine_names<'a>() -> impl Iterator<Item = &'a str> {
 }
 
 pub fn vllm_names() -> impl Iterator<Item = String> {
-    mappings::VLLM.names.iter().map(|name| format!("vllm:{name}"))
+    mappings::VLLM.names.iter().map(|name| format!("vllm:{name}")).chain([START_TIME.into()])
 }
 
 /// `None` if no name on the page belongs to a known engine.
 pub fn read_page(page: &str) -> Option<(Engine, Reading)> {
     let mut found: [Option<Families>; mappings::ALL.len()] = Default::default();
-    let mut is_gufo = false;
+    let (mut is_gufo, mut signs) = (false, Families::default());
     for (name, rest) in sample_lines(page) {
         is_gufo |= name.starts_with("gufo_");
+        if matches!(name, START_TIME | DEVICE_LOSSES)
+            && let Some((sample, _)) = Sample::parse(rest)
+        {
+            signs.push(name, sample);
+        }
         let name = name.strip_prefix("ray_").unwrap_or(name);
         for (mapping, families) in mappings::ALL.iter().zip(&mut found) {
             let Some(name) = name.strip_prefix(mapping.prefix) else { continue };
@@ -84,11 +92,14 @@ pub fn read_page(page: &str) -> Option<(Engine, Reading)> {
         Some((mapping.engine, (mapping.read)(families.as_ref()?)))
     });
     // Triton's vLLM backend shows `vllm:` names too, but only Triton's own tell the load.
-    match readings.min_by_key(|(_, reading)| reading.waiting.or(reading.running).is_none()) {
-        Some((Engine::LlamaCpp, reading)) if is_gufo => Some((Engine::Gufo, reading)),
-        None if is_gufo => Some((Engine::Gufo, Reading::default())),
-        best => best,
-    }
+    let best = readings.min_by_key(|(_, reading)| reading.waiting.or(reading.running).is_none());
+    let (engine, reading) = match best {
+        Some((Engine::LlamaCpp, reading)) if is_gufo => (Engine::Gufo, reading),
+        None if is_gufo => (Engine::Gufo, Reading::default()),
+        best => best?,
+    };
+    let (started_at, device_losses) = (signs.get(START_TIME).max(), signs.get(DEVICE_LOSSES).sum());
+    Some((engine, Reading { started_at, device_losses, ..reading }))
 }
 
 #[cfg(test)]

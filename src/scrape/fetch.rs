@@ -44,6 +44,12 @@ pub enum ScrapeError {
     UnknownEngine,
 }
 
+impl ScrapeError {
+    pub fn is_silence(&self) -> bool {
+        matches!(self, Self::Unreachable(_) | Self::TimedOut)
+    }
+}
+
 fn fix_for(status: StatusCode) -> &'static str {
     match status.as_u16() {
         401 | 403 => "put the server's API key in a file and pass --scrape-token-file",
@@ -92,6 +98,10 @@ impl Fetcher {
     pub fn new(url: Uri, access: &Access) -> Self {
         let client = http_client::new(access.tls.clone());
         Self { client, url, token: access.token.clone(), filter: Filter::Undecided }
+    }
+
+    pub fn port(&self) -> Option<u16> {
+        self.url.port_u16()
     }
 
     /// `own_names` are the metrics that `read` wants besides the engine's usual ones.

@@ -46,6 +46,7 @@ impl View {
         if shows(Generation::LlmDEpp) {
             operations::write_in_flight(&mut page, picker);
         }
+        operations::write_ejections(&mut page, picker, now);
         operations::write_reloads(&mut page, &picker.metrics);
         page.into_text()
     }

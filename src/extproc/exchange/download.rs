@@ -2,17 +2,19 @@
 //!
 //! Envoy's own replies come this way too, so there may be no flight.
 
-use std::time::Instant;
+use std::{sync::Once, time::Instant};
 
-use envoy_types::pb::envoy::service::ext_proc::v3::{HttpBody, HttpHeaders};
-use tracing::error;
+use envoy_types::pb::envoy::service::ext_proc::v3::HttpHeaders;
+use tracing::{error, warn};
 
 use super::{Exchange, Upload};
 use crate::{
     extproc::{
         ResponseMode,
+        codec::{Chunk, Side},
+        flight::Flight,
         headers::Headers,
-        outbox::{Changes, Side},
+        outbox::Changes,
     },
     schedule::Placement,
     telemetry::log::Throttle,
@@ -37,10 +39,10 @@ impl Exchange {
         let mut changes = Changes::default();
         changes.set("x-went-into-resp-headers", true);
         if let Some(flight) = &mut self.flight {
-            flight.handle_headers(&headers);
             if let Ok(served) = served {
                 flight.handle_served(served, now);
             }
+            flight.handle_headers(&headers, served.ok(), now);
             let Placement { demand, endpoint, .. } = flight.placement();
             let added = demand
                 .policy
@@ -63,7 +65,7 @@ impl Exchange {
         }
     }
 
-    pub(super) fn response_body(&mut self, chunk: HttpBody, now: Instant) {
+    pub(super) fn response_body(&mut self, chunk: Chunk, now: Instant) {
         if self.has_reply_ended {
             return;
         }
@@ -76,7 +78,11 @@ impl Exchange {
         let replacement =
             self.flight.as_mut().and_then(|f| f.handle_chunk(&chunk.body, is_last, now));
         if mode == ResponseMode::FullDuplexStreamed {
-            self.outbox.stream_body(Side::Response, replacement.unwrap_or(chunk.body), is_last);
+            self.outbox.stream_body(
+                Side::Response,
+                replacement.map_or(chunk.body, Into::into),
+                is_last,
+            );
         } else {
             let mut changes = Changes::default();
             if let (ResponseMode::Buffered, Some(body)) = (mode, &replacement) {
@@ -96,7 +102,7 @@ impl Exchange {
             // `STREAMED` has no way to send more, but all it can lose is an unfinished event,
             // which clients discard.
             if let (Some(held), ResponseMode::FullDuplexStreamed) = (held, self.modes.response) {
-                self.outbox.stream_body(Side::Response, held, false);
+                self.outbox.stream_body(Side::Response, held.into(), false);
             }
         }
         self.outbox.answer_trailers(Side::Response);
@@ -108,6 +114,19 @@ impl Exchange {
         if let Some(flight) = self.flight.take() {
             flight.complete(now);
         }
+    }
+}
+
+/// The count then ends early too, and the engine's own gauges show the request as another client's.
+pub(super) fn note_early_close(flight: &Flight, now: Instant) {
+    static SAID: Once = Once::new();
+    if flight.was_cut_at_headers(now) {
+        SAID.call_once(|| {
+            warn!(
+                "the gateway ends its streams at a reply's headers, so open replies are known only \
+                 from scrapes; set response_trailer_mode to SEND for exact counts"
+            );
+        });
     }
 }
 

@@ -9,11 +9,13 @@ use super::Exchange;
 use crate::{
     extproc::{
         Refusal, RequestMode,
+        budget::Claim,
+        codec::Side,
         flight::Flight,
         headers::{DESTINATION, REQUEST_ID},
-        inspection::{Inspected, Inspection, Summary},
+        inspection::{Inspected, Inspection, Summary, fingerprint_of},
         metadata,
-        outbox::{Changes, Side},
+        outbox::Changes,
     },
     payload::Api,
     schedule::{Demand, Flow, Order},
@@ -33,6 +35,7 @@ pub(super) enum Upload {
     },
     Discarding {
         bytes: usize,
+        refusal: Refusal,
     },
     Inspecting {
         ends_in_trailers: bool,
@@ -45,6 +48,10 @@ pub(super) enum Upload {
 }
 
 impl Upload {
+    pub fn holds_body(&self) -> bool {
+        matches!(self, Self::Collecting { .. } | Self::Inspecting { .. })
+    }
+
     pub fn is_undecided(&self) -> bool {
         matches!(self, Self::AwaitingHeaders | Self::Collecting { .. })
     }
@@ -87,9 +94,10 @@ impl Exchange {
             None => {}
         }
 
-        if let Some(changes) =
-            self.route(Summary::default(), Demand::unread(policy, is_inference), now)
-        {
+        // With the body unread, requests to one path count as retries of one request.
+        let fingerprint = is_inference.then(|| fingerprint_of(self.headers.path().as_bytes()));
+        let demand = Demand { fingerprint, ..Demand::unread(policy, is_inference) };
+        if let Some(changes) = self.route(Summary::default(), demand, now) {
             self.outbox.answer_headers(Side::Request, changes);
             self.upload = if has_body { Upload::Forwarding { bytes: 0 } } else { Upload::Done };
         }
@@ -102,22 +110,31 @@ impl Exchange {
         let limit = self.settings.max_body_bytes;
         self.modes.is_guess = false;
         match &mut self.upload {
-            Upload::Collecting { body, .. } if body.len() + chunk.body.len() > limit => {
-                self.upload = Upload::Discarding { bytes: 0 };
+            Upload::Collecting { body, .. } => {
+                let length = body.len() + chunk.body.len();
+                if length > limit {
+                    self.upload =
+                        Upload::Discarding { bytes: 0, refusal: Refusal::body_too_large(limit) };
+                } else if !self.upload_claim.resize(length) {
+                    let refusal = Refusal::BuffersFull(self.settings.budget.limit);
+                    self.upload = Upload::Discarding { bytes: 0, refusal };
+                } else if body.is_empty() {
+                    *body = chunk.body;
+                } else {
+                    body.extend_from_slice(&chunk.body);
+                }
             }
-            Upload::Collecting { body, .. } if body.is_empty() => *body = chunk.body,
-            Upload::Collecting { body, .. } => body.extend_from_slice(&chunk.body),
-            Upload::Discarding { bytes } => {
+            Upload::Discarding { bytes, .. } => {
                 *bytes += chunk.body.len();
                 if *bytes > MAX_DISCARDED_BYTES {
-                    return Err(Refusal::body_too_large(limit));
+                    return self.end_upload(false);
                 }
             }
             Upload::Forwarding { bytes } => {
                 *bytes += chunk.body.len();
                 match is_buffered {
                     true => self.outbox.answer_body(Side::Request, Changes::default()),
-                    false => self.outbox.stream_body(Side::Request, chunk.body, is_last),
+                    false => self.outbox.stream_body(Side::Request, chunk.body.into(), is_last),
                 }
             }
             // Some Envoy releases send the last chunk twice.
@@ -156,9 +173,7 @@ impl Exchange {
             Upload::Forwarding { bytes } => {
                 self.flight.iter().for_each(|flight| flight.record_request_size(bytes));
             }
-            Upload::Discarding { .. } => {
-                return Err(Refusal::body_too_large(self.settings.max_body_bytes));
-            }
+            Upload::Discarding { refusal, .. } => return Err(refusal),
             Upload::AwaitingHeaders => return Err(skipped_headers()),
             Upload::Inspecting { .. } | Upload::Done => {}
         }
@@ -194,7 +209,7 @@ impl Exchange {
             changes.remove("content-length");
         }
         self.outbox.answer_headers(Side::Request, changes);
-        self.outbox.stream_body(Side::Request, body, !ends_in_trailers);
+        self.outbox.stream_body(Side::Request, body.into(), !ends_in_trailers);
         if ends_in_trailers {
             self.outbox.answer_trailers(Side::Request);
         }
@@ -231,8 +246,8 @@ impl Exchange {
         changes.routing = Some(metadata::destination(destination));
 
         self.picker.metrics.requests.request_processing.observe_time(now - self.arrived_at);
-        let series = is_inference.then_some(series);
-        self.flight = Some(Flight::new(in_flight, series, summary, self.arrived_at));
+        let (series, claim) = (is_inference.then_some(series), Claim::on(&self.settings.budget));
+        self.flight = Some(Flight::new(in_flight, series, summary, claim, self.arrived_at));
         Some(changes)
     }
 

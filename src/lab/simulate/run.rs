@@ -34,7 +34,6 @@ const ATTAINMENT: f64 = 0.9;
 const WARM_UP_SHARE: f64 = 0.2;
 /// A shorter reply is given as much time as one of this length.
 const LEAST_JUDGED_TOKENS: u32 = 20;
-const INDEX_BYTES: usize = 512 << 20;
 const STALENESS: Duration = Duration::from_secs(2);
 /// What vLLM reports on a GPU.
 const REPORTED_BLOCK_TOKENS: u64 = 16;
@@ -129,7 +128,7 @@ impl<'a> Run<'a> {
             Discovered { target, labels: Default::default() }
         }));
         let members = Arc::clone(&pool.members());
-        let mut scheduler = Scheduler::new(INDEX_BYTES, seed, epoch);
+        let mut scheduler = Scheduler::new(Default::default(), seed, epoch);
         scheduler.set_members(&members);
         scheduler.set_indexes(&config.policy.indexes);
         let new_pod = |spec| Pod {

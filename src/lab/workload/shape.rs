@@ -170,8 +170,12 @@ impl Shape {
         let mut total = 0.0;
         let prefix = |rank: u32| {
             total += if self.is_zipf { 1.0 / f64::from(rank) } else { 1.0 };
-            // Their lengths are exact, since a few draws would decide the load of a whole run.
-            (Part { id: random.u64(..), tokens: self.prefix_tokens }, total)
+            let part = self.part(self.prefix_tokens, random);
+            // One draw must not decide the load of a whole run.
+            (
+                if self.prefixes == 1 { Part { tokens: self.prefix_tokens, ..part } } else { part },
+                total,
+            )
         };
         (1..=self.prefixes).map(prefix).collect()
     }
@@ -219,7 +223,7 @@ mod tests {
     #[test]
     fn rates_and_lengths_have_their_means() {
         for (preset, prompt, output) in
-            [(Preset::Groups, 7200, 300), (Preset::Spike, 7640, 300), (Preset::Docs, 10_100, 100)]
+            [(Preset::Hot, 7200, 300), (Preset::Spike, 7640, 300), (Preset::Many, 7200, 100)]
         {
             let requests = sample(preset, 1);
             let is_near = |of: fn(&Request) -> u32, mean: u32| {

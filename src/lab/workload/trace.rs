@@ -1,6 +1,6 @@
 //! Traces in Mooncake's format: one JSON object a line, with a hash for each 512 prompt tokens.
 
-use std::{path::Path, time::Duration};
+use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Context as _, anyhow, ensure};
 use serde::Deserialize;
@@ -22,16 +22,35 @@ struct Line {
     hash_ids: Vec<i128>,
 }
 
+#[derive(Debug, clap::Args)]
+pub struct TraceFlags {
+    /// Replay this trace: JSON lines in Mooncake's format
+    #[arg(long, value_name = "FILE")]
+    pub trace: Option<PathBuf>,
+    /// Space out requests that share a timestamp, for a trace whose clock is coarse
+    #[arg(long, requires = "trace")]
+    smooth_trace: bool,
+}
+
+impl TraceFlags {
+    pub fn open(&self) -> anyhow::Result<Option<Trace>> {
+        let Some(path) = &self.trace else { return Ok(None) };
+        let text = text::read_file(path, MAX_BYTES).map_err(Into::into);
+        let mut trace = text
+            .and_then(|text| Trace::parse(&text))
+            .with_context(|| format!("--trace {path:?}"))?;
+        if self.smooth_trace {
+            trace.smooth();
+        }
+        Ok(Some(trace))
+    }
+}
+
 /// Never empty, and in order of time.
 #[derive(Debug)]
 pub struct Trace(Vec<Line>);
 
 impl Trace {
-    pub fn open(path: &Path) -> anyhow::Result<Self> {
-        let trace = text::read_file(path, MAX_BYTES).map_err(Into::into);
-        trace.and_then(|text| Self::parse(&text)).with_context(|| format!("--trace {path:?}"))
-    }
-
     pub fn parse(text: &str) -> anyhow::Result<Self> {
         let mut lines = Vec::new();
         let mut objects = serde_json::Deserializer::from_str(text).into_iter::<Line>();
@@ -44,6 +63,15 @@ impl Trace {
         ensure!(!lines.is_empty(), "it holds no request");
         lines.sort_by(|a, b| a.timestamp.total_cmp(&b.timestamp));
         Ok(Self(lines))
+    }
+
+    /// Spreads each group of simultaneous requests over the time until the next.
+    fn smooth(&mut self) {
+        let mut groups = self.0.chunk_by_mut(|a, b| a.timestamp == b.timestamp).peekable();
+        while let Some((group, next)) = groups.next().zip(groups.peek()) {
+            let step = (next[0].timestamp - group[0].timestamp) / group.len() as f64;
+            (0..).zip(group).for_each(|(place, line)| line.timestamp += f64::from(place) * step);
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -118,6 +146,14 @@ mod tests {
         assert_eq!((lengths(0), lengths(1)), (vec![512, 1488], vec![512, 88]));
         assert_eq!(requests[0].prompt[0], requests[1].prompt[0]);
         assert_eq!((requests[1].at, requests[1].reply.tokens), (Duration::from_secs(2), 1));
+    }
+
+    #[test]
+    fn smoothing_fills_the_gaps() {
+        let mut trace =
+            Trace::parse(&[0, 0, 0, 300, 300, 400].map(|at| line(at, 1, "")).concat()).unwrap();
+        trace.smooth();
+        assert!(trace.0.iter().map(|line| line.timestamp).eq([0., 100., 200., 300., 350., 400.]));
     }
 
     #[test]

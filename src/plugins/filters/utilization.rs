@@ -35,6 +35,10 @@ pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Built {
 }
 
 impl Plugin for Utilization {
+    fn limits_load(&self) -> bool {
+        true
+    }
+
     fn needs_live_gauges(&self) -> bool {
         true
     }

@@ -48,6 +48,7 @@ pub(super) const VLLM: Mapping = Mapping {
                 .with("enable_prefix_caching", "False")
                 .is_empty(),
             lora: adapters(&page.get("lora_requests_info")),
+            ..Reading::default()
         }
     },
 };

@@ -1,6 +1,6 @@
-//! The gauges that autoscalers read, and the counters of scrapes and reloads that failed.
+//! The gauges that autoscalers read, and what tells of failing endpoints, scrapes and reloads.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::{sync::atomic::Ordering::Relaxed, time::Instant};
 
 use super::{Era, alpha};
 use crate::{
@@ -43,6 +43,18 @@ pub(super) fn write_scrape_errors(page: &mut Page, era: Era, metrics: &Metrics) 
         .add(&[source], Value::Counter(metrics.scrapes.unfetched.load(Relaxed)));
     alpha(page, prefix, "datalayer_extract_errors_total", "Scraped pages with no known metric.")
         .add(&[source, extractor], Value::Counter(metrics.scrapes.unrecognised.load(Relaxed)));
+}
+
+pub(super) fn write_ejections(page: &mut Page, picker: &Picker, now: Instant) {
+    let ejections = picker.scheduler().ejections(now);
+    let gauges = page.family("usher_endpoint_ejected", "1 while an endpoint is out of use.");
+    for (endpoint, is_out) in ejections {
+        let labels =
+            [("endpoint_name", &*endpoint.target.name), ("namespace", &endpoint.target.namespace)];
+        gauges.add(&labels, Value::Gauge(f64::from(is_out)));
+    }
+    page.family("usher_ejections_total", "Times that failed replies ejected an endpoint.")
+        .add(&[], Value::Counter(picker.metrics.ejections.load(Relaxed)));
 }
 
 pub(super) fn write_reloads(page: &mut Page, Metrics { reloads, .. }: &Metrics) {

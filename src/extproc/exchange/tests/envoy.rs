@@ -18,10 +18,15 @@ use envoy_types::pb::{
     },
     google::protobuf::{ListValue, Struct, Value, value::Kind},
 };
+use prost::Message as _;
 
 use crate::{
     cli::ServeFlags,
-    extproc::{Exchange, Settings, metadata},
+    extproc::{
+        Budget, Exchange, Settings,
+        codec::{Inbound, Outbound},
+        metadata,
+    },
     picker::Picker,
     telemetry::Metrics,
     testing::{policy, pool_of},
@@ -30,7 +35,7 @@ use crate::{
 pub const MAX_BODY: usize = 1 << 20;
 pub const MAX_LABEL_SETS: usize = 10;
 
-pub struct Rig(pub Arc<Picker>);
+pub struct Rig(pub Arc<Picker>, pub Arc<Budget>);
 
 impl Rig {
     pub fn new(endpoints: usize) -> Self {
@@ -39,18 +44,20 @@ impl Rig {
 
     pub fn configured(config: &str, endpoints: usize) -> Self {
         let metrics = Metrics::new(MAX_LABEL_SETS);
-        Self(Arc::new(Picker::new(pool_of(endpoints), policy(config), metrics, 1 << 24)))
+        let picker = Picker::new(pool_of(endpoints), policy(config), metrics, Default::default());
+        Self(Arc::new(picker), Budget::new(MAX_BODY))
     }
 
     pub fn stream(&self) -> Stream {
         let settings = Settings {
             assumed_modes: Default::default(),
             max_body_bytes: MAX_BODY,
+            budget: Arc::clone(&self.1),
             max_message_bytes: None,
             honours_subset: true,
         };
         let now = Instant::now();
-        Stream { exchange: Exchange::new(Arc::clone(&self.0), settings, now), now }
+        Stream { exchange: Exchange::new(Arc::clone(&self.0), Arc::new(settings), now), now }
     }
 
     pub fn in_flight(&self) -> Vec<u32> {
@@ -76,10 +83,16 @@ pub struct Stream {
 
 impl Stream {
     pub fn send(&mut self, message: ProcessingRequest) -> Vec<Reply> {
+        let message = Inbound::decode(message.encode_to_vec().into()).unwrap();
         if let Some(inspection) = self.exchange.handle(message, self.now) {
             self.exchange.handle_inspected(inspection.run(), self.now);
         }
-        std::iter::from_fn(|| self.exchange.poll_message()).map(Reply::from).collect()
+        let through_the_wire = |message: Outbound| {
+            let mut bytes = Vec::new();
+            message.encode(&mut bytes);
+            Reply::from(ProcessingResponse::decode(&*bytes).unwrap())
+        };
+        std::iter::from_fn(|| self.exchange.poll_message()).map(through_the_wire).collect()
     }
 
     pub fn request(&mut self, path: &str, headers: &[(&str, &str)], body: &str) -> Vec<Reply> {
