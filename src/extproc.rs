@@ -11,6 +11,8 @@ mod metadata;
 mod modes;
 mod outbox;
 mod refusal;
+#[cfg(any(test, feature = "internals"))]
+mod replay;
 
 use std::{
     future::{Ready, ready},
@@ -31,6 +33,8 @@ use futures_util::{FutureExt as _, Stream, StreamExt as _};
 use inspection::Inspected;
 pub use modes::{Modes, RequestMode, ResponseMode};
 use refusal::Refusal;
+#[cfg(any(test, feature = "internals"))]
+pub use replay::replay;
 use tokio::{task::JoinHandle, time::Sleep};
 use tonic::{
     Code, Status, Streaming,

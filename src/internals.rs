@@ -1,3 +1,4 @@
 //! Entry points for benchmarks and fuzz targets. They are no part of usher's interface.
 
+pub mod fuzz;
 pub mod scaling;

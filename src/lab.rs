@@ -10,8 +10,11 @@ mod workload;
 
 use std::ops::RangeInclusive;
 
-#[cfg(feature = "internals")]
-pub use {load::words::Words, workload::Part};
+#[cfg(any(test, feature = "internals"))]
+pub use {
+    load::words::Words,
+    workload::{Part, Trace},
+};
 
 /// A parser for a flag whose value must lie in `range`.
 fn number_in(range: RangeInclusive<f64>) -> impl Fn(&str) -> Result<f64, String> + Clone {

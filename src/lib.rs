@@ -8,7 +8,7 @@ mod config;
 mod discovery;
 mod extproc;
 mod http_client;
-#[cfg(feature = "internals")]
+#[cfg(any(test, feature = "internals"))]
 pub mod internals;
 mod lab;
 mod payload;

@@ -20,6 +20,8 @@ pub use rules::{Rewrite, Rules};
 use serde::Serialize;
 use tokio::sync::{Notify, watch};
 
+pub const FIRST_NUMBERED_PORT: u16 = 8000;
+
 pub type Labels = BTreeMap<String, String>;
 
 /// What a model server says of itself. `None` is unknown, which is not zero.
@@ -89,6 +91,14 @@ pub struct Target {
 pub struct Discovered {
     pub target: Target,
     pub labels: Labels,
+}
+
+impl Discovered {
+    pub fn numbered(index: usize) -> Self {
+        let address = SocketAddr::from(([127, 0, 0, 1], FIRST_NUMBERED_PORT + index as u16));
+        let target = Target { name: address.to_string(), namespace: "default".into(), address };
+        Self { target, labels: Labels::new() }
+    }
 }
 
 /// Never reused, so an endpoint that leaves and returns starts with clean counts.
@@ -161,6 +171,13 @@ pub struct Pool {
 }
 
 impl Pool {
+    /// Endpoints that stand for no server, at port 8000 of loopback and those after it.
+    pub fn numbered(size: usize) -> Self {
+        let pool = Self::default();
+        pool.replace((0..size).map(Discovered::numbered));
+        pool
+    }
+
     pub fn members(&self) -> Guard<Members> {
         self.members.load()
     }

@@ -421,7 +421,9 @@ fn ask_for_gauges(policy: &Policy, may_shed: bool, candidates: &[Candidate]) {
     let judges_all = may_shed && policy.detector.plugin.needs_live_gauges();
     if judges_all || policy.needs_live_gauges() {
         let may_move = |c: &&Candidate| {
-            judges_all || c.reading.is_some_and(|r| r.waiting > Some(0) || c.foreign > 0)
+            judges_all
+                || c.reading
+                    .is_some_and(|r| r.waiting > Some(0) || c.snapshot.last_foreign > Some(0))
         };
         candidates.iter().filter(may_move).for_each(|c| c.endpoint().gauges_wanted.notify_one());
     }

@@ -8,6 +8,8 @@ mod pace;
 mod pasted;
 mod reach;
 mod settings;
+#[cfg(test)]
+mod tests;
 
 use std::{
     collections::HashMap,

@@ -1,6 +1,6 @@
 //! Helpers for the unit tests.
 
-use std::{fs, io::Write as _, net::SocketAddr, path::Path, sync::Arc};
+use std::{fs, io::Write as _, path::Path, sync::Arc};
 
 use proptest::test_runner::{Config as Cases, RngSeed};
 
@@ -31,18 +31,15 @@ pub fn shared_files(folder: &str) -> Vec<(String, Vec<u8>)> {
 
 /// The endpoint `127.0.0.1:8000 + index`.
 pub fn target(index: usize) -> Target {
-    let address = SocketAddr::from(([127, 0, 0, 1], 8000 + index as u16));
-    Target { name: address.to_string(), namespace: "default".into(), address }
+    found(index).target
 }
 
 pub fn found(index: usize) -> Discovered {
-    Discovered { target: target(index), labels: Default::default() }
+    Discovered::numbered(index)
 }
 
 pub fn pool_of(size: usize) -> Arc<Pool> {
-    let pool = Pool::default();
-    pool.replace((0..size).map(found));
-    Arc::new(pool)
+    Arc::new(Pool::numbered(size))
 }
 
 pub const PREAMBLE: &str = "apiVersion: llm-d.ai/v1\nkind: EndpointPickerConfig\n";

@@ -161,3 +161,6 @@ fn http2_settings() -> http2::Builder<TokioExecutor> {
         .keep_alive_timeout(Duration::from_secs(30));
     builder
 }
+
+#[cfg(test)]
+mod tests;

@@ -45,7 +45,7 @@ pub async fn follow(name: String, mut watch: Watch, lists: watch::Sender<Vec<Lis
     }
 }
 
-fn parse(text: &str, report: &Report) -> Option<Vec<Listed>> {
+pub fn parse(text: &str, report: &Report) -> Option<Vec<Listed>> {
     let root = Node::parse(text, report)?;
     let mut document = Fields::of(&root, report).lenient();
     if !document.mentions("endpoints") {

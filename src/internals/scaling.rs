@@ -2,7 +2,6 @@
 
 use std::{
     hint::black_box,
-    net::SocketAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -12,7 +11,7 @@ use crate::{
     lab::{Part, Words},
     payload::{Api, Request},
     picker::Picker,
-    pool::{Discovered, Pool, Reading, Target},
+    pool::{Pool, Reading},
     schedule::{Demand, Flow, NoHeaders, Order, Subset},
     telemetry::Metrics,
     yaml::Report,
@@ -51,14 +50,11 @@ struct Rig {
 }
 
 impl Rig {
-    fn warmed(config: &str, endpoints: u16, tokens: u32) -> Self {
+    fn warmed(config: &str, endpoints: usize, tokens: u32) -> Self {
         let config = Config::load(config, PolicyChoice::Config, None, &Report::default());
-        let (policy, pool) = (config.expect("a shipped config").policy, Arc::new(Pool::default()));
-        let addresses = (0..endpoints).map(|port| SocketAddr::from(([127, 0, 0, 1], port)));
-        pool.replace(addresses.clone().map(|address| Discovered {
-            target: Target { name: address.to_string(), namespace: String::new(), address },
-            labels: Default::default(),
-        }));
+        let policy = config.expect("a shipped config").policy;
+        let pool = Arc::new(Pool::numbered(endpoints));
+        let addresses: Vec<_> = pool.members().iter().map(|m| m.target.address).collect();
         for member in pool.members().iter() {
             let idle = Reading { waiting: Some(0), kv_usage: Some(0.0), ..Reading::default() };
             member.publish(idle, 0, Instant::now(), Duration::from_secs(3600));

@@ -11,9 +11,9 @@ use std::{
 use fastrand::Rng;
 
 const LEAST_STRIKES: f64 = 3.0;
-const MOST_STRIKES: f64 = 20.0;
+const MOST_STRIKES: f64 = 30.0;
 /// How likely a run of strikes may be at the others' rate of failures, and still eject.
-const CHANCE: f64 = 0.001;
+const CHANCE: f64 = 1e-5;
 /// A peer's strikes excuse an endpoint's only while they are this recent.
 const PEER_MEMORY: Duration = Duration::from_secs(3);
 /// Strikes lapse after this long, and a request that failed may try the same endpoint again.

@@ -156,3 +156,27 @@ fn a_reload_keeps_counts_and_the_index_unless_its_block_size_changes() {
     assert_eq!((bench.indexed_blocks(), bench.in_flight()), (vec![4], vec![0]));
     assert!(bench.scheduler.accounts()[0].1.is_empty());
 }
+
+#[test]
+fn r03_tiny_blocks_are_raised_and_the_index_levels_off_at_its_cap() {
+    let producer = "{type: approx-prefix-cache-producer, parameters: {blockSizeTokens: 1}}";
+    let mut bench = Bench::new(&format!("[{producer}, {{type: prefix-cache-scorer}}]"), 20);
+    assert_eq!(bench.policy.indexes[0].block_tokens, MIN_BLOCK_TOKENS);
+    bench.scheduler.settings.index_bytes = 20_000 * BYTES_PER_BLOCK;
+    (0..600).for_each(|group| _ = bench.serve(prompt(group, 400, 0)));
+    assert_eq!(bench.indexed_blocks(), [20_000]);
+}
+
+#[test]
+fn scrapes_are_asked_for_only_where_a_policy_ranks_by_gauges_that_may_have_moved() {
+    use futures_util::FutureExt as _;
+    let wanted = |plugin, priority| {
+        let mut bench = Bench::reading(plugin, [waiting(0), waiting(1), Reading::default()]);
+        bench.priority = priority;
+        assert_eq!(bench.serve(prompt(1, 0, 0)), 0);
+        let members = bench.pool.members();
+        [0, 1, 2].map(|at| members[at].gauges_wanted.notified().now_or_never().is_some())
+    };
+    assert_eq!(wanted("{type: queue-scorer}", 0), [true, true, false]);
+    assert_eq!([wanted("", 0), wanted("", -1)], [[false; 3], [true; 3]]);
+}

@@ -372,6 +372,21 @@ proptest! {
     #![proptest_config(seeded(500))]
 
     #[test]
+    fn any_chunking_of_a_request_gives_the_same_replies(size in 1..120usize, cut in 0..3usize) {
+        let whole = format!(r#"{{"messages":[{{"content":"{}"}}],"model":"m"}}"#, r"a\n".repeat(30));
+        let body = &whole[..whole.len() - cut];
+        let replies = |size| {
+            let (mut stream, pieces) = (Rig::new(1).stream(), body.as_bytes().chunks(size));
+            let mut replies = stream.send(post(CHAT, &[REWRITE, ("x-request-id", "1")]));
+            for (piece, ends) in pieces.map(|piece| (piece, false)).chain([(&[][..], true)]) {
+                replies.extend(stream.send(upload(str::from_utf8(piece).unwrap(), ends)));
+            }
+            replies
+        };
+        prop_assert_eq!(replies(size), replies(usize::MAX));
+    }
+
+    #[test]
     fn any_order_of_messages_neither_panics_nor_leaks(
         modes in (0..5, 0..5),
         script in prop::collection::vec((0..9, any::<bool>()), 0..10),
@@ -468,4 +483,64 @@ fn plugins_add_fallbacks_and_reply_headers() {
             (echoed, token.1)
         );
     }
+}
+
+#[test]
+fn full_buffers_refuse_large_requests_but_not_small_ones_and_free_themselves() {
+    let (rig, large) = (Rig::new(1), format!("{{\"prompt\":\"{}\"}}", "a".repeat(MAX_BODY - 20)));
+    let mut stalled = rig.stream();
+    stalled.send(post(CHAT, &[]));
+    stalled.send(upload(&large, false));
+
+    let refusal = &rig.stream().request(CHAT, &[], &large)[0];
+    assert_eq!((refusal.status, &*refusal.set["retry-after"]), (Some(429), "1"));
+    assert!(refusal.message().contains("--max-buffered-bytes"));
+    assert_eq!(rig.stream().request(CHAT, &[], BODY)[0].destination(), FIRST);
+
+    // R01: a body's room is given back as soon as it has been forwarded.
+    assert_eq!(body_of(&stalled.send(upload("", true))), large);
+    assert_eq!((rig.1.used(), rig.in_flight()), (0, vec![1]));
+}
+
+#[test]
+fn with_full_buffers_a_long_event_line_passes_whole_and_unread() {
+    let (rig, half) = (Rig::new(1), "a".repeat(MAX_BODY * 2 / 3));
+    let mut streams = [rig.stream(), rig.stream()];
+    let line = format!("data: {{\"text\":\"{half}");
+    let sent = streams.each_mut().map(|stream| {
+        stream.request(CHAT, &[REWRITE], BODY);
+        stream.send(status(200, &[EVENTS]));
+        body_of(&stream.send(download(&line, false)))
+    });
+    assert_eq!(sent, ["", &line]);
+    assert_eq!(body_of(&streams[0].send(download("\"}\n", false))), line + "\"}\n");
+    assert_eq!(rig.1.used(), 0);
+}
+
+#[test]
+fn only_a_5xx_of_the_endpoint_that_served_counts_against_it() {
+    let ejections_after = |code, report: Option<&str>| {
+        let rig = Rig::new(2);
+        for number in 0..100 {
+            let mut stream = rig.stream();
+            let replies = stream.request(CHAT, &[], &format!("{{\"n\":{number}}}"));
+            let reply = status(if replies[0].destination() == FIRST { code } else { 200 }, &[]);
+            stream.send(ProcessingRequest { metadata_context: report.map(served), ..reply });
+        }
+        rig.metric("usher_ejections_total").unwrap()
+    };
+    let cases = [(500, None), (429, None), (400, None), (503, Some("127.0.0.9:1"))];
+    assert_eq!(cases.map(|(code, report)| ejections_after(code, report)), [1.0, 0.0, 0.0, 0.0]);
+}
+
+#[test]
+fn r14_a_silent_request_is_counted_for_as_long_as_its_stream_lasts() {
+    let limit = "plugins: [{name: d, type: concurrency-detector, parameters: {maxConcurrency: 2}}]\n\
+                 schedulingProfiles: [{name: p, plugins: [{pluginRef: d}]}]";
+    let rig = Rig::configured(limit, 1);
+    let [mut first, mut second, mut third] = [(); 3].map(|()| rig.stream());
+    first.request(CHAT, &[], BODY);
+    second.request(CHAT, &[], BODY);
+    third.now += std::time::Duration::from_secs(600);
+    assert_eq!((third.request(CHAT, &[], BODY)[0].status, rig.in_flight()), (Some(429), vec![2]));
 }

@@ -4,7 +4,6 @@ use std::{
     cmp::Reverse,
     collections::BinaryHeap,
     mem,
-    net::SocketAddr,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
@@ -22,7 +21,7 @@ use crate::{
         engine::{Engine, Job, Spec, Stats, Token},
         workload::{Request, Workload, block_hashes, tokens_of},
     },
-    pool::{Discovered, Endpoint, Members, Pool, Reading, Target},
+    pool::{Endpoint, FIRST_NUMBERED_PORT, Members, Pool, Reading},
     prefix::BlockCache,
     schedule::{Demand, Flow, NoHeaders, Order, Outcome, Placement, Scheduler},
     scrape::Pace,
@@ -121,13 +120,8 @@ struct Run<'a> {
 
 impl<'a> Run<'a> {
     fn new(scenario: &'a Scenario, contender: &Contender, seed: u64) -> Self {
-        let (config, epoch, pool) = (contender.config(), Instant::now(), Pool::default());
-        pool.replace((0..scenario.fleet.pods() as u16).map(|port| {
-            let address = SocketAddr::from(([127, 0, 0, 1], port));
-            let target = Target { name: format!("pod-{port}"), namespace: String::new(), address };
-            Discovered { target, labels: Default::default() }
-        }));
-        let members = Arc::clone(&pool.members());
+        let (config, epoch) = (contender.config(), Instant::now());
+        let members = Arc::clone(&Pool::numbered(scenario.fleet.pods()).members());
         let mut scheduler = Scheduler::new(Default::default(), seed, epoch);
         scheduler.set_members(&members);
         scheduler.set_indexes(&config.policy.indexes);
@@ -211,7 +205,7 @@ impl<'a> Run<'a> {
         else {
             return self.refuse(number);
         };
-        let pod = usize::from(placement.endpoint.target.address.port());
+        let pod = usize::from(placement.endpoint.target.address.port() - FIRST_NUMBERED_PORT);
         let (arrived_at, first_token_at) = (self.now, self.now);
         self.open.insert(number, Open { placement, arrived_at, first_token_at, prompt_tokens });
         let reply_blocks = blocks.split_off(prompt_blocks);

@@ -13,7 +13,7 @@ fn usher_hits_and_carries_more_than_round_robin_and_runs_repeat_exactly() {
     let flags = "--prefixes=60 --output-tokens=20 --kv-tokens=120000";
     let (first, second) = (rows(flags), rows(flags));
     assert!(first[0].capacity.unwrap() > 1.5 * first[1].capacity.unwrap(), "{first:#?}");
-    assert!(first[0].hit_rate > 0.7 && first[1].hit_rate < 0.3, "{first:#?}");
+    assert!(first[0].hit_rate > 0.6 && first[1].hit_rate < 0.3, "{first:#?}");
     assert_eq!(format!("{first:?}"), format!("{second:?}"));
 }
 

@@ -223,7 +223,7 @@ mod tests {
     #[test]
     fn rates_and_lengths_have_their_means() {
         for (preset, prompt, output) in
-            [(Preset::Hot, 7200, 300), (Preset::Spike, 7640, 300), (Preset::Many, 7200, 100)]
+            [(Preset::Hot, 7200, 300), (Preset::Spike, 7640, 300), (Preset::Unique, 4000, 300)]
         {
             let requests = sample(preset, 1);
             let is_near = |of: fn(&Request) -> u32, mean: u32| {
@@ -248,7 +248,7 @@ mod tests {
     fn a_turn_repeats_the_last_one_and_its_reply_after_time_to_read_it() {
         let requests = sample(Preset::Agents, 1);
         let first = &requests[0];
-        let second = requests[1..].iter().find(|r| r.prompt[0] == first.prompt[0]).unwrap();
+        let second = requests[1..].iter().find(|r| r.prompt[1] == first.prompt[1]).unwrap();
         assert_eq!(second.prompt[..3], [first.prompt[0], first.prompt[1], first.reply]);
         assert!(second.at.as_secs_f64() >= f64::from(first.reply.tokens) * 0.03);
     }

@@ -84,7 +84,7 @@ impl Trace {
         self.len() as f64 / if milliseconds >= 1e-3 { milliseconds / 1e3 } else { 1.0 }
     }
 
-    pub(super) fn requests(&self, rate: f64) -> impl Iterator<Item = Request> {
+    pub fn requests(&self, rate: f64) -> impl Iterator<Item = Request> {
         let (start, stretch) = (self.0[0].timestamp, self.rate() / rate);
         (0..).zip(&self.0).map(move |(number, line)| Request {
             at: Duration::from_secs_f64((line.timestamp - start) / 1e3 * stretch),

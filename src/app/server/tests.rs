@@ -1,0 +1,62 @@
+use std::net::Ipv4Addr;
+
+use envoy_types::pb::envoy::service::ext_proc::v3::{
+    HttpHeaders, ProcessingRequest, external_processor_client::ExternalProcessorClient,
+    processing_request::Request,
+};
+use fastrand::Rng;
+use futures_util::stream;
+use tokio::sync::mpsc;
+
+use super::*;
+use crate::{
+    cli::ServeFlags,
+    extproc,
+    picker::Picker,
+    schedule::{Ask, Candidate, Plugin, Step},
+    telemetry::Metrics,
+    testing::{policy, pool_of},
+};
+
+/// Panics under the scheduler's lock, on the second request.
+#[derive(Debug)]
+struct Bomb(AtomicBool);
+
+impl Plugin for Bomb {
+    fn filter(&self, _: Ask, candidates: &mut Vec<Candidate>, _: &mut Rng) {
+        assert!(candidates[0].in_flight() == 0 || self.0.swap(true, Relaxed), "a planted bug");
+    }
+}
+
+#[tokio::test]
+async fn a_panic_ends_its_own_stream_and_no_other_on_the_connection() {
+    let mut policy = Arc::into_inner(policy("")).unwrap();
+    policy.filters.push(Step { plugin: Arc::new(Bomb(false.into())), ..policy.picker.clone() });
+    let picker =
+        Arc::new(Picker::new(pool_of(1), policy.into(), Metrics::new(1), Default::default()));
+    let routes = extproc::routes(picker.clone(), ServeFlags::default().routing.settings());
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    tokio::spawn(
+        Server::new(routes, Protocol::Grpc, None, Workers::this_thread()).accept(listener),
+    );
+
+    let client = ExternalProcessorClient::connect(url).await.unwrap();
+    let message = |request| ProcessingRequest { request: Some(request), ..Default::default() };
+    let open = async || {
+        let (sender, mut messages) = mpsc::unbounded_channel();
+        let headers = HttpHeaders { end_of_stream: true, ..Default::default() };
+        sender.send(message(Request::RequestHeaders(headers))).unwrap();
+        let messages = stream::poll_fn(move |cx| messages.poll_recv(cx));
+        let mut replies = client.clone().process(messages).await.ok()?.into_inner();
+        replies.message().await.ok()??;
+        Some((sender, replies))
+    };
+
+    let (earlier, mut replies) = open().await.unwrap();
+    assert!(open().await.is_none());
+    let _later = open().await.unwrap();
+    earlier.send(message(Request::ResponseHeaders(HttpHeaders::default()))).unwrap();
+    assert!(replies.message().await.unwrap().is_some());
+    assert_eq!(picker.pool.members()[0].in_flight.load(Relaxed), 2);
+}

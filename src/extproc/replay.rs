@@ -1,0 +1,39 @@
+//! Runs raw messages through one exchange, for the fuzzer.
+
+use std::{sync::Arc, time::Instant};
+
+use bytes::Bytes;
+use envoy_types::pb::envoy::service::ext_proc::v3::ProcessingResponse;
+use prost::Message as _;
+
+use super::{Exchange, Inbound};
+use crate::{cli::ServeFlags, picker::Picker};
+
+/// Returns how many bytes of the buffer budget are in use once the stream has closed.
+pub fn replay<'a>(
+    picker: &Arc<Picker>,
+    messages: impl Iterator<Item = &'a [u8]>,
+    now: Instant,
+) -> usize {
+    thread_local! {
+        static FLAGS: ServeFlags = ServeFlags::default();
+    }
+    let settings = Arc::new(FLAGS.with(|flags| flags.routing.settings()));
+    let mut exchange = Exchange::new(Arc::clone(picker), Arc::clone(&settings), now);
+    for message in messages.filter_map(|bytes| Inbound::decode(Bytes::copy_from_slice(bytes)).ok())
+    {
+        if let Some(inspection) = exchange.handle(message, now) {
+            exchange.handle_inspected(inspection.run(), now);
+        }
+        while let Some(reply) = exchange.poll_message() {
+            let mut bytes = Vec::new();
+            reply.encode(&mut bytes);
+            assert!(
+                ProcessingResponse::decode(&*bytes).is_ok_and(|reply| reply.response.is_some())
+            );
+        }
+    }
+    exchange.handle_close(now);
+    drop(exchange);
+    settings.budget.used()
+}

@@ -1,0 +1,185 @@
+//! What must hold for any input to each of our parsers. A target panics if it does not.
+
+use std::{iter, sync::Arc, time::Instant};
+
+use serde::de::IgnoredAny;
+use serde_json::Value;
+
+use crate::{
+    config::{self, Config, PolicyChoice},
+    discovery::{self, HostPort},
+    extproc,
+    lab::Trace,
+    payload::{Api, Framing, MediaCosts, Rename, ReplyReader, Request},
+    picker::Picker,
+    pool::Pool,
+    prefix::hash_blocks,
+    schedule::Subset,
+    scrape::{self, MetricSpec, Renames},
+    telemetry::Metrics,
+    yaml::Report,
+};
+
+pub type Target = fn(&[u8]);
+
+pub const TARGETS: [(&str, Target); 6] = [
+    ("request", request),
+    ("reply", reply),
+    ("scrape", scrape),
+    ("config", config),
+    ("text", text),
+    ("exchange", exchange),
+];
+
+/// The scanner accepts what serde_json does, and a splice changes the model alone.
+fn request(body: &[u8]) {
+    let unmarked = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+    let is_json =
+        str::from_utf8(unmarked).is_ok_and(|text| serde_json::from_str::<IgnoredAny>(text).is_ok());
+    for api in [Api::Chat, Api::Completions, Api::Responses, Api::Messages] {
+        let request = match Request::scan(api, body, &MediaCosts::default()) {
+            Ok(request) => request,
+            Err(error) => {
+                let message = error.locate(body).to_string();
+                return assert!(!is_json || message.starts_with("more than 256"), "{message}");
+            }
+        };
+        assert!(is_json, "serde_json refuses it");
+        let blocks = hash_blocks(&request.prompt, &request.model, &request.cache_salt, 64, 100);
+        assert!(blocks.len() <= request.prompt.tokens().div_ceil(64) as usize);
+
+        let Ok(Value::Object(mut expected)) = serde_json::from_slice(unmarked) else { continue };
+        let model = expected.insert("model".into(), "a \"new\" é".into());
+        assert_eq!(request.model, model.as_ref().and_then(Value::as_str).unwrap_or(""));
+        let mut spliced = body.to_vec();
+        request.set_model(&mut spliced, "a \"new\" é");
+        let spliced = serde_json::from_slice(&spliced[body.len() - unmarked.len()..]);
+        assert_eq!(spliced.ok(), Some(Value::Object(expected)));
+    }
+}
+
+/// The first byte is a chunk size. Any size gives the same bytes and findings as no cut at all.
+fn reply(input: &[u8]) {
+    let Some((&size, body)) = input.split_first() else { return };
+    let read = |framing, target: Option<&str>, size: usize| {
+        let mut reader =
+            ReplyReader::new(framing, target.map(|name| Rename::new("original", name)));
+        let mut sent = Vec::new();
+        for (chunk, is_last) in body.chunks(size).map(|c| (c, false)).chain([(&[][..], true)]) {
+            sent.extend(reader.feed(chunk, is_last).unwrap_or_else(|| chunk.into()));
+        }
+        (sent, reader.usage(), reader.has_output(), reader.has_last_event())
+    };
+    for framing in [Framing::Events, Framing::Document] {
+        for target in [None, Some("m")] {
+            assert_eq!(
+                read(framing, target, usize::from(size) + 1),
+                read(framing, target, usize::MAX)
+            );
+        }
+        let absent = "a name that is too long for any fuzzer to come upon by chance 4f9d27c1";
+        assert_eq!(read(framing, Some(&absent.repeat(100)), usize::from(size) + 1).0, body);
+    }
+}
+
+fn scrape(page: &[u8]) {
+    let page = String::from_utf8_lossy(page);
+    let spec = MetricSpec::parse("jobs{state=queued}");
+    let renames = Renames { waiting: spec.clone(), cache_info: spec, ..Renames::default() };
+    for page in [&*page, &scrape::recover_samples(&page)] {
+        if let Some((_, reading)) = renames.apply(page, scrape::read_page(page)) {
+            assert!(reading.kv_usage.is_none_or(|share| (0.0..=1.0).contains(&share)));
+            assert_ne!(reading.capacity_tokens, Some(0));
+        }
+    }
+}
+
+/// A config either loads, and can be described, or has an error to show.
+fn config(text: &[u8]) {
+    let text = String::from_utf8_lossy(text);
+    for choice in [PolicyChoice::Config, PolicyChoice::Usher] {
+        let report = Report::default();
+        match Config::load(&text, choice, None, &report) {
+            Some(config) => assert!(!config.to_string().is_empty()),
+            None => assert!(report.has_errors()),
+        }
+    }
+    let report = Report::default();
+    assert!(discovery::file::parse(&text, &report).is_some() || report.has_errors());
+}
+
+/// The small parsers: addresses, subset hints, metric names and traces.
+fn text(text: &[u8]) {
+    let text = String::from_utf8_lossy(text);
+    if let Ok(server) = text.parse::<HostPort>() {
+        assert_ne!(server.parts().1, 0);
+        assert_eq!(server.to_string().parse(), Ok(server));
+    }
+    Subset::default().add(&text);
+    MetricSpec::parse(&text);
+    if let Ok(trace) = Trace::parse(&text) {
+        let requests: Vec<_> = trace.requests(trace.rate()).collect();
+        assert!(requests.len() == trace.len() && requests.is_sorted_by_key(|request| request.at));
+    }
+}
+
+/// ext_proc messages, each after a byte with its length. Whatever they are, nothing is left over.
+fn exchange(mut input: &[u8]) {
+    let config = Config::load(config::EMPTY, PolicyChoice::Config, None, &Report::default());
+    let (policy, pool) = (config.expect("the default").policy, Arc::new(Pool::numbered(2)));
+    let picker = Arc::new(Picker::new(pool, policy, Metrics::new(4), Default::default()));
+    let messages = iter::from_fn(|| {
+        let (&length, rest) = input.split_first()?;
+        let (message, rest) = rest.split_at_checked(length.into())?;
+        input = rest;
+        Some(message)
+    });
+    assert_eq!(extproc::replay(&picker, messages, Instant::now()), 0, "bytes are still claimed");
+    let accounts = picker.scheduler().accounts();
+    assert!(accounts.iter().all(|(_, open)| open.is_empty()), "{accounts:?}");
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::seeded;
+
+    fn samples(target: &str) -> Vec<Vec<u8>> {
+        let mut paths: Vec<_> = fs::read_dir(format!("tests/fuzz/{target}"))
+            .unwrap()
+            .map(|e| e.unwrap().path())
+            .collect();
+        paths.sort();
+        paths.into_iter().map(|path| fs::read(path).unwrap()).collect()
+    }
+
+    #[test]
+    fn every_sample_and_past_finding_passes() {
+        for (name, target) in TARGETS {
+            samples(name).iter().for_each(|sample| target(sample));
+        }
+    }
+
+    proptest! {
+        #![proptest_config(seeded(600))]
+
+        #[test]
+        fn samples_pass_with_stretches_repeated_or_cut(
+            (name, target) in prop::sample::select(TARGETS.to_vec()),
+            sample: prop::sample::Index,
+            edits in prop::collection::vec((any::<[prop::sample::Index; 2]>(), 0..12usize, 0..12usize), 1..4),
+        ) {
+            let mut input = sample.get(&samples(name)).clone();
+            for ([from, to], copied, cut) in edits {
+                let (from, to) = (from.index(input.len() + 1), to.index(input.len() + 1));
+                let stretch: Vec<_> = input[from..].iter().take(copied).copied().collect();
+                input.splice(to..input.len().min(to + cut), stretch);
+            }
+            target(&input);
+        }
+    }
+}
