@@ -94,8 +94,8 @@ pub struct Placement {
     pub demand: Demand,
     /// Blocks that the endpoint held, in each index.
     pub matched: Vec<usize>,
+    pub dispatched_at: Instant,
     flow: Flow,
-    dispatched_at: Instant,
     /// This request's share of the endpoint's backlog; zero after its first token.
     backlog_tokens: u32,
     /// Its share of each of the policy's loads.

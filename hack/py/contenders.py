@@ -15,6 +15,7 @@ import yaml
 from processes import Process, free_port, is_listening
 
 STOCK = Path(__file__).parents[1] / "peers/stock.yaml"
+PEER = "peer"
 
 
 class Measured(Process):
@@ -22,6 +23,10 @@ class Measured(Process):
 
     port: int
     uses_tls = True
+
+    def check_alive(self) -> None:
+        if self.popen.poll() is not None:
+            raise ChildProcessError(f"the picker has ended:\n{self.output()[-2000:]}")
 
     def cpu_seconds(self) -> float:
         # What clock_getcpuclockid gives on Linux. Unlike /proc, it counts in nanoseconds.
@@ -57,8 +62,8 @@ class Program:
 class Compatible(Measured):
     """Has default flags, but for those that stand in for a cluster."""
 
-    def __init__(self, program: Program, config: Path) -> None:
-        self.port, self.health_port = free_port(), free_port()
+    def __init__(self, program: Program, config: Path, port: int | None = None) -> None:
+        self.port, self.health_port = port or free_port(), free_port()
         self.metrics_address = f"127.0.0.1:{(metrics_port := free_port())}"
         super().__init__(
             program.binary,

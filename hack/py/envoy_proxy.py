@@ -10,14 +10,25 @@ import yaml
 from processes import Process, free_port, is_listening
 
 SHIPPED = Path(__file__).parents[2] / "manifests/envoy.yaml"
+FALLBACK = SHIPPED.with_name("envoy-fallback.yaml")
 DESTINATION = "x-gateway-destination-endpoint"
+
+
+def lb_endpoint(address: str) -> dict[str, Any]:
+    host, _, port = address.rpartition(":")
+    return {"endpoint": {"address": {"socket_address": {"address": host, "port_value": int(port)}}}}
 
 
 class EnvoyConfig:
     """The shipped config, with its parts at hand for editing."""
 
-    def __init__(self, picker_port: int, tls: bool = True) -> None:
-        self.whole: dict[str, Any] = yaml.safe_load(SHIPPED.read_text())
+    def __init__(
+        self, picker_port: int, tls: bool = True, fallbacks: list[str] | None = None
+    ) -> None:
+        """With `fallbacks`, it is the config that retries, and lists those servers."""
+        self.whole: dict[str, Any] = yaml.safe_load(
+            (FALLBACK if fallbacks else SHIPPED).read_text()
+        )
         self.listener = self.whole["static_resources"]["listeners"][0]
         self.manager = self.listener["filter_chains"][0]["filters"][0]["typed_config"]
         self.ext_proc = self.manager["http_filters"][0]["typed_config"]
@@ -25,10 +36,17 @@ class EnvoyConfig:
 
         self.port = free_port()
         self.listener["address"]["socket_address"]["port_value"] = self.port
-        endpoint = self.picker["load_assignment"]["endpoints"][0]["lb_endpoints"][0]["endpoint"]
-        endpoint["address"]["socket_address"]["port_value"] = picker_port
+        self.pickers = self.picker["load_assignment"]["endpoints"][0]["lb_endpoints"]
+        self.pickers.clear()
+        self.add_picker(picker_port)
+        if fallbacks:
+            listed = [lb_endpoint(server) for server in fallbacks]
+            self.servers["load_assignment"]["endpoints"][0]["lb_endpoints"] = listed
         if not tls:
             del self.picker["transport_socket"]
+
+    def add_picker(self, port: int) -> None:
+        self.pickers.append(lb_endpoint(f"127.0.0.1:{port}"))
 
     def bypass_picker(self) -> None:
         """Clients then name their own destination."""

@@ -125,7 +125,7 @@ pub struct RoutingFlags {
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     grpc_max_recv_msg_size: Option<usize>,
     /// The longest that a busy thread lets tokens gather, which saves most of its CPU; 0 for never
-    #[arg(long, value_name = "DURATION", default_value = "2ms", value_parser = values::brief_pause)]
+    #[arg(long, value_name = "DURATION", default_value = "4ms", value_parser = values::brief_pause)]
     pub token_batch_window: Duration,
     /// The most memory that the prefix index may take, shared evenly among the endpoints
     #[arg(long, value_name = "SIZE", default_value = "512MiB", value_parser = values::size)]

@@ -5,12 +5,15 @@
 
 use std::{
     cell::RefCell,
-    thread,
+    mem, thread,
     time::{Duration, Instant},
 };
 
 /// With fewer, a pause would gather too little to be worth any delay.
 const LEAST_STREAMS: usize = 8;
+const LEAST_TOKENS: u32 = 2;
+/// More would save little, so a busier thread pauses for less than the window.
+const ENOUGH_TOKENS: u32 = 20;
 
 thread_local! {
     static ACTIVITY: RefCell<Activity> = RefCell::default();
@@ -20,18 +23,20 @@ thread_local! {
 struct Activity {
     open_streams: usize,
     /// Since the thread last ran out of work.
-    saw_token: bool,
+    tokens: u32,
     saw_other: bool,
     last_tokens_at: Option<Instant>,
 }
 
 impl Activity {
-    fn calls_for_pause(&mut self, window: Duration, now: Instant) -> bool {
-        let (saw_token, saw_other) = (self.saw_token, self.saw_other);
-        (self.saw_token, self.saw_other) = (false, false);
-        let previous = if saw_token { self.last_tokens_at.replace(now) } else { None };
-        let is_dense = previous.is_some_and(|at| now - at < 2 * window);
-        is_dense && !saw_other && self.open_streams >= LEAST_STREAMS
+    fn take_pause(&mut self, window: Duration, now: Instant) -> Option<Duration> {
+        let (tokens, saw_other) = (mem::take(&mut self.tokens), mem::take(&mut self.saw_other));
+        if tokens == 0 {
+            return None;
+        }
+        let gap = (now - self.last_tokens_at.replace(now)?) / tokens;
+        let is_worthwhile = gap * LEAST_TOKENS < window && self.open_streams >= LEAST_STREAMS;
+        (is_worthwhile && !saw_other).then(|| window.min(gap * ENOUGH_TOKENS))
     }
 }
 
@@ -48,7 +53,7 @@ impl Presence {
     /// A token is a streamed reply's chunk after its first output.
     pub fn note_message(&self, is_token: bool) {
         ACTIVITY.with_borrow_mut(|activity| match is_token {
-            true => activity.saw_token = true,
+            true => activity.tokens = activity.tokens.saturating_add(1),
             false => activity.saw_other = true,
         });
     }
@@ -62,8 +67,8 @@ impl Drop for Presence {
 
 /// For a worker thread to call when it has run out of work. A `window` of zero never pauses.
 pub fn gather_tokens(window: Duration) {
-    if ACTIVITY.with_borrow_mut(|activity| activity.calls_for_pause(window, Instant::now())) {
-        thread::sleep(window);
+    if let Some(pause) = ACTIVITY.with_borrow_mut(|a| a.take_pause(window, Instant::now())) {
+        thread::sleep(pause);
     }
 }
 
@@ -71,20 +76,22 @@ pub fn gather_tokens(window: Duration) {
 mod tests {
     use super::*;
 
+    /// In milliseconds, after this many tokens in 4 ms.
+    fn pause(open_streams: usize, tokens: u32, saw_other: bool, window_ms: u64) -> Option<u128> {
+        let (start, window) = (Instant::now(), Duration::from_millis(window_ms));
+        let mut activity =
+            Activity { open_streams, tokens, saw_other, last_tokens_at: Some(start) };
+        let now = start + Duration::from_millis(4);
+        let pause = activity.take_pause(window, now);
+        assert_eq!(activity.take_pause(window, now), None, "it paused again with no new token");
+        pause.map(|pause| pause.as_millis())
+    }
+
     #[test]
-    fn only_many_streams_of_nothing_but_dense_tokens_pause() {
-        let pauses = |open_streams, saw_other, gap_ms, window_ms| {
-            let (start, gap) = (Instant::now(), Duration::from_millis(gap_ms));
-            let last_tokens_at = Some(start);
-            let mut activity =
-                Activity { open_streams, saw_token: true, saw_other, last_tokens_at };
-            [(); 2]
-                .map(|()| activity.calls_for_pause(Duration::from_millis(window_ms), start + gap))
-        };
-        assert_eq!(pauses(8, false, 3, 2), [true, false]);
-        for quiet in [pauses(7, false, 3, 2), pauses(8, true, 3, 2), pauses(8, false, 4, 2)] {
-            assert_eq!(quiet, [false; 2]);
-        }
-        assert_eq!(pauses(8, false, 0, 0), [false; 2]);
+    fn only_many_streams_of_nothing_but_dense_tokens_pause_and_denser_ones_for_less() {
+        assert_eq!([3, 20, 80].map(|tokens| pause(8, tokens, false, 4)), [4, 4, 1].map(Some));
+        let (few_streams, sparse) = (pause(7, 20, false, 4), pause(8, 2, false, 4));
+        let (with_a_request, turned_off) = (pause(8, 20, true, 4), pause(8, 20, false, 0));
+        assert_eq!([few_streams, sparse, with_a_request, turned_off], [None; 4]);
     }
 }

@@ -151,13 +151,9 @@ impl Exchange {
     }
 
     pub fn handle_close(&mut self, now: Instant) {
-        // With no body sent to us, the stream's end is the only sign of the reply's.
         match self.flight.take() {
-            Some(flight)
-                if self.modes.response == ResponseMode::None && flight.has_reply_begun() =>
-            {
-                download::note_early_close(&flight, now);
-                flight.complete(now);
+            Some(flight) if self.modes.response == ResponseMode::None => {
+                download::note_close(flight.close_unseen(now));
             }
             Some(flight) => flight.abandon(),
             None => {}

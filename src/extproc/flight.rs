@@ -15,8 +15,8 @@ use crate::{
     telemetry::{ErrorCode, RequestSeries, log::Throttle},
 };
 
-/// A gateway that follows a stream to its end could hardly close it this soon after its headers.
-const AT_ONCE: Duration = Duration::from_millis(5);
+/// Hardly any reply takes less, so a stream that closes this soon was not followed to its end.
+const AT_ONCE: Duration = Duration::from_millis(20);
 
 #[derive(Debug)]
 pub struct Flight {
@@ -101,9 +101,21 @@ impl Flight {
         }
     }
 
-    pub fn was_cut_at_headers(&self, now: Instant) -> bool {
-        self.framing == Some(Framing::Events)
-            && self.headers_at.is_some_and(|at| now - at < AT_ONCE)
+    /// With no body sent to us, the stream's end is the only sign of the reply's. True if it came
+    /// too soon to be that: the request then counts only in its engine's gauges, so those are read.
+    pub fn close_unseen(self, now: Instant) -> bool {
+        let has_more_to_come = self.headers_at.is_none() || self.framing == Some(Framing::Events);
+        let last_heard_at = self.headers_at.unwrap_or(self.placement().dispatched_at);
+        let is_early = has_more_to_come && now - last_heard_at < AT_ONCE;
+        if is_early {
+            self.placement().endpoint.gauges_wanted.notify_one();
+        }
+        if self.has_reply_begun() {
+            self.complete(now)
+        } else {
+            self.abandon()
+        }
+        is_early
     }
 
     pub fn handle_served(&mut self, served: &str, now: Instant) {

@@ -42,6 +42,7 @@ use crate::{
 };
 
 #[derive(Debug, clap::Args)]
+#[command(args_override_self = true)]
 pub struct Args {
     /// The port to serve on; 0 takes a free one
     #[arg(long, default_value_t = 8000)]

@@ -1,4 +1,5 @@
 import os
+import resource
 import shutil
 import subprocess
 from contextlib import ExitStack
@@ -8,6 +9,12 @@ import pytest
 from cluster import Cluster, Namespace
 from fakes import Fake
 from gateway import Gateway
+
+
+def pytest_configure():
+    """Some tests hold thousands of connections."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 @pytest.fixture

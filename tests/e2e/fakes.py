@@ -52,6 +52,7 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
     def handle(self):
+        self.server.connections.append(self.connection)
         with suppress(ConnectionError):
             super().handle()
 
@@ -113,8 +114,15 @@ class Fake(ThreadingHTTPServer):
         self.address = f"[{host}]:{self.port}" if ":" in host else f"{host}:{self.port}"
         self.metrics = vllm() if metrics is None else metrics
         self.answer, self.seen, self.scrapes = answer, [], 0
+        self.connections = []
         self.release = threading.Event()
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+
+    def die(self):
+        self.__exit__()
+        for connection in self.connections:
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
 
     def __exit__(self, *_):
         self.release.set()

@@ -69,14 +69,14 @@ def await_health(picker, status="SERVING", seconds=30):
 
 
 class Gateway(ExitStack):
-    def __init__(self, servers, *flags, modes=None, edit=None, **options):
+    def __init__(self, servers, *flags, modes=None, edit=None, fallbacks=None, **options):
         super().__init__()
         endpoints = ",".join(getattr(server, "address", server) for server in servers or [])
         if servers is not None:
             flags = (f"--endpoints={endpoints}", *flags)
         with ExitStack() as started:
             self.picker = started.enter_context(Picker(*flags, **options))
-            config = EnvoyConfig(self.picker.port, tls="--secure-serving=false" not in flags)
+            config = EnvoyConfig(self.picker.port, "--secure-serving=false" not in flags, fallbacks)
             config.ext_proc["processing_mode"].update(modes or {})
             if edit:
                 edit(config)

@@ -237,3 +237,17 @@ def test_r28_a_cut_event_is_counted_once_and_not_held_back(fake, gateway, path, 
         assert reply.read() == line[cut:]
     usher.await_metric("llm_d_epp_request_input_tokens_sum", 11 * len(cuts))
     usher.await_metric("llm_d_epp_request_output_tokens_sum", 5 * len(cuts))
+
+
+def test_r18_a_second_full_duplex_filter_cuts_no_reply(fake, gateway):
+    def stream_130_kb(handler):
+        handler.begin_events()
+        for _ in range(26):
+            handler.chunk(TOKEN * 150)
+        handler.chunk(b"")
+
+    def add_a_filter(config):
+        config.manager["http_filters"].insert(0, config.manager["http_filters"][0])
+
+    usher = gateway([fake(answer=stream_130_kb)], edit=add_a_filter)
+    assert {len(usher.send(chat(stream=True)).body) for _ in range(50)} == {len(TOKEN) * 3900}

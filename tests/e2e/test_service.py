@@ -150,7 +150,7 @@ def test_open_streams_survive_a_pause_and_mass_aborts(fake, gateway):
     replies = [usher.open(chat()) for _ in range(20)]
     usher.picker.popen.send_signal(signal.SIGSTOP)
     try:
-        quitters = [usher.connect() for _ in range(500)]
+        quitters = [usher.connect() for _ in range(1000)]
         for client in quitters:
             client.request("POST", "/v1/completions", b"{", {"content-length": "9"})
         with suppress(subprocess.TimeoutExpired):

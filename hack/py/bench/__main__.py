@@ -6,14 +6,12 @@ usher and the peer run the upstream charts' stock config with default flags; "us
 
 import argparse
 import json
-import os
-import signal
 import sys
 from pathlib import Path
 
 from bench import cost, placement
 from bench.table import Runs, print_table
-from contenders import Program
+from measurement import add_common_arguments, peer_of, positive, run_to_the_end
 
 USUAL = ["chat", "agent", "agent-tiny", "prompt", "idle"]
 
@@ -27,24 +25,19 @@ def parse_arguments() -> argparse.Namespace:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=f"default: {' '.join(USUAL)}")
-    parser.add_argument("--peer", metavar="BINARY", help="a picker with the Go picker's flags")
-    parser.add_argument("--repeats", type=int, default=3, help="default: 3")
-    parser.add_argument("--seconds", type=float, help="of each run; default: the shape's own")
-    parser.add_argument("--only", action="append", metavar="PICKER", help="a row's name")
+    add_common_arguments(parser)
+    parser.add_argument("--repeats", type=int, default=3, choices=range(1, 101), metavar="N")
+    parser.add_argument("--seconds", type=positive, help="of each run; default: the shape's own")
     parser.add_argument("--page", type=Path, metavar="FILE", help="a saved scrape for the servers")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every run here")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.shapes if name not in shapes]:
         parser.error(f"{unknown[0]!r} is no shape; choose from {', '.join(shapes)}")
-    if arguments.repeats < 1 or (arguments.seconds is not None and arguments.seconds <= 0):
-        parser.error("--repeats and --seconds must be above zero")
-    if arguments.peer and not os.access(arguments.peer, os.X_OK):
-        parser.error(f"--peer {arguments.peer} is not a program")
     return arguments
 
 
-def measure_all(arguments: argparse.Namespace) -> None:
-    peer = Program(os.path.abspath(arguments.peer)) if arguments.peer else None
+def main() -> None:
+    arguments = parse_arguments()
+    peer = peer_of(arguments)
     results: dict[str, Runs] = {}
     for name in arguments.shapes or USUAL:
         if name in cost.SHAPES:
@@ -65,15 +58,4 @@ def measure_all(arguments: argparse.Namespace) -> None:
             arguments.json.write_text(json.dumps(results, indent=1))
 
 
-def main() -> None:
-    arguments = parse_arguments()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        measure_all(arguments)
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except OSError as error:
-        sys.exit(f"error: {error}")
-
-
-main()
+run_to_the_end(main)

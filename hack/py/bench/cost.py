@@ -9,8 +9,8 @@ from functools import partial
 from pathlib import Path
 
 from bench.pages import TINY_PAGE, full_page
-from bench.table import PEER, Figures, Pickers
-from contenders import Compatible, Echo, Measured, Program, config_for, usher
+from bench.table import Figures, Pickers
+from contenders import PEER, Compatible, Echo, Measured, Program, config_for, usher
 from envoy_proxy import DESTINATION, Envoy, EnvoyConfig
 from load import Report, send_faultless_load
 from processes import Mock

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from bench.table import PEER, Figures, Pickers
-from contenders import STOCK, Compatible, Program, config_for, usher
+from bench.table import Figures, Pickers
+from contenders import PEER, STOCK, Compatible, Program, config_for, usher
 from envoy_proxy import Envoy, EnvoyConfig
 from load import send_load
 from processes import Mock

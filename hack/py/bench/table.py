@@ -3,12 +3,14 @@
 import statistics
 from collections.abc import Callable
 
+from contenders import PEER
+from measurement import print_rows
+
 Figures = dict[str, float]
 Runs = dict[str, list[Figures]]
 # Each takes the number of the repeat, and makes one run.
 Pickers = dict[str, Callable[[int], Figures]]
 
-PEER = "peer"
 # Lower is better in these, so the peer's figure is also given as a multiple of each row's.
 COMPARED = ("CPU", "peak", "whole request")
 
@@ -35,8 +37,4 @@ def cell(all_runs: Runs, label: str, column: str) -> str:
 def print_table(title: str, runs: Runs) -> None:
     columns = list(dict.fromkeys(c for some in runs.values() for run in some for c in run))
     rows = [["", *columns], *([label, *(cell(runs, label, c) for c in columns)] for label in runs)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    print(f"\n{title}")
-    for row in rows:
-        print("  " + "   ".join(map(str.ljust, row, widths)).rstrip())
-    print(flush=True)
+    print_rows(title, rows)

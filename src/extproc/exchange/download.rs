@@ -2,7 +2,13 @@
 //!
 //! Envoy's own replies come this way too, so there may be no flight.
 
-use std::{sync::Once, time::Instant};
+use std::{
+    sync::{
+        Once,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Instant,
+};
 
 use envoy_types::pb::envoy::service::ext_proc::v3::HttpHeaders;
 use tracing::{error, warn};
@@ -12,7 +18,6 @@ use crate::{
     extproc::{
         ResponseMode,
         codec::{Chunk, Side},
-        flight::Flight,
         headers::Headers,
         outbox::Changes,
     },
@@ -117,14 +122,18 @@ impl Exchange {
     }
 }
 
-/// The count then ends early too, and the engine's own gauges show the request as another client's.
-pub(super) fn note_early_close(flight: &Flight, now: Instant) {
+/// One early close may be a very short reply, or a client that left.
+pub(super) fn note_close(is_early: bool) {
+    const TELLING_RUN: u64 = 3;
+    static RUN: AtomicU64 = AtomicU64::new(0);
     static SAID: Once = Once::new();
-    if flight.was_cut_at_headers(now) {
+    if !is_early {
+        RUN.store(0, Relaxed);
+    } else if RUN.fetch_add(1, Relaxed) + 1 >= TELLING_RUN {
         SAID.call_once(|| {
             warn!(
-                "the gateway ends its streams at a reply's headers, so open replies are known only \
-                 from scrapes; set response_trailer_mode to SEND for exact counts"
+                "the gateway ends its streams before the replies end, so usher leans on scraped \
+                 load; set response_header_mode and response_trailer_mode to SEND for exact counts"
             );
         });
     }

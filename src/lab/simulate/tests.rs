@@ -30,8 +30,8 @@ fn every_peer_config_and_baseline_runs() {
 
 #[test]
 fn hit_counters_move_prefixes_off_a_pod_that_caches_nothing() {
-    let flags = "--requests=2000 --prefixes=20 --output-tokens=20 --rate=10 --uncached-pods=1";
-    let hit_rate = |more| rows(&format!("{flags} {more}"))[0].hit_rate;
+    let flags = "--requests=2000 --workload=docs --prefixes=40 --output-tokens=20 --rate=10";
+    let hit_rate = |more| rows(&format!("{flags} --uncached-pods=1 {more}"))[0].hit_rate;
     let (corrected, uncorrected) = (hit_rate(""), hit_rate("--no-hit-counters"));
     assert!(corrected > uncorrected + 0.02, "{corrected} against {uncorrected}");
 }
