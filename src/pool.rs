@@ -8,7 +8,10 @@ use std::{
     net::SocketAddr,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
+        atomic::{
+            AtomicBool, AtomicU32, AtomicU64,
+            Ordering::{Acquire, Relaxed, Release},
+        },
     },
     time::{Duration, Instant},
 };
@@ -60,12 +63,12 @@ pub struct Snapshot {
     pub last_foreign: Option<u64>,
     /// When the next reading is due; `None` until the first scrape.
     due_at: Option<Instant>,
-    staleness: Duration,
+    stale_at: Option<Instant>,
 }
 
 impl Snapshot {
     pub fn fresh(&self, now: Instant) -> Option<&Reading> {
-        self.within(self.staleness, now)
+        (Some(now) <= self.stale_at).then_some(&self.reading)
     }
 
     /// Counted from when the next reading is due, so that slow scraping makes nothing stale.
@@ -123,6 +126,7 @@ pub struct Endpoint {
     pub restarts: AtomicU32,
     pub device_losses: AtomicU32,
     snapshot: ArcSwap<Snapshot>,
+    publications: AtomicU32,
 }
 
 impl Endpoint {
@@ -140,6 +144,7 @@ impl Endpoint {
             restarts: AtomicU32::new(0),
             device_losses: AtomicU32::new(0),
             snapshot: ArcSwap::default(),
+            publications: AtomicU32::new(0),
         }
     }
 
@@ -151,13 +156,19 @@ impl Endpoint {
         self.snapshot.load()
     }
 
+    /// Changes with each snapshot. Reading this is far cheaper than loading one.
+    pub fn publications(&self) -> u32 {
+        self.publications.load(Acquire)
+    }
+
     /// Publishes a scrape, during which `ours` of the server's requests were sent by us.
     pub fn publish(&self, reading: Reading, ours: u32, due_at: Instant, staleness: Duration) {
         let load = [reading.waiting, reading.running].into_iter().flatten();
         let foreign = load.reduce(u64::saturating_add).map(|n| n.saturating_sub(ours.into()));
         let last_foreign = foreign.or(self.snapshot().last_foreign);
-        let due_at = Some(due_at);
-        self.snapshot.store(Arc::new(Snapshot { reading, last_foreign, due_at, staleness }));
+        let (due_at, stale_at) = (Some(due_at), Some(due_at + staleness));
+        self.snapshot.store(Arc::new(Snapshot { reading, last_foreign, due_at, stale_at }));
+        self.publications.fetch_add(1, Release);
     }
 }
 

@@ -201,8 +201,8 @@ impl Scheduler {
         if self.ledgers.is_empty() && !may_shed {
             return Err(Unplaced::EmptyPool);
         }
-        self.age_evidence(now);
         self.catch_up(now);
+        self.age_evidence(now);
         let (ask, mut random) = (Ask { demand: &demand, headers, now }, self.random.fork());
         let alternatives = self.settings.alternatives;
         let Choice { place, fallbacks } =
@@ -292,8 +292,7 @@ impl Scheduler {
         random: &mut Rng,
         use_them: impl FnOnce(Vec<Candidate>, &mut Rng) -> T,
     ) -> T {
-        let snapshots: Vec<_> = self.members.iter().map(|m| Arc::clone(&m.snapshot())).collect();
-        let busiest = snapshots.iter().filter_map(|snapshot| snapshot.last_foreign).max();
+        let busiest = self.ledgers.iter().filter_map(|ledger| ledger.snapshot.last_foreign).max();
         let unknown_foreign = busiest.unwrap_or(0).saturating_add(UNKNOWN_LOAD_MARGIN);
         let pool_speed = PoolSpeed::of(self.ledgers.iter().map(|ledger| &ledger.speed));
 
@@ -310,26 +309,26 @@ impl Scheduler {
             }
         }
 
-        let all = self.ledgers.iter().zip(&snapshots).enumerate();
-        let candidates = all.map(|(place, (ledger, snapshot))| Candidate {
-            place,
-            ledger,
-            snapshot,
-            standing: match ledger.endpoint.is_reachable() {
-                _ if !self.settings.ejects => Standing::Good,
-                true => ledger.health.standing(ask.demand.fingerprint, ask.now, random),
-                false => Standing::Unreachable,
-            },
-            matched: &matched[place * specs.len()..][..specs.len()],
-            reading: snapshot.fresh(ask.now),
-            foreign: snapshot.foreign(ask.now).unwrap_or(unknown_foreign),
-            slowness: pool_speed.slowness(&ledger.speed),
-            score: 0.0,
-        });
-        let is_allowed =
-            |c: &Candidate| subset.is_none_or(|s| s.allows(c.endpoint().target.address));
         let mut allowed = Vec::with_capacity(self.ledgers.len());
-        allowed.extend(candidates.filter(is_allowed));
+        for (place, ledger) in self.ledgers.iter().enumerate() {
+            if subset.is_some_and(|subset| !subset.allows(ledger.endpoint.target.address)) {
+                continue;
+            }
+            allowed.push(Candidate {
+                place,
+                ledger,
+                standing: match ledger.endpoint.is_reachable() {
+                    _ if !self.settings.ejects => Standing::Good,
+                    true => ledger.health.standing(ask.demand.fingerprint, ask.now, random),
+                    false => Standing::Unreachable,
+                },
+                matched: &matched[place * specs.len()..][..specs.len()],
+                reading: ledger.snapshot.fresh(ask.now),
+                foreign: ledger.snapshot.foreign(ask.now).unwrap_or(unknown_foreign),
+                slowness: pool_speed.slowness(&ledger.speed),
+                score: 0.0,
+            });
+        }
         use_them(allowed, random)
     }
 
@@ -394,7 +393,7 @@ impl Scheduler {
             ledger.speed.fade(kept);
             ledger.credit.fade(kept);
             ledger.health.fade(kept);
-            ledger.credit.read(&ledger.endpoint.snapshot().reading);
+            ledger.credit.read(&ledger.snapshot.reading);
         }
     }
 
@@ -422,8 +421,9 @@ fn ask_for_gauges(policy: &Policy, may_shed: bool, candidates: &[Candidate]) {
     if judges_all || policy.needs_live_gauges() {
         let may_move = |c: &&Candidate| {
             judges_all
-                || c.reading
-                    .is_some_and(|r| r.waiting > Some(0) || c.snapshot.last_foreign > Some(0))
+                || c.reading.is_some_and(|r| {
+                    r.waiting > Some(0) || c.ledger.snapshot.last_foreign > Some(0)
+                })
         };
         candidates.iter().filter(may_move).for_each(|c| c.endpoint().gauges_wanted.notify_one());
     }

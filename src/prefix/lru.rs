@@ -4,7 +4,7 @@
 //! one that follows it. What is held of any prompt is therefore an unbroken prefix, and a lookup
 //! can bisect.
 
-use std::collections::hash_map::Entry;
+use std::cell::Cell;
 
 use foldhash::HashMap;
 
@@ -32,6 +32,7 @@ enum NodeKind {
     Confirmed,
     /// Generated tokens: they take room but can never match.
     Filler,
+    Spare,
 }
 
 /// The blocks that one request keeps from eviction, head first.
@@ -42,6 +43,8 @@ pub struct Pinned(Vec<u32>);
 #[derive(Debug)]
 pub struct BlockCache {
     by_hash: HashMap<u64, u32>,
+    /// A block that is held. For a hot prefix, this spares each endpoint two cache misses.
+    last_found: Cell<Option<u64>>,
     nodes: Vec<Node>,
     /// The first unused node; the rest follow through `newer`.
     spare: u32,
@@ -56,6 +59,7 @@ impl BlockCache {
     pub fn new(capacity: usize) -> Self {
         Self {
             by_hash: HashMap::default(),
+            last_found: Cell::new(None),
             nodes: vec![Node::default()],
             spare: ENDS,
             filler_blocks: 0,
@@ -92,7 +96,13 @@ impl BlockCache {
 
     /// How many leading blocks are held. A right `guess` costs two lookups instead of a search.
     pub fn matched(&self, blocks: &[u64], guess: usize) -> usize {
-        let is_held = |hash: &u64| self.by_hash.contains_key(hash);
+        let is_held = |&hash: &u64| {
+            let is_held = self.last_found.get() == Some(hash) || self.by_hash.contains_key(&hash);
+            if is_held {
+                self.last_found.set(Some(hash));
+            }
+            is_held
+        };
         let guess = guess.min(blocks.len());
         if blocks.get(guess).is_some_and(is_held) {
             guess + 1 + blocks[guess + 1..].partition_point(is_held)
@@ -113,21 +123,29 @@ impl BlockCache {
 
     pub fn pin(&mut self, blocks: &[u64]) -> Pinned {
         let mut pinned = Vec::with_capacity(blocks.len().min(self.hard_limit));
+        let mut index = ENDS;
         for &hash in blocks {
-            let next = if self.spare == ENDS { self.nodes.len() as u32 } else { self.spare };
-            let index = match self.by_hash.entry(hash) {
-                Entry::Occupied(entry) => {
-                    let index = *entry.get();
+            // A prompt's blocks mostly lie in a row, which spares a cache miss in the table.
+            let is_block = |node: &Node| {
+                node.hash == hash && matches!(node.kind, NodeKind::Tentative | NodeKind::Confirmed)
+            };
+            let held = match self.nodes.get(index as usize + 1).is_some_and(is_block) {
+                true => Some(index + 1),
+                false => self.by_hash.get(&hash).copied(),
+            };
+            index = match held {
+                Some(index) => {
                     if self.nodes[index as usize].pins == 0 {
                         self.unlink(index);
                     }
                     index
                 }
-                Entry::Vacant(_) if self.pinned_blocks >= self.hard_limit => break,
-                Entry::Vacant(entry) => {
-                    entry.insert(next);
+                None if self.pinned_blocks >= self.hard_limit => break,
+                None => {
+                    let index = self.allocate(Node { hash, ..Node::default() });
+                    self.by_hash.insert(hash, index);
                     self.tentative_blocks += 1;
-                    self.allocate(Node { hash, ..Node::default() })
+                    index
                 }
             };
             let node = &mut self.nodes[index as usize];
@@ -221,8 +239,9 @@ impl BlockCache {
             self.filler_blocks -= node.hash as usize;
         } else {
             self.by_hash.remove(&node.hash);
+            self.last_found.get_mut().take_if(|found| *found == node.hash);
         }
-        node.newer = self.spare;
+        (node.kind, node.newer) = (NodeKind::Spare, self.spare);
         self.spare = index;
     }
 

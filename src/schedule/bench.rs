@@ -152,6 +152,7 @@ impl Bench {
     fn prepare(&mut self, Prompt { group, shared, request }: Prompt) -> (Demand, Flow) {
         self.scheduler.set_members(&self.pool.members());
         self.scheduler.set_indexes(&self.policy.indexes);
+        self.scheduler.catch_up(self.now);
         let blocks = (0..shared).map(|block| group << 32 | block).chain([!(group << 32 | request)]);
         let chain = |_| Chain { block_tokens: 64, hashes: blocks.clone().collect() };
         let demand = Demand {

@@ -3,7 +3,7 @@
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use super::{Ask, health::Standing, ledger::Ledger};
-use crate::pool::{Endpoint, Reading, Snapshot};
+use crate::pool::{Endpoint, Reading};
 
 /// A policy's prefix index, by its place in [`Policy::indexes`](super::Policy::indexes).
 #[derive(Clone, Copy, Debug)]
@@ -17,7 +17,6 @@ pub struct LoadRef(pub usize);
 pub struct Candidate<'a> {
     pub(super) place: usize,
     pub(super) ledger: &'a Ledger,
-    pub(super) snapshot: &'a Snapshot,
     pub(super) standing: Standing,
     /// Matched blocks in each index.
     pub(super) matched: &'a [usize],
@@ -46,7 +45,7 @@ impl<'a> Candidate<'a> {
 
     /// The reading, unless the next one is overdue by more than `tolerance`.
     pub fn reading_within(&self, tolerance: Duration, ask: Ask) -> Option<&'a Reading> {
-        self.snapshot.within(tolerance, ask.now)
+        self.ledger.snapshot.within(tolerance, ask.now)
     }
 
     pub fn matched_tokens(&self, ask: Ask, IndexRef(index): IndexRef) -> u64 {

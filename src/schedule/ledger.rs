@@ -7,7 +7,10 @@ use std::{
 };
 
 use super::{Flow, IndexSpec, credit::Credit, health::Health, speed::Speed};
-use crate::{pool::Endpoint, prefix::BlockCache};
+use crate::{
+    pool::{Endpoint, Snapshot},
+    prefix::BlockCache,
+};
 
 /// Never reused, so pins in an index that a reload dropped cannot be released into another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,6 +28,8 @@ pub struct Account {
 #[derive(Debug)]
 pub struct Ledger {
     pub endpoint: Arc<Endpoint>,
+    /// As of the last [`Self::catch_up`].
+    pub snapshot: Arc<Snapshot>,
     pub backlog_tokens: u64,
     pub speed: Speed,
     pub credit: Credit,
@@ -32,6 +37,7 @@ pub struct Ledger {
     /// The endpoint's counts of these, as far as they have been acted on.
     pub restarts: u32,
     device_losses: u32,
+    publications: u32,
     /// Both hold only what is in use.
     pub accounts: Vec<Account>,
     pub caches: Vec<(IndexId, BlockCache)>,
@@ -46,6 +52,8 @@ impl Ledger {
             health: Health::default(),
             restarts: endpoint.restarts.load(Relaxed),
             device_losses: 0,
+            publications: 0,
+            snapshot: Arc::default(),
             accounts: Vec::new(),
             caches: Vec::new(),
             endpoint,
@@ -54,6 +62,10 @@ impl Ledger {
 
     /// Acts on what the endpoint's scraper has seen. A restarted engine starts with a clean slate.
     pub fn catch_up(&mut self, ejects: bool, now: Instant) {
+        let publications = self.endpoint.publications();
+        if mem::replace(&mut self.publications, publications) != publications {
+            self.snapshot = Arc::clone(&self.endpoint.snapshot());
+        }
         let restarts = self.endpoint.restarts.load(Relaxed);
         if mem::replace(&mut self.restarts, restarts) != restarts {
             (self.caches, self.credit, self.health) = Default::default();
