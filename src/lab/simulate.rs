@@ -56,6 +56,9 @@ pub struct Args {
     /// Requests in each run [default: 1,250 for each pod, or the whole trace]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=10_000_000))]
     requests: Option<u32>,
+    /// Do not judge this share of each run, in which the caches fill
+    #[arg(long, value_name = "SHARE", default_value_t = 0.0, value_parser = number_in(0.0..=0.9))]
+    warm_up: f64,
     /// Average this many runs, each with its own seed
     #[arg(long, value_name = "N", default_value_t = 1)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=1000))]
@@ -137,6 +140,7 @@ impl Args {
                 requests: requests.unwrap_or(usize::MAX).min(trace.len()),
                 workload: Workload::Replayed(trace),
                 fleet: self.fleet,
+                warm_up_share: self.warm_up,
                 slo: slo(5),
             });
         }
@@ -150,6 +154,7 @@ impl Args {
             requests: requests.unwrap_or(REQUESTS_PER_POD * self.fleet.pods()),
             workload: Workload::Generated(preset.shape(self.shape)),
             fleet: if preset.has_slow_pods() { self.fleet.half_slow() } else { self.fleet },
+            warm_up_share: self.warm_up,
             slo: slo(2),
         }));
         Ok(scenarios)

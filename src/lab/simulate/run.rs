@@ -29,8 +29,6 @@ use crate::{
 
 /// This share of the requests must meet the objective.
 const ATTAINMENT: f64 = 0.9;
-/// The first requests meet cold caches and are not judged.
-const WARM_UP_SHARE: f64 = 0.2;
 /// A shorter reply is given as much time as one of this length.
 const LEAST_JUDGED_TOKENS: u32 = 20;
 const STALENESS: Duration = Duration::from_secs(2);
@@ -47,6 +45,8 @@ pub struct Scenario {
     pub name: String,
     pub workload: Workload,
     pub requests: usize,
+    /// This share of them comes first and is not judged.
+    pub warm_up_share: f64,
     pub fleet: FleetFlags,
     pub slo: Slo,
 }
@@ -75,7 +75,7 @@ impl Scenario {
     }
 
     fn warm_up(&self) -> usize {
-        (self.requests as f64 * WARM_UP_SHARE) as usize
+        (self.requests as f64 * self.warm_up_share) as usize
     }
 }
 

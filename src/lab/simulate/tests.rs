@@ -2,7 +2,7 @@ use super::*;
 use crate::cli::{Cli, Command};
 
 fn rows(flags: &str) -> Vec<Row> {
-    let words = format!("usher simulate --pods=4 --requests=600 {flags}");
+    let words = format!("usher simulate --pods=4 --requests=600 --warm-up=0.2 {flags}");
     let (cli, _) = Cli::read(words.split_whitespace().map(Into::into).collect()).unwrap();
     let Some(Command::Simulate(args)) = cli.command else { unreachable!() };
     compare(&args).unwrap().results
