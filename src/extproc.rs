@@ -19,7 +19,7 @@ use std::{
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use axum::{Router, extract, routing::post};
@@ -47,8 +47,6 @@ use crate::picker::Picker;
 const INLINE_SCAN_BYTES: usize = 1 << 20;
 /// Room for the fields around a `BUFFERED` body.
 const ENVELOPE_BYTES: usize = 1 << 20;
-/// How long a guessed full-duplex stream may go without a body before the guess counts as wrong.
-const GUESS_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
 pub struct Settings {
@@ -121,11 +119,11 @@ impl Driver {
     }
 
     fn poll_patience(&mut self, cx: &mut Context) -> Poll<()> {
-        if !self.exchange.awaits_body_on_a_guess() {
-            return Poll::Pending;
-        }
-        let start = || Box::pin(tokio::time::sleep(GUESS_PATIENCE));
-        self.patience.get_or_insert_with(start).poll_unpin(cx)
+        let Some(patience) = self.exchange.patience() else { return Poll::Pending };
+        let start = || Box::pin(tokio::time::sleep(patience));
+        ready!(self.patience.get_or_insert_with(start).poll_unpin(cx));
+        self.patience = None;
+        Poll::Ready(())
     }
 }
 
@@ -157,7 +155,7 @@ impl Stream for Driver {
                 Poll::Ready(_) => return Poll::Ready(None),
                 Poll::Pending => {
                     ready!(this.poll_patience(cx));
-                    this.exchange.handle_wrong_guess(Instant::now());
+                    this.exchange.handle_silence(Instant::now());
                 }
             }
         }

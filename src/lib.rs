@@ -39,6 +39,8 @@ pub fn run() -> ExitCode {
         return status;
     }
     let (cli, remarks) = Cli::read(words).unwrap_or_else(|error| error.exit());
+    // Each endpoint and each request of `load` takes a socket. Go programs do the same.
+    let _ = rlimit::increase_nofile_limit(u64::MAX);
     let command = async {
         match cli.command {
             None => app::serve(cli.serve, remarks).await,

@@ -155,11 +155,14 @@ impl InFlight {
     }
 
     /// Moves the count to the endpoint that really served. False if that is not in the pool.
-    pub fn served_by(&mut self, address: SocketAddr) -> bool {
+    pub fn served_by(&mut self, address: SocketAddr, now: Instant) -> bool {
         if address == self.address() {
             return true;
         }
-        self.doubt();
+        // The gateway comes to a fallback only if it got no reply from our choice.
+        if self.placement().fallbacks.contains(&address) {
+            self.judge(http::StatusCode::BAD_GATEWAY.as_u16(), now);
+        }
         self.placement.as_mut().is_some_and(|p| self.picker.scheduler().relocate(p, address))
     }
 }

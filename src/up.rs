@@ -10,7 +10,7 @@ use std::{
 };
 
 use anyhow::{Context as _, ensure};
-use envoy::Envoy;
+use envoy::{Envoy, Fallbacks};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::warn;
 
@@ -57,13 +57,12 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 
     let is_on_terminal = io::stdout().is_terminal();
 
-    let retries = envoy::takes_fallback_lists(&envoy).await;
-    if !retries {
+    let takes_lists = envoy::takes_fallback_lists(&envoy).await;
+    if !takes_lists {
         warn!("this Envoy is too old for fallback lists, so no request is retried");
     }
     let alternatives = routing.fallback_endpoints.unwrap_or(DEFAULT_ALTERNATIVES);
-    let retries = retries && alternatives > 0;
-    routing.fallback_endpoints = Some(if retries { alternatives } else { 0 });
+    routing.fallback_endpoints = Some(if takes_lists { alternatives } else { 0 });
 
     let mut flags = ServeFlags { config, routing, scrape, ..ServeFlags::default() };
     flags.pool.endpoints = servers;
@@ -76,7 +75,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 
     let address = (Ipv4Addr::LOCALHOST, free_port(port, DEFAULT_PORT, "--port")?).into();
     let servers = flags.pool.servers();
-    let mut envoy = Envoy::start(&envoy, address, app.grpc_address, retries.then_some(&servers))?;
+    let fallbacks = takes_lists.then_some(Fallbacks { servers: &servers, retries: alternatives });
+    let mut envoy = Envoy::start(&envoy, address, app.grpc_address, fallbacks)?;
     let serve = async {
         let access = flags.scrape.access.access()?;
         let (ready, model) = tokio::join!(envoy.ready(), models::compare(servers, &access));

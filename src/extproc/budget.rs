@@ -19,7 +19,6 @@ impl Budget {
         Arc::new(Self { limit, used: AtomicUsize::new(0) })
     }
 
-    #[cfg(any(test, feature = "internals"))]
     pub fn used(&self) -> usize {
         self.used.load(Relaxed)
     }
@@ -47,6 +46,10 @@ impl Claim {
             self.bytes = new;
         }
         fits
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.bytes == 0
     }
 
     pub fn release(&mut self) {

@@ -33,6 +33,11 @@ use crate::{
     telemetry::{Labels, RequestSeries, log::Throttle},
 };
 
+/// How long a guessed full-duplex stream may go without a body before the guess counts as wrong.
+const GUESS_PATIENCE: Duration = Duration::from_secs(5);
+/// How long a silent upload may keep buffers that others need.
+const UPLOAD_PATIENCE: Duration = Duration::from_secs(10);
+
 #[derive(Debug)]
 pub struct Exchange {
     picker: Arc<Picker>,
@@ -123,12 +128,26 @@ impl Exchange {
         Ok(None)
     }
 
-    /// A gateway in another mode would wait for our answer while we wait for its body.
-    pub fn awaits_body_on_a_guess(&self) -> bool {
-        self.modes.is_guess && matches!(self.upload, Upload::Collecting { .. })
+    /// How long the stream may now be silent before `handle_silence` is due.
+    pub fn patience(&self) -> Option<Duration> {
+        match self.upload {
+            Upload::Collecting { .. } if self.modes.is_guess => Some(GUESS_PATIENCE),
+            Upload::Collecting { .. } if !self.upload_claim.is_empty() => Some(UPLOAD_PATIENCE),
+            _ => None,
+        }
     }
 
-    pub fn handle_wrong_guess(&mut self, now: Instant) {
+    pub fn handle_silence(&mut self, now: Instant) {
+        let budget = &self.settings.budget;
+        if self.modes.is_guess {
+            self.refuse_wrong_guess(now);
+        } else if budget.used() > budget.limit / 2 {
+            self.refuse(&Refusal::Stalled, &Summary::default(), now);
+        }
+    }
+
+    /// A gateway in another mode would wait for our answer while we wait for its body.
+    fn refuse_wrong_guess(&mut self, now: Instant) {
         let problem = "no body followed the request's headers, so request_body_mode is probably not \
                        FULL_DUPLEX_STREAMED; set it to that, or give usher \
                        --assume-request-body-mode";
@@ -214,6 +233,7 @@ impl Exchange {
         }
         self.outbox.refuse(refusal);
         self.upload = Upload::Done;
+        self.upload_claim.release();
         self.is_refused = true;
     }
 }

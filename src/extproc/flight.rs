@@ -120,7 +120,7 @@ impl Flight {
 
     pub fn handle_served(&mut self, served: &str, now: Instant) {
         static FOREIGN: Throttle = Throttle::new();
-        let is_member = served.parse().is_ok_and(|address| self.in_flight.served_by(address));
+        let is_member = served.parse().is_ok_and(|address| self.in_flight.served_by(address, now));
         if !is_member && FOREIGN.allows(now) {
             let picked = self.in_flight.address();
             warn!(served, %picked, "served from outside the pool; does another pool use this picker?");

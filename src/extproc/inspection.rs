@@ -11,6 +11,9 @@ use crate::{
     schedule::Demand,
 };
 
+/// A name lasts as long as its stream, and after a rewrite it is written into every event.
+const MAX_MODEL_BYTES: usize = 1024;
+
 #[derive(Debug)]
 pub struct Inspection {
     pub picker: Arc<Picker>,
@@ -45,10 +48,6 @@ impl Summary {
     }
 }
 
-pub fn fingerprint_of(bytes: &[u8]) -> u64 {
-    XxHash3_64::oneshot(bytes)
-}
-
 impl Inspection {
     pub fn run(self) -> Result<Inspected, Refusal> {
         let Self { picker, api, mut body, rewrite, hints } = self;
@@ -67,15 +66,21 @@ impl Inspection {
         let rule = rules.rewrite_of(&request.model);
         let drawn = rule.map(|rule| rule.draw(&mut fastrand::Rng::new()).to_owned());
         let target_model = drawn.or(rewrite).unwrap_or_else(|| request.model.clone());
-        if target_model != request.model {
+        let fingerprint = Some(XxHash3_64::oneshot(&body));
+        let shorten = |name: &str| name[..name.floor_char_boundary(MAX_MODEL_BYTES)].to_owned();
+        let target_model = if target_model == request.model {
+            shorten(&target_model)
+        } else if request.model.len() > MAX_MODEL_BYTES {
+            return Err(Refusal::ModelTooLong(MAX_MODEL_BYTES));
+        } else {
             request.set_model(&mut body, &target_model);
-        }
-        let mut demand = Demand::of(&request, &target_model, policy, &picker.pool.members());
-        demand.fingerprint = Some(fingerprint_of(&body));
-        let (model, asks_for_stream) = (request.model, request.stream);
+            target_model
+        };
+        let demand = Demand::of(&request, &target_model, policy, &picker.pool.members());
+        let (demand, model) = (Demand { fingerprint, ..demand }, shorten(&request.model));
         let summary = Summary {
             is_understood: true,
-            asks_for_stream,
+            asks_for_stream: request.stream,
             model,
             target_model,
             rule: rule.map(|rule| Arc::clone(&rule.source)),

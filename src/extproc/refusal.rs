@@ -14,6 +14,10 @@ pub enum Refusal {
     TooLarge(usize, &'static str),
     #[error("open requests fill the picker's buffers of {} (--max-buffered-bytes)", ByteSize(*.0 as u64))]
     BuffersFull(usize),
+    #[error("the model's name is longer than {0} bytes, so it cannot be rewritten")]
+    ModelTooLong(usize),
+    #[error("the upload stalled while the picker's buffers were short (--max-buffered-bytes)")]
+    Stalled,
     #[error("no parser in the picker's config takes this path; passthrough-parser would")]
     NoParser,
     #[error("{}", reason_for(*.0))]
@@ -48,6 +52,8 @@ impl Refusal {
             Self::BuffersFull(_) => {
                 (StatusCode::TOO_MANY_REQUESTS, ResourceExhausted, "buffers_full")
             }
+            Self::ModelTooLong(_) => (StatusCode::BAD_REQUEST, BadRequest, "model_too_long"),
+            Self::Stalled => (StatusCode::REQUEST_TIMEOUT, BadRequest, "upload_stalled"),
             Self::NoParser => (StatusCode::BAD_REQUEST, BadRequest, "unsupported_path"),
             Self::Unplaced(Unplaced::Shed | Unplaced::FilteredOut) => {
                 (StatusCode::TOO_MANY_REQUESTS, ResourceExhausted, "saturated")

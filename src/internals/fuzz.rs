@@ -118,7 +118,7 @@ fn text(text: &[u8]) {
     Subset::default().add(&text);
     MetricSpec::parse(&text);
     if let Ok(trace) = Trace::parse(&text) {
-        let requests: Vec<_> = trace.requests(trace.rate()).collect();
+        let requests: Vec<_> = trace.requests(trace.rate(), 1).collect();
         assert!(requests.len() == trace.len() && requests.is_sorted_by_key(|request| request.at));
     }
 }

@@ -39,7 +39,7 @@ impl Workload {
     pub fn requests(&self, rate: f64, seed: u64) -> Box<dyn Iterator<Item = Request> + '_> {
         match self {
             Self::Generated(shape) => Box::new(shape.requests(rate, seed)),
-            Self::Replayed(trace) => Box::new(trace.requests(rate)),
+            Self::Replayed(trace) => Box::new(trace.requests(rate, seed)),
         }
     }
 }

@@ -4,7 +4,11 @@ use std::{mem, net::SocketAddr};
 
 use fastrand::Rng;
 
-use super::{Ask, Candidate, Step, Unplaced, health::Standing, policy::Lap};
+use super::{
+    Ask, Candidate, Unplaced,
+    health::Standing,
+    policy::{Lap, NoneLeft},
+};
 
 pub(super) struct Choice {
     pub place: usize,
@@ -44,14 +48,14 @@ impl Chooser<'_> {
             };
             match policy.choose(self.ask, &mut chosen, self.random, self.lap) {
                 Ok(()) => {
+                    let first = chosen[0].place;
+                    chosen.retain(|c| c.place == first || is_fit_alternative(c, standing));
                     self.add_alternatives(&mut chosen, &all, standing);
                     let fallbacks = chosen[1..].iter().map(|c| c.endpoint().target.address);
                     return Ok(Choice { place: chosen[0].place, fallbacks: fallbacks.collect() });
                 }
                 // A broken endpoint looks idle, which is no reason to overflow onto it.
-                Err(Step { plugin, .. }) if plugin.limits_load() => {
-                    last = standing.max(Standing::Doubtful)
-                }
+                Err(NoneLeft { were_some_busy: true }) => last = standing.max(Standing::Doubtful),
                 Err(_) => {}
             }
         }
@@ -67,7 +71,9 @@ impl Chooser<'_> {
     ) {
         while chosen.len() <= self.alternatives {
             let mut rest = usable(all, standing);
-            rest.retain(|candidate| chosen.iter().all(|taken| taken.place != candidate.place));
+            rest.retain(|c| {
+                is_fit_alternative(c, standing) && chosen.iter().all(|taken| taken.place != c.place)
+            });
             let policy = &self.ask.demand.policy;
             if rest.is_empty()
                 || policy.rank(self.ask, &mut rest, self.random, &mut |_, _| {}).is_err()
@@ -79,6 +85,11 @@ impl Chooser<'_> {
             chosen.extend(rest.into_iter().take(self.alternatives + 1 - chosen.len()));
         }
     }
+}
+
+/// An ejected endpoint whose probe is due may be chosen, but a place in a list is no probe.
+fn is_fit_alternative(candidate: &Candidate, standing: Standing) -> bool {
+    standing >= Standing::Ejected || !candidate.ledger.health.is_ejected()
 }
 
 fn up_to<'c>(all: &[Candidate<'c>], standing: Standing) -> Vec<Candidate<'c>> {

@@ -58,7 +58,7 @@ pub struct Health {
     strikes: u32,
     /// The fingerprints of the requests that failed lately, newest last.
     failed: VecDeque<(u64, Instant)>,
-    /// Ejections and failed probes since it was last sound.
+    /// Ejections and probes since it was last sound.
     relapses: u32,
     /// It reported a fault itself, so no peer's failure excuses it.
     has_confessed: bool,
@@ -127,13 +127,13 @@ impl Health {
         }
     }
 
-    /// A probe has gone out, so the next one must wait.
+    /// A probe has gone out, so the next one must wait longer, whether or not this is answered.
     pub fn note_dispatch(&mut self, now: Instant) {
-        let backoff = self.backoff();
-        if let State::Ejected { probe_at, .. } = &mut self.state
-            && *probe_at <= now
+        if let State::Ejected { since, probe_at } = self.state
+            && probe_at <= now
         {
-            *probe_at = now + backoff;
+            self.relapses += 1;
+            self.state = State::Ejected { since, probe_at: now + self.backoff() };
         }
     }
 
@@ -158,10 +158,7 @@ impl Health {
     pub fn note_failure(&mut self, fingerprint: u64, dispatched_at: Instant, now: Instant) {
         match self.state {
             State::Ejected { since, .. } if dispatched_at < since => return,
-            State::Ejected { since, .. } => {
-                self.relapses += 1;
-                self.state = State::Ejected { since, probe_at: now + self.backoff() };
-            }
+            State::Ejected { .. } => {}
             _ if !self.has_failed_within(OWN_MEMORY, now) => self.strikes = 0,
             _ => {}
         }
@@ -186,8 +183,8 @@ impl Health {
     /// Failures that moved on to the others, once this one was out, were the requests' own.
     /// True if this ends an ejection.
     pub fn pardon_if_excused(&mut self, place: usize, peers: &Peers) -> bool {
-        let is_first_offence = self.is_ejected() && self.relapses == 1 && !self.has_confessed;
-        let pardons = is_first_offence && !peers.cleanest.is_empty() && !peers.blame(place, self);
+        let is_accused = self.is_ejected() && !self.has_confessed;
+        let pardons = is_accused && !peers.cleanest.is_empty() && !peers.blame(place, self);
         if pardons {
             (self.state, self.relapses) = (State::Sound, 0);
         }

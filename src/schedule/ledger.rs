@@ -70,6 +70,10 @@ impl Ledger {
         if mem::replace(&mut self.restarts, restarts) != restarts {
             (self.caches, self.credit, self.health) = Default::default();
         }
+        // The gateway's own errors during an outage must not outlast it.
+        if !self.endpoint.is_reachable() {
+            self.health = Health::default();
+        }
         let losses = self.endpoint.device_losses.load(Relaxed);
         if mem::replace(&mut self.device_losses, losses) != losses && ejects {
             self.health.note_device_loss(now);

@@ -100,20 +100,25 @@ pub struct Policy {
     pub observers: Vec<Step>,
 }
 
+/// The filters dropped every candidate.
+pub(super) struct NoneLeft {
+    pub were_some_busy: bool,
+}
+
 impl Policy {
     pub(super) fn needs_live_gauges(&self) -> bool {
         let mut steps = self.filters.iter().chain(self.scorers.iter().map(|(step, _)| step));
         steps.any(|step| step.plugin.needs_live_gauges())
     }
 
-    /// Filters, scores and picks, leaving the chosen candidates. The error is a filter that left none.
+    /// Filters, scores and picks, leaving the chosen candidates.
     pub(super) fn choose(
         &self,
         ask: Ask,
         candidates: &mut Vec<Candidate>,
         random: &mut Rng,
         lap: Lap,
-    ) -> Result<(), &Step> {
+    ) -> Result<(), NoneLeft> {
         self.rank(ask, candidates, random, lap)?;
         let chosen = self.picker.plugin.pick(candidates, random);
         lap("Picker", &self.picker);
@@ -128,12 +133,15 @@ impl Policy {
         candidates: &mut Vec<Candidate>,
         random: &mut Rng,
         lap: Lap,
-    ) -> Result<(), &Step> {
+    ) -> Result<(), NoneLeft> {
+        let mut were_some_busy = false;
         for step in &self.filters {
+            let before = candidates.len();
             step.plugin.filter(ask, candidates, random);
+            were_some_busy |= candidates.len() < before && step.plugin.limits_load();
             lap("Filter", step);
             if candidates.is_empty() {
-                return Err(step);
+                return Err(NoneLeft { were_some_busy });
             }
         }
         let mut scores = vec![0.0; candidates.len()];

@@ -30,7 +30,7 @@ impl Scheduler {
         let ledger = &mut self.ledgers[place];
         ledger.catch_up(true, now);
         // What an earlier life of the engine did says nothing of this one.
-        if ledger.restarts != placement.restarts {
+        if ledger.restarts != placement.restarts || !ledger.endpoint.is_reachable() {
             return changes;
         }
         if !has_failed {

@@ -40,18 +40,23 @@ pub async fn takes_fallback_lists(binary: &Path) -> bool {
     Command::new(binary).args(validate).output().await.is_ok_and(|output| output.status.success())
 }
 
+/// A request whose server cannot be reached is retried on others.
+pub struct Fallbacks<'a> {
+    pub servers: &'a [HostPort],
+    pub retries: u8,
+}
+
 pub struct Envoy {
     child: Child,
     address: SocketAddr,
 }
 
 impl Envoy {
-    /// With `fallbacks`, a request whose server cannot be reached is retried on another of them.
     pub fn start(
         binary: &Path,
         address: SocketAddr,
         picker: SocketAddr,
-        fallbacks: Option<&[HostPort]>,
+        fallbacks: Option<Fallbacks>,
     ) -> anyhow::Result<Self> {
         let child = Command::new(binary)
             .args(["--config-yaml", &config(address, picker, fallbacks)?.to_string()])
@@ -90,12 +95,16 @@ impl Envoy {
 fn config(
     address: SocketAddr,
     picker: SocketAddr,
-    fallbacks: Option<&[HostPort]>,
+    fallbacks: Option<Fallbacks>,
 ) -> anyhow::Result<Value> {
     let socket = |at: SocketAddr| json!({"address": at.ip(), "port_value": at.port()});
     let mut config: Value =
         serde_saphyr::from_str(if fallbacks.is_some() { FALLBACK_CONFIG } else { PLAIN_CONFIG })?;
-    if let Some(servers) = fallbacks {
+    if let Some(Fallbacks { servers, retries }) = fallbacks {
+        let filter =
+            &mut config["static_resources"]["listeners"][0]["filter_chains"][0]["filters"][0];
+        let route = &mut filter["typed_config"]["route_config"]["virtual_hosts"][0]["routes"][0];
+        route["route"]["retry_policy"]["num_retries"] = json!(retries);
         let listed = |server: &HostPort| {
             let (host, port) = server.parts();
             json!({"endpoint": {"address": {"socket_address": {"address": host, "port_value": port}}}})

@@ -21,7 +21,7 @@ class Shape:
     title: str
     speeds: tuple[float, ...]
     load: tuple[str, ...]
-    seconds: float = 30
+    seconds: float = 25
 
 
 SHAPES = {

@@ -544,3 +544,43 @@ fn r14_a_silent_request_is_counted_for_as_long_as_its_stream_lasts() {
     third.now += std::time::Duration::from_secs(600);
     assert_eq!((third.request(CHAT, &[], BODY)[0].status, rig.in_flight()), (Some(429), vec![2]));
 }
+
+#[test]
+fn a_silent_upload_is_refused_only_while_it_holds_buffers_that_are_short() {
+    let rig = Rig::new(1);
+    let uploading = |bytes| {
+        let mut stream = rig.stream();
+        stream.send(post(CHAT, &[]));
+        stream.send(upload(&" ".repeat(bytes), false));
+        stream
+    };
+    let (mut small, mut first) = (uploading(100), uploading(MAX_BODY / 2));
+    assert_eq!(first.fall_silent(), []);
+    let mut second = uploading(MAX_BODY / 2);
+    assert_eq!((small.fall_silent(), first.fall_silent()[0].status), (vec![], Some(408)));
+    assert_eq!(second.fall_silent(), []);
+}
+
+#[test]
+fn a_very_long_model_name_passes_but_is_never_restored() {
+    let (rig, body) = (Rig::new(1), format!("{{\"model\":\"{}\"}}", "é".repeat(600)));
+    assert_eq!(body_of(&rig.stream().request(CHAT, &[], &body)), body);
+    assert!(rig.stream().request(CHAT, &[REWRITE], &body)[0].message().contains("1024 bytes"));
+}
+
+#[test]
+fn unread_requests_and_retries_on_a_fallback_each_count_as_a_strike() {
+    const SECOND: &str = "127.0.0.1:8001";
+    let listing = "plugins: [{type: random-picker, parameters: {maxNumOfEndpoints: 2}}]";
+    for (code, report) in [(500, None), (200, Some(SECOND))] {
+        let (rig, mut sent_first) = (Rig::configured(listing, 2), 0);
+        for _ in 0..100 {
+            let mut stream = rig.stream();
+            let is_first = stream.send(post("/v1/rerank", &[]))[0].destination().starts_with(FIRST);
+            sent_first += usize::from(is_first);
+            let reply = status(if is_first { code } else { 200 }, &[]);
+            stream.send(ProcessingRequest { metadata_context: report.map(served), ..reply });
+        }
+        assert_eq!((sent_first, rig.metric("usher_ejections_total")), (3, Some(1.0)));
+    }
+}

@@ -13,7 +13,7 @@ use crate::{
         codec::Side,
         flight::Flight,
         headers::{DESTINATION, REQUEST_ID},
-        inspection::{Inspected, Inspection, Summary, fingerprint_of},
+        inspection::{Inspected, Inspection, Summary},
         metadata,
         outbox::Changes,
     },
@@ -94,8 +94,8 @@ impl Exchange {
             None => {}
         }
 
-        // With the body unread, requests to one path count as retries of one request.
-        let fingerprint = is_inference.then(|| fingerprint_of(self.headers.path().as_bytes()));
+        // With the body unread, no request can be told to be a retry.
+        let fingerprint = is_inference.then(|| fastrand::u64(..));
         let demand = Demand { fingerprint, ..Demand::unread(policy, is_inference) };
         if let Some(changes) = self.route(Summary::default(), demand, now) {
             self.outbox.answer_headers(Side::Request, changes);

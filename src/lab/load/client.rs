@@ -11,7 +11,6 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri, header};
 use http_body_util::{BodyExt as _, Full, Limited};
 use hyper::body::Incoming;
-use memchr::memmem::Finder;
 use serde_json::Value;
 use tokio::time::timeout;
 
@@ -25,6 +24,8 @@ use crate::{
 };
 
 const MAX_DOCUMENT_BYTES: usize = 1 << 20;
+/// Enough for the events that end a stream.
+const TAIL_BYTES: usize = 4096;
 const MAX_MESSAGE_CHARS: usize = 120;
 
 #[derive(Debug, clap::Args)]
@@ -179,22 +180,27 @@ async fn time_reply(mut reply: Reply, sent: Instant) -> Result<Timing, String> {
     let framing = content_type.and_then(Framing::of_content_type);
     let framing = framing.ok_or("the reply is neither JSON nor an event stream")?;
     let (mut reader, mut first_token) = (ReplyReader::new(framing, None), None);
-    let error_event = Finder::new(br#"data: {"error""#);
+    let mut tail = Vec::new();
     while let Some(frame) = reply.frame().await {
         let frame = frame.map_err(|error| format!("the reply was cut: {}", root_cause(&error)))?;
         let Some(chunk) = frame.data_ref() else { continue };
-        // An engine that fails after its headers says so in an event, and may still send [DONE].
-        if let Some(at) = error_event.find(chunk) {
-            let event = String::from_utf8_lossy(&chunk[at + "data:".len()..]);
-            return Err(format!("error event: {}", message_of(event.lines().next().unwrap_or(""))));
+        if tail.len() > 2 * TAIL_BYTES {
+            tail.drain(..tail.len() - TAIL_BYTES);
         }
+        tail.extend_from_slice(chunk);
         reader.feed(chunk, false);
         if first_token.is_none() && reader.has_output() {
             first_token = Some(sent.elapsed());
         }
     }
     reader.feed(&[], true);
-    if reader.is_streamed() && !reader.has_last_event() {
+    // An engine that fails after its headers says so in an event, and may still send [DONE].
+    let tail = String::from_utf8_lossy(&tail);
+    let mut events =
+        tail.lines().filter_map(|line| line.strip_prefix("data:")).map(str::trim_start);
+    if let Some(event) = events.find(|event| event.starts_with(r#"{"error""#)) {
+        return Err(format!("error event: {}", message_of(event)));
+    } else if reader.is_streamed() && !reader.has_last_event() {
         return Err("the reply was cut: its stream ended without [DONE]".into());
     }
     Ok(Timing { first_token, whole: sent.elapsed(), usage: reader.usage().unwrap_or_default() })

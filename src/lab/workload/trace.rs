@@ -84,12 +84,12 @@ impl Trace {
         self.len() as f64 / if milliseconds >= 1e-3 { milliseconds / 1e3 } else { 1.0 }
     }
 
-    pub fn requests(&self, rate: f64) -> impl Iterator<Item = Request> {
+    pub fn requests(&self, rate: f64, seed: u64) -> impl Iterator<Item = Request> {
         let (start, stretch) = (self.0[0].timestamp, self.rate() / rate);
         (0..).zip(&self.0).map(move |(number, line)| Request {
             at: Duration::from_secs_f64((line.timestamp - start) / 1e3 * stretch),
-            prompt: line.parts(mix(1, number)),
-            reply: Part { id: mix(2, number), tokens: line.output_length.max(1) },
+            prompt: line.parts(mix(seed, 0), mix(mix(seed, 1), number)),
+            reply: Part { id: mix(mix(seed, 2), number), tokens: line.output_length.max(1) },
         })
     }
 }
@@ -114,12 +114,12 @@ impl Line {
     }
 
     /// What the hashes do not cover is this request's alone.
-    fn parts(&self, own_id: u64) -> Vec<Part> {
+    fn parts(&self, seed: u64, own_id: u64) -> Vec<Part> {
         let mut left = self.input_length;
         let block = |&id: &i128| {
             let tokens = left.min(BLOCK_TOKENS);
             left -= tokens;
-            Part { id: mix(3, id as u64), tokens }
+            Part { id: mix(seed, id as u64), tokens }
         };
         let mut parts: Vec<_> = self.hash_ids.iter().map(block).collect();
         parts.extend((left > 0).then_some(Part { id: own_id, tokens: left }));
@@ -141,7 +141,9 @@ mod tests {
     #[test]
     fn requests_are_sorted_scaled_and_share_their_blocks() {
         let trace = Trace::parse(&(line(9000, 600, "7, -8") + "\n" + &line(5000, 2000, "7")));
-        let requests: Vec<_> = trace.unwrap().requests(1.0).collect();
+        let trace = trace.unwrap();
+        let requests: Vec<_> = trace.requests(1.0, 1).collect();
+        assert_ne!(requests[0].prompt[0], trace.requests(1.0, 2).next().unwrap().prompt[0]);
         let lengths = |at: usize| Vec::from_iter(requests[at].prompt.iter().map(|p| p.tokens));
         assert_eq!((lengths(0), lengths(1)), (vec![512, 1488], vec![512, 88]));
         assert_eq!(requests[0].prompt[0], requests[1].prompt[0]);

@@ -176,3 +176,20 @@ fn r23_alternatives_are_healthy_best_first_and_outlast_an_affinity_filter() {
         assert_eq!((index_of(&placement), placement.fallbacks), (0, expected));
     }
 }
+
+#[test]
+fn unanswered_probes_back_off_too_and_a_due_one_is_no_alternative() {
+    let mut bench = with_a_favourite(STOCK);
+    bench.pool.members()[0].device_losses.fetch_add(1, Relaxed);
+    let mut is_probe = |second: &u64| {
+        let index = bench.serve(prompt(*second, 0, 0));
+        bench.now += Duration::from_secs(1);
+        index == 0
+    };
+    assert_eq!(Vec::from_iter((0..24).filter(&mut is_probe)), [1, 3, 7, 15, 23]);
+
+    bench.now += Duration::from_secs(60);
+    bench.report(0, waiting(99));
+    bench.scheduler.settings.alternatives = 2;
+    assert_eq!(bench.send(prompt(99, 0, 0)).fallbacks.len(), 1);
+}

@@ -87,6 +87,18 @@ impl Stream {
         if let Some(inspection) = self.exchange.handle(message, self.now) {
             self.exchange.handle_inspected(inspection.run(), self.now);
         }
+        self.replies()
+    }
+
+    /// Lets the exchange's patience run out, if it has a limit.
+    pub fn fall_silent(&mut self) -> Vec<Reply> {
+        if self.exchange.patience().is_some() {
+            self.exchange.handle_silence(self.now);
+        }
+        self.replies()
+    }
+
+    fn replies(&mut self) -> Vec<Reply> {
         let through_the_wire = |message: Outbound| {
             let mut bytes = Vec::new();
             message.encode(&mut bytes);
