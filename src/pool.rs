@@ -121,7 +121,8 @@ pub struct Endpoint {
     pub gauges_wanted: Notify,
     /// Asks for a scrape at once, whatever the interval: something may have gone wrong.
     pub scrape_now: Notify,
-    /// Only the endpoint's scraper writes these three.
+    /// Only the endpoint's scraper writes these four.
+    pub is_silent: AtomicBool,
     pub is_refusing: AtomicBool,
     pub restarts: AtomicU32,
     pub device_losses: AtomicU32,
@@ -140,6 +141,7 @@ impl Endpoint {
             picks: Mutex::default(),
             gauges_wanted: Notify::new(),
             scrape_now: Notify::new(),
+            is_silent: AtomicBool::new(false),
             is_refusing: AtomicBool::new(false),
             restarts: AtomicU32::new(0),
             device_losses: AtomicU32::new(0),

@@ -210,7 +210,9 @@ impl Scheduler {
                 ask_for_gauges(&demand.policy, may_shed, &candidates);
                 Chooser { ask, may_shed, alternatives, random, lap }.choose(candidates)
             })?;
-        self.ledgers[place].health.note_dispatch(now);
+        let ledger = &mut self.ledgers[place];
+        ledger.unanswered = ledger.unanswered.saturating_add(1);
+        ledger.health.note_dispatch(now);
         Ok(Placement { fallbacks, ..self.place(place, demand, flow, now) })
     }
 
@@ -317,10 +319,9 @@ impl Scheduler {
             allowed.push(Candidate {
                 place,
                 ledger,
-                standing: match ledger.endpoint.is_reachable() {
-                    _ if !self.settings.ejects => Standing::Good,
-                    true => ledger.health.standing(ask.demand.fingerprint, ask.now, random),
-                    false => Standing::Unreachable,
+                standing: match self.settings.ejects {
+                    true => ledger.standing(ask.demand.fingerprint, ask.now, random),
+                    false => Standing::Good,
                 },
                 matched: &matched[place * specs.len()..][..specs.len()],
                 reading: ledger.snapshot.fresh(ask.now),

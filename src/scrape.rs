@@ -105,7 +105,7 @@ async fn poll(
     tick_by(Duration::ZERO).await;
     loop {
         let (began, ours_before) = (origin.elapsed(), endpoint.in_flight.load(Relaxed));
-        let result = fetcher.scrape(read, &own_names).await;
+        let result = reach::noting_silence(endpoint, fetcher.scrape(read, &own_names)).await;
         if fetcher.port() == Some(endpoint.target.address.port()) {
             answered.send_replace(!result.as_ref().is_err_and(ScrapeError::is_silence));
         }

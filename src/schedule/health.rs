@@ -29,7 +29,7 @@ const RAMP: Duration = Duration::from_secs(5);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Standing {
     Good,
-    /// It is coming back gradually, or has just failed this same request.
+    /// It is coming back gradually, seems hung, or has just failed this same request.
     Doubtful,
     Ejected,
     Unreachable,

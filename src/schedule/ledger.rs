@@ -6,11 +6,21 @@ use std::{
     time::Instant,
 };
 
-use super::{Flow, IndexSpec, credit::Credit, health::Health, speed::Speed};
+use fastrand::Rng;
+
+use super::{
+    Flow, IndexSpec,
+    credit::Credit,
+    health::{Health, Standing},
+    speed::Speed,
+};
 use crate::{
     pool::{Endpoint, Snapshot},
     prefix::BlockCache,
 };
+
+/// An endpoint that answers no scrape is passed over once it owes this many replies too.
+const MOST_UNANSWERED: u32 = 3;
 
 /// Never reused, so pins in an index that a reload dropped cannot be released into another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,6 +44,8 @@ pub struct Ledger {
     pub speed: Speed,
     pub credit: Credit,
     pub health: Health,
+    /// Requests sent since a reply last began.
+    pub unanswered: u32,
     /// The endpoint's counts of these, as far as they have been acted on.
     pub restarts: u32,
     device_losses: u32,
@@ -50,6 +62,7 @@ impl Ledger {
             speed: Speed::default(),
             credit: Credit::default(),
             health: Health::default(),
+            unanswered: 0,
             restarts: endpoint.restarts.load(Relaxed),
             device_losses: 0,
             publications: 0,
@@ -78,6 +91,16 @@ impl Ledger {
         if mem::replace(&mut self.device_losses, losses) != losses && ejects {
             self.health.note_device_loss(now);
         }
+    }
+
+    pub fn standing(&self, fingerprint: Option<u64>, now: Instant, random: &mut Rng) -> Standing {
+        if !self.endpoint.is_reachable() {
+            return Standing::Unreachable;
+        }
+        let owed = self.unanswered.min(self.endpoint.in_flight.load(Relaxed));
+        let seems_hung = owed >= MOST_UNANSWERED && self.endpoint.is_silent.load(Relaxed);
+        let at_best = if seems_hung { Standing::Doubtful } else { Standing::Good };
+        self.health.standing(fingerprint, now, random).max(at_best)
     }
 
     /// How many of the blocks that `index` holds for this endpoint count as a match.

@@ -28,6 +28,7 @@ impl Scheduler {
             return changes;
         };
         let ledger = &mut self.ledgers[place];
+        ledger.unanswered = 0;
         ledger.catch_up(true, now);
         // What an earlier life of the engine did says nothing of this one.
         if ledger.restarts != placement.restarts || !ledger.endpoint.is_reachable() {

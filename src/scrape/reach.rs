@@ -1,15 +1,18 @@
 //! Finds out whether an endpoint accepts connections, and whether its engine has started afresh.
 
-use std::{io::ErrorKind, sync::atomic::Ordering::Relaxed, time::Duration};
+use std::{io::ErrorKind, pin::pin, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use tokio::{net::TcpStream, sync::watch, time::timeout};
 use tracing::{info, warn};
 
+use super::ScrapeError;
 use crate::pool::{Endpoint, Reading};
 
 /// With no scrape to show that the port is open for this long, we connect to it.
 const PATIENCE: Duration = Duration::from_millis(1500);
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
+/// A scrape that has taken this long finds the endpoint silent.
+const SILENCE: Duration = Duration::from_millis(500);
 /// Some exporters work out their start time anew for each page.
 const START_JITTER_SECONDS: u64 = 2;
 
@@ -49,6 +52,22 @@ pub async fn watch_port(endpoint: &Endpoint, mut answers: watch::Receiver<bool>)
         fault = found;
         endpoint.is_refusing.store(fault.is_some(), Relaxed);
     }
+}
+
+pub async fn noting_silence<T>(
+    endpoint: &Endpoint,
+    scrape: impl Future<Output = Result<T, ScrapeError>>,
+) -> Result<T, ScrapeError> {
+    let mut scrape = pin!(scrape);
+    let result = match timeout(SILENCE, &mut scrape).await {
+        Ok(result) => result,
+        Err(_) => {
+            endpoint.is_silent.store(true, Relaxed);
+            scrape.await
+        }
+    };
+    endpoint.is_silent.store(matches!(result, Err(ScrapeError::TimedOut)), Relaxed);
+    result
 }
 
 /// Compares a new reading with the one in force.

@@ -193,3 +193,14 @@ fn unanswered_probes_back_off_too_and_a_due_one_is_no_alternative() {
     bench.scheduler.settings.alternatives = 2;
     assert_eq!(bench.send(prompt(99, 0, 0)).fallbacks.len(), 1);
 }
+
+#[test]
+fn a_silent_endpoint_is_passed_over_only_while_it_owes_replies() {
+    let mut bench = with_a_favourite(STOCK);
+    bench.pool.members()[0].is_silent.store(true, Relaxed);
+    assert_eq!(serve(&mut bench, 0..9, |_, _| false), [0; 9]);
+    let open: Vec<_> = (9..14).map(|request| bench.send(prompt(request, 0, 0))).collect();
+    assert_eq!((bench.in_flight()[0], ejected(&mut bench)), (3, vec![]));
+    bench.scheduler.judge(&open[0], false, bench.now);
+    assert_eq!(bench.serve(prompt(14, 0, 0)), 0);
+}
