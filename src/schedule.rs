@@ -11,44 +11,37 @@ mod credit;
 mod demand;
 mod health;
 mod ledger;
+mod placement;
 mod policy;
 mod speed;
 mod subset;
+mod survey;
 #[cfg(test)]
 mod tests;
 mod verdicts;
 
-use std::{
-    net::SocketAddr,
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Instant,
-};
+use std::{sync::Arc, time::Instant};
 
 pub use candidate::{Candidate, IndexRef, LoadRef};
 use choice::{Choice, Chooser};
-use credit::Prediction;
 pub use demand::{
     Demand, Extent, Flow, IndexSpec, LoadSpec, MAX_BLOCK_TOKENS, MIN_BLOCK_TOKENS, OutputEstimate,
 };
 use fastrand::Rng;
 use foldhash::HashMap;
-use health::Standing;
 pub use ledger::Account;
 use ledger::{IndexId, Ledger};
+pub use placement::{Outcome, Placement};
 use policy::Lap;
 pub use policy::{Ask, HeaderLookup, NoHeaders, Plugin, Policy, Step};
-use speed::PoolSpeed;
 pub use subset::Subset;
+use survey::ask_for_gauges;
 pub use verdicts::Change;
 
 use crate::{
     pool::{Endpoint, EndpointId, Members},
-    prefix::{BYTES_PER_BLOCK, Pinned},
+    prefix::BYTES_PER_BLOCK,
 };
-
-/// An endpoint with no load gauge is charged this many more requests than the busiest that is
-/// known, so that it ranks behind its peers without being starved.
-const UNKNOWN_LOAD_MARGIN: u64 = 2;
 
 /// Without fading, one bad spell could starve an endpoint of the requests that would clear it.
 const EVIDENCE_HALF_LIFE_SECONDS: f64 = 60.0;
@@ -82,55 +75,6 @@ pub enum Unplaced {
     /// The request may be shed, and the pool is saturated.
     Shed,
     FilteredOut,
-}
-
-/// A request that is counted on an endpoint until it is handed to [`Scheduler::finish`].
-#[derive(Debug)]
-#[must_use]
-pub struct Placement {
-    pub endpoint: Arc<Endpoint>,
-    /// The picker's further choices, best first.
-    pub fallbacks: Vec<SocketAddr>,
-    pub demand: Demand,
-    /// Blocks that the endpoint held, in each index.
-    pub matched: Vec<usize>,
-    pub dispatched_at: Instant,
-    flow: Flow,
-    /// This request's share of the endpoint's backlog; zero after its first token.
-    backlog_tokens: u32,
-    /// Its share of each of the policy's loads.
-    load_tokens: Vec<u64>,
-    pins: Vec<Option<(IndexId, Pinned)>>,
-    /// The endpoint's restarts at dispatch. A later one takes the pinned blocks with it.
-    restarts: u32,
-    /// What the index held, before any correction.
-    prediction: Prediction,
-}
-
-impl Placement {
-    /// Something happened to this request that its engine's gauges will show.
-    fn note_progress(&self) {
-        if self.demand.policy.needs_live_gauges() {
-            self.endpoint.gauges_wanted.notify_one();
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum Outcome {
-    /// The engine worked on it, or may have.
-    Ran {
-        output_tokens: u32,
-        /// As its reply gave them.
-        cached_tokens: Option<u32>,
-    },
-    Refused,
-}
-
-impl Outcome {
-    pub const fn ran(output_tokens: u32) -> Self {
-        Self::Ran { output_tokens, cached_tokens: None }
-    }
 }
 
 #[derive(Debug)]
@@ -213,61 +157,9 @@ impl Scheduler {
         let ledger = &mut self.ledgers[place];
         ledger.unanswered = ledger.unanswered.saturating_add(1);
         ledger.health.note_dispatch(now);
-        Ok(Placement { fallbacks, ..self.place(place, demand, flow, now) })
-    }
-
-    /// Moves a request to the member at `address`, which served it instead.
-    pub fn relocate(&mut self, placement: &mut Placement, address: SocketAddr) -> bool {
-        let serves = |ledger: &Ledger| ledger.endpoint.target.address == address;
-        let Some(place) = self.ledgers.iter().position(serves) else { return false };
-        let emptied = Demand::unread(Arc::clone(&placement.demand.policy), true);
-        let demand = std::mem::replace(&mut placement.demand, emptied);
-        let moved = self.place(place, demand, placement.flow.clone(), placement.dispatched_at);
-        self.finish(std::mem::replace(placement, moved), Outcome::Refused);
-        true
-    }
-
-    /// The first streamed output of a successful reply has arrived.
-    pub fn first_token(&mut self, placement: &mut Placement, now: Instant) {
-        placement.note_progress();
-        let tokens = std::mem::take(&mut placement.backlog_tokens);
-        let Some(ledger) = self.ledger_of(&placement.endpoint) else { return };
-        ledger.backlog_tokens -= u64::from(tokens);
-        // The wait for a prompt of unknown length says nothing about speed.
-        if tokens > 0 && placement.demand.prompt_tokens > 0 {
-            ledger.speed.learn(tokens, placement.dispatched_at, now);
-        }
-        let loads = placement.demand.policy.loads.iter().zip(&mut placement.load_tokens);
-        for (load, tokens) in loads.filter(|(load, _)| load.output.is_none()) {
-            ledger.refund(&load.name, &placement.flow, 0, std::mem::take(tokens));
-        }
-    }
-
-    pub fn finish(&mut self, placement: Placement, outcome: Outcome) {
-        placement.endpoint.in_flight.fetch_sub(1, Relaxed);
-        placement.note_progress();
-        let Some(ledger) = self.ledger_of(&placement.endpoint) else { return };
-        ledger.backlog_tokens -= u64::from(placement.backlog_tokens);
-        for (load, tokens) in placement.demand.policy.loads.iter().zip(placement.load_tokens) {
-            ledger.refund(&load.name, &placement.flow, 1, tokens);
-        }
-        if ledger.restarts != placement.restarts {
-            return;
-        }
-        if let Outcome::Ran { cached_tokens, .. } = outcome {
-            ledger.credit.add(placement.prediction, cached_tokens);
-        }
-        for (chain, pins) in placement.demand.chains.iter().zip(placement.pins) {
-            let Some((id, pinned)) = pins else { continue };
-            let Some(cache) = ledger.cache_mut(id) else { continue };
-            match outcome {
-                Outcome::Ran { output_tokens, .. } => {
-                    let filler = output_tokens.saturating_add(chain.block_tokens / 2);
-                    cache.release(pinned, (filler / chain.block_tokens) as usize);
-                }
-                Outcome::Refused => cache.withdraw(pinned),
-            }
-        }
+        let mut placement = self.place(place, demand, flow, now);
+        placement.fallbacks = fallbacks;
+        Ok(placement)
     }
 
     /// Each index's name and blocks.
@@ -285,101 +177,6 @@ impl Scheduler {
         self.settings.index_bytes
             / BYTES_PER_BLOCK
             / (self.ledgers.len() * self.indexes.len()).max(1)
-    }
-
-    fn with_candidates<T>(
-        &self,
-        ask: Ask,
-        subset: Option<&Subset>,
-        random: &mut Rng,
-        use_them: impl FnOnce(Vec<Candidate>, &mut Rng) -> T,
-    ) -> T {
-        let busiest = self.ledgers.iter().filter_map(|ledger| ledger.snapshot.last_foreign).max();
-        let unknown_foreign = busiest.unwrap_or(0).saturating_add(UNKNOWN_LOAD_MARGIN);
-        let pool_speed = PoolSpeed::of(self.ledgers.iter().map(|ledger| &ledger.speed));
-
-        let specs = &ask.demand.policy.indexes;
-        let mut matched = vec![0; self.ledgers.len() * specs.len()];
-        for (index, (spec, chain)) in specs.iter().zip(&ask.demand.chains).enumerate() {
-            let Some(id) = self.id_of(spec) else { continue };
-            // Endpoints that hold any of a prompt tend to hold the same part of it.
-            let mut guess = 0;
-            for (place, ledger) in self.ledgers.iter().enumerate() {
-                let Some(cache) = ledger.cache(id) else { continue };
-                guess = cache.matched(&chain.hashes, guess);
-                matched[place * specs.len() + index] = ledger.believed(spec, guess);
-            }
-        }
-
-        let mut allowed = Vec::with_capacity(self.ledgers.len());
-        for (place, ledger) in self.ledgers.iter().enumerate() {
-            if subset.is_some_and(|subset| !subset.allows(ledger.endpoint.target.address)) {
-                continue;
-            }
-            allowed.push(Candidate {
-                place,
-                ledger,
-                standing: match self.settings.ejects {
-                    true => ledger.standing(ask.demand.fingerprint, ask.now, random),
-                    false => Standing::Good,
-                },
-                matched: &matched[place * specs.len()..][..specs.len()],
-                reading: ledger.snapshot.fresh(ask.now),
-                foreign: ledger.snapshot.foreign(ask.now).unwrap_or(unknown_foreign),
-                slowness: pool_speed.slowness(&ledger.speed),
-                score: 0.0,
-            });
-        }
-        use_them(allowed, random)
-    }
-
-    fn place(&mut self, place: usize, demand: Demand, flow: Flow, now: Instant) -> Placement {
-        let (policy, share) = (&demand.policy, self.block_share());
-        let (mut matched, mut pins, mut prediction) =
-            (Vec::new(), Vec::new(), Prediction::default());
-        for (spec, chain) in policy.indexes.iter().zip(&demand.chains) {
-            let mut held = 0;
-            pins.push(self.id_of(spec).filter(|_| !chain.hashes.is_empty()).map(|id| {
-                let ledger = &mut self.ledgers[place];
-                let capacity =
-                    spec.capacity_blocks(&ledger.endpoint.snapshot().reading, chain.block_tokens);
-                let cache = ledger.open_cache(id);
-                cache.resize(capacity, share);
-                held = cache.matched(&chain.hashes, 0);
-                (id, cache.pin(&chain.hashes))
-            }));
-            if spec.follows_engine_hits {
-                let prompt_tokens = f64::from(demand.prompt_tokens);
-                let cached_tokens = prompt_tokens.min(held as f64 * f64::from(chain.block_tokens));
-                prediction = Prediction { cached_tokens, prompt_tokens };
-            }
-            matched.push(self.ledgers[place].believed(spec, held));
-        }
-
-        let ledger = &mut self.ledgers[place];
-        let backlog_tokens = demand.uncached_tokens(policy.backlog_index, &matched).max(1);
-        ledger.backlog_tokens += u64::from(backlog_tokens);
-        ledger.endpoint.in_flight.fetch_add(1, Relaxed);
-        let charge = |load: &LoadSpec| {
-            let tokens = load.tokens_of(&demand, &matched);
-            ledger.charge(&load.name, &flow, tokens);
-            tokens
-        };
-        let placement = Placement {
-            load_tokens: policy.loads.iter().map(charge).collect(),
-            endpoint: Arc::clone(&ledger.endpoint),
-            fallbacks: Vec::new(),
-            demand,
-            matched,
-            flow,
-            dispatched_at: now,
-            backlog_tokens,
-            pins,
-            restarts: ledger.restarts,
-            prediction,
-        };
-        placement.note_progress();
-        placement
     }
 
     /// At most once a second.
@@ -408,24 +205,5 @@ impl Scheduler {
         let is_same =
             |kept: &IndexSpec| kept.name == spec.name && kept.block_tokens == spec.block_tokens;
         self.indexes.iter().find(|(_, kept)| is_same(kept)).map(|(id, _)| *id)
-    }
-
-    fn ledger_of(&mut self, endpoint: &Endpoint) -> Option<&mut Ledger> {
-        Some(&mut self.ledgers[*self.places.get(&endpoint.id)?])
-    }
-}
-
-/// A queue drains, and other clients come and go, with no event that we would see. A request that
-/// may be shed is judged by the whole pool.
-fn ask_for_gauges(policy: &Policy, may_shed: bool, candidates: &[Candidate]) {
-    let judges_all = may_shed && policy.detector.plugin.needs_live_gauges();
-    if judges_all || policy.needs_live_gauges() {
-        let may_move = |c: &&Candidate| {
-            judges_all
-                || c.reading.is_some_and(|r| {
-                    r.waiting > Some(0) || c.ledger.snapshot.last_foreign > Some(0)
-                })
-        };
-        candidates.iter().filter(may_move).for_each(|c| c.endpoint().gauges_wanted.notify_one());
     }
 }

@@ -1,4 +1,6 @@
 mod envoy;
+mod limits;
+mod strikes;
 
 use envoy::*;
 use envoy_types::pb::envoy::extensions::filters::http::ext_proc::v3::processing_mode::BodySendMode as Mode;
@@ -486,54 +488,6 @@ fn plugins_add_fallbacks_and_reply_headers() {
 }
 
 #[test]
-fn full_buffers_refuse_large_requests_but_not_small_ones_and_free_themselves() {
-    let (rig, large) = (Rig::new(1), format!("{{\"prompt\":\"{}\"}}", "a".repeat(MAX_BODY - 20)));
-    let mut stalled = rig.stream();
-    stalled.send(post(CHAT, &[]));
-    stalled.send(upload(&large, false));
-
-    let refusal = &rig.stream().request(CHAT, &[], &large)[0];
-    assert_eq!((refusal.status, &*refusal.set["retry-after"]), (Some(429), "1"));
-    assert!(refusal.message().contains("--max-buffered-bytes"));
-    assert_eq!(rig.stream().request(CHAT, &[], BODY)[0].destination(), FIRST);
-
-    // R01: a body's room is given back as soon as it has been forwarded.
-    assert_eq!(body_of(&stalled.send(upload("", true))), large);
-    assert_eq!((rig.1.used(), rig.in_flight()), (0, vec![1]));
-}
-
-#[test]
-fn with_full_buffers_a_long_event_line_passes_whole_and_unread() {
-    let (rig, half) = (Rig::new(1), "a".repeat(MAX_BODY * 2 / 3));
-    let mut streams = [rig.stream(), rig.stream()];
-    let line = format!("data: {{\"text\":\"{half}");
-    let sent = streams.each_mut().map(|stream| {
-        stream.request(CHAT, &[REWRITE], BODY);
-        stream.send(status(200, &[EVENTS]));
-        body_of(&stream.send(download(&line, false)))
-    });
-    assert_eq!(sent, ["", &line]);
-    assert_eq!(body_of(&streams[0].send(download("\"}\n", false))), line + "\"}\n");
-    assert_eq!(rig.1.used(), 0);
-}
-
-#[test]
-fn only_a_5xx_of_the_endpoint_that_served_counts_against_it() {
-    let ejections_after = |code, report: Option<&str>| {
-        let rig = Rig::new(2);
-        for number in 0..100 {
-            let mut stream = rig.stream();
-            let replies = stream.request(CHAT, &[], &format!("{{\"n\":{number}}}"));
-            let reply = status(if replies[0].destination() == FIRST { code } else { 200 }, &[]);
-            stream.send(ProcessingRequest { metadata_context: report.map(served), ..reply });
-        }
-        rig.metric("usher_ejections_total").unwrap()
-    };
-    let cases = [(500, None), (429, None), (400, None), (503, Some("127.0.0.9:1"))];
-    assert_eq!(cases.map(|(code, report)| ejections_after(code, report)), [1.0, 0.0, 0.0, 0.0]);
-}
-
-#[test]
 fn r14_a_silent_request_is_counted_for_as_long_as_its_stream_lasts() {
     let limit = "plugins: [{name: d, type: concurrency-detector, parameters: {maxConcurrency: 2}}]\n\
                  schedulingProfiles: [{name: p, plugins: [{pluginRef: d}]}]";
@@ -543,44 +497,4 @@ fn r14_a_silent_request_is_counted_for_as_long_as_its_stream_lasts() {
     second.request(CHAT, &[], BODY);
     third.now += std::time::Duration::from_secs(600);
     assert_eq!((third.request(CHAT, &[], BODY)[0].status, rig.in_flight()), (Some(429), vec![2]));
-}
-
-#[test]
-fn a_silent_upload_is_refused_only_while_it_holds_buffers_that_are_short() {
-    let rig = Rig::new(1);
-    let uploading = |bytes| {
-        let mut stream = rig.stream();
-        stream.send(post(CHAT, &[]));
-        stream.send(upload(&" ".repeat(bytes), false));
-        stream
-    };
-    let (mut small, mut first) = (uploading(100), uploading(MAX_BODY / 2));
-    assert_eq!(first.fall_silent(), []);
-    let mut second = uploading(MAX_BODY / 2);
-    assert_eq!((small.fall_silent(), first.fall_silent()[0].status), (vec![], Some(408)));
-    assert_eq!(second.fall_silent(), []);
-}
-
-#[test]
-fn a_very_long_model_name_passes_but_is_never_restored() {
-    let (rig, body) = (Rig::new(1), format!("{{\"model\":\"{}\"}}", "é".repeat(600)));
-    assert_eq!(body_of(&rig.stream().request(CHAT, &[], &body)), body);
-    assert!(rig.stream().request(CHAT, &[REWRITE], &body)[0].message().contains("1024 bytes"));
-}
-
-#[test]
-fn unread_requests_and_retries_on_a_fallback_each_count_as_a_strike() {
-    const SECOND: &str = "127.0.0.1:8001";
-    let listing = "plugins: [{type: random-picker, parameters: {maxNumOfEndpoints: 2}}]";
-    for (code, report) in [(500, None), (200, Some(SECOND))] {
-        let (rig, mut sent_first) = (Rig::configured(listing, 2), 0);
-        for _ in 0..100 {
-            let mut stream = rig.stream();
-            let is_first = stream.send(post("/v1/rerank", &[]))[0].destination().starts_with(FIRST);
-            sent_first += usize::from(is_first);
-            let reply = status(if is_first { code } else { 200 }, &[]);
-            stream.send(ProcessingRequest { metadata_context: report.map(served), ..reply });
-        }
-        assert_eq!((sent_first, rig.metric("usher_ejections_total")), (3, Some(1.0)));
-    }
 }

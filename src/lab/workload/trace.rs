@@ -3,7 +3,7 @@
 use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Context as _, anyhow, ensure};
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer, de::Error as _};
 
 use super::{MAX_TOKENS, Part, Request, mix};
 use crate::text;
@@ -17,9 +17,19 @@ const LATEST_MILLISECONDS: f64 = 1e14;
 struct Line {
     /// In milliseconds.
     timestamp: f64,
+    #[serde(deserialize_with = "whole_number")]
     input_length: u32,
+    #[serde(deserialize_with = "whole_number")]
     output_length: u32,
     hash_ids: Vec<i128>,
+}
+
+/// Takes `12.0` too, which is how a data frame with a gap in it saves 12.
+fn whole_number<'de, D: Deserializer<'de>>(from: D) -> Result<u32, D::Error> {
+    match f64::deserialize(from)? {
+        number if f64::from(number as u32) == number => Ok(number as u32),
+        number => Err(D::Error::custom(format!("{number} is no count of tokens"))),
+    }
 }
 
 #[derive(Debug, clap::Args)]
@@ -133,7 +143,7 @@ mod tests {
 
     fn line(timestamp: i64, tokens: u32, ids: &str) -> String {
         format!(
-            "{{\"timestamp\": {timestamp}, \"input_length\": {tokens}, \"output_length\": 0, \
+            "{{\"timestamp\": {timestamp}, \"input_length\": {tokens}, \"output_length\": 0.0, \
              \"hash_ids\": [{ids}]}}\r\n"
         )
     }
@@ -162,6 +172,7 @@ mod tests {
     fn a_bad_line_is_named() {
         for (second, expected) in [
             (line(-1, 1, ""), "line 2: timestamp is -1"),
+            (line(0, 7, "").replace('7', "7.5"), "7.5 is no count of tokens at line 2"),
             (line(0, 0, ""), "line 2: input_length must be"),
             (line(0, 512, "1, 2"), "line 2: 2 hash_ids are too many"),
             ("{\"timestamp\": 1}".into(), "missing field `input_length` at line 2"),

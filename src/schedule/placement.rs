@@ -1,0 +1,178 @@
+//! One request's marks on its endpoint's ledger, from its dispatch to its finish.
+
+use std::{
+    net::SocketAddr,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Instant,
+};
+
+use super::{
+    Demand, Flow, LoadSpec, Scheduler,
+    credit::Prediction,
+    ledger::{IndexId, Ledger},
+};
+use crate::{pool::Endpoint, prefix::Pinned};
+
+/// A request that is counted on an endpoint until it is handed to [`Scheduler::finish`].
+#[derive(Debug)]
+#[must_use]
+pub struct Placement {
+    pub endpoint: Arc<Endpoint>,
+    /// The picker's further choices, best first.
+    pub fallbacks: Vec<SocketAddr>,
+    pub demand: Demand,
+    /// Blocks that the endpoint held, in each index.
+    pub matched: Vec<usize>,
+    pub dispatched_at: Instant,
+    flow: Flow,
+    /// This request's share of the endpoint's backlog; zero after its first token.
+    backlog_tokens: u32,
+    /// Its share of each of the policy's loads.
+    load_tokens: Vec<u64>,
+    pins: Vec<Option<(IndexId, Pinned)>>,
+    /// The endpoint's restarts at dispatch. A later one takes the pinned blocks with it.
+    pub(super) restarts: u32,
+    /// What the index held, before any correction.
+    prediction: Prediction,
+}
+
+impl Placement {
+    /// Something happened to this request that its engine's gauges will show.
+    fn note_progress(&self) {
+        if self.demand.policy.needs_live_gauges() {
+            self.endpoint.gauges_wanted.notify_one();
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Outcome {
+    /// The engine worked on it, or may have.
+    Ran {
+        output_tokens: u32,
+        /// As its reply gave them.
+        cached_tokens: Option<u32>,
+    },
+    Refused,
+}
+
+impl Outcome {
+    pub const fn ran(output_tokens: u32) -> Self {
+        Self::Ran { output_tokens, cached_tokens: None }
+    }
+}
+
+impl Scheduler {
+    pub(super) fn place(
+        &mut self,
+        place: usize,
+        demand: Demand,
+        flow: Flow,
+        now: Instant,
+    ) -> Placement {
+        let (policy, share) = (&demand.policy, self.block_share());
+        let (mut matched, mut pins, mut prediction) =
+            (Vec::new(), Vec::new(), Prediction::default());
+        for (spec, chain) in policy.indexes.iter().zip(&demand.chains) {
+            let mut held = 0;
+            pins.push(self.id_of(spec).filter(|_| !chain.hashes.is_empty()).map(|id| {
+                let ledger = &mut self.ledgers[place];
+                let capacity =
+                    spec.capacity_blocks(&ledger.endpoint.snapshot().reading, chain.block_tokens);
+                let cache = ledger.open_cache(id);
+                cache.resize(capacity, share);
+                held = cache.matched(&chain.hashes, 0);
+                (id, cache.pin(&chain.hashes))
+            }));
+            if spec.follows_engine_hits {
+                let prompt_tokens = f64::from(demand.prompt_tokens);
+                let cached_tokens = prompt_tokens.min(held as f64 * f64::from(chain.block_tokens));
+                prediction = Prediction { cached_tokens, prompt_tokens };
+            }
+            matched.push(self.ledgers[place].believed(spec, held));
+        }
+
+        let ledger = &mut self.ledgers[place];
+        let backlog_tokens = demand.uncached_tokens(policy.backlog_index, &matched).max(1);
+        ledger.backlog_tokens += u64::from(backlog_tokens);
+        ledger.endpoint.in_flight.fetch_add(1, Relaxed);
+        let charge = |load: &LoadSpec| {
+            let tokens = load.tokens_of(&demand, &matched);
+            ledger.charge(&load.name, &flow, tokens);
+            tokens
+        };
+        let placement = Placement {
+            load_tokens: policy.loads.iter().map(charge).collect(),
+            endpoint: Arc::clone(&ledger.endpoint),
+            fallbacks: Vec::new(),
+            demand,
+            matched,
+            flow,
+            dispatched_at: now,
+            backlog_tokens,
+            pins,
+            restarts: ledger.restarts,
+            prediction,
+        };
+        placement.note_progress();
+        placement
+    }
+
+    /// Moves a request to the member at `address`, which served it instead.
+    pub fn relocate(&mut self, placement: &mut Placement, address: SocketAddr) -> bool {
+        let serves = |ledger: &Ledger| ledger.endpoint.target.address == address;
+        let Some(place) = self.ledgers.iter().position(serves) else { return false };
+        let emptied = Demand::unread(Arc::clone(&placement.demand.policy), true);
+        let demand = std::mem::replace(&mut placement.demand, emptied);
+        let moved = self.place(place, demand, placement.flow.clone(), placement.dispatched_at);
+        self.finish(std::mem::replace(placement, moved), Outcome::Refused);
+        true
+    }
+
+    /// The first streamed output of a successful reply has arrived.
+    pub fn first_token(&mut self, placement: &mut Placement, now: Instant) {
+        placement.note_progress();
+        let tokens = std::mem::take(&mut placement.backlog_tokens);
+        let Some(ledger) = self.ledger_of(&placement.endpoint) else { return };
+        ledger.backlog_tokens -= u64::from(tokens);
+        // The wait for a prompt of unknown length says nothing about speed.
+        if tokens > 0 && placement.demand.prompt_tokens > 0 {
+            ledger.speed.learn(tokens, placement.dispatched_at, now);
+        }
+        let loads = placement.demand.policy.loads.iter().zip(&mut placement.load_tokens);
+        for (load, tokens) in loads.filter(|(load, _)| load.output.is_none()) {
+            ledger.refund(&load.name, &placement.flow, 0, std::mem::take(tokens));
+        }
+    }
+
+    pub fn finish(&mut self, placement: Placement, outcome: Outcome) {
+        placement.endpoint.in_flight.fetch_sub(1, Relaxed);
+        placement.note_progress();
+        let Some(ledger) = self.ledger_of(&placement.endpoint) else { return };
+        ledger.backlog_tokens -= u64::from(placement.backlog_tokens);
+        for (load, tokens) in placement.demand.policy.loads.iter().zip(placement.load_tokens) {
+            ledger.refund(&load.name, &placement.flow, 1, tokens);
+        }
+        if ledger.restarts != placement.restarts {
+            return;
+        }
+        if let Outcome::Ran { cached_tokens, .. } = outcome {
+            ledger.credit.add(placement.prediction, cached_tokens);
+        }
+        for (chain, pins) in placement.demand.chains.iter().zip(placement.pins) {
+            let Some((id, pinned)) = pins else { continue };
+            let Some(cache) = ledger.cache_mut(id) else { continue };
+            match outcome {
+                Outcome::Ran { output_tokens, .. } => {
+                    let filler = output_tokens.saturating_add(chain.block_tokens / 2);
+                    cache.release(pinned, (filler / chain.block_tokens) as usize);
+                }
+                Outcome::Refused => cache.withdraw(pinned),
+            }
+        }
+    }
+
+    fn ledger_of(&mut self, endpoint: &Endpoint) -> Option<&mut Ledger> {
+        Some(&mut self.ledgers[*self.places.get(&endpoint.id)?])
+    }
+}
