@@ -4,7 +4,7 @@ import argparse
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from contenders import Program
@@ -33,6 +33,13 @@ def add_common_arguments(parser: argparse.ArgumentParser) -> None:
 
 def peer_of(arguments: argparse.Namespace) -> Program | None:
     return Program(arguments.peer) if arguments.peer else None
+
+
+def chosen_among(labels: Iterable[str], arguments: argparse.Namespace) -> list[str]:
+    known = list(labels)
+    if not (chosen := [label for label in known if label in (arguments.only or known)]):
+        sys.exit(f"error: --only names none of {known}")
+    return chosen
 
 
 def print_rows(title: str, rows: list[list[str]]) -> None:

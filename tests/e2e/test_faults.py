@@ -113,6 +113,21 @@ def test_r06_bad_scrapes_and_a_closed_metrics_port_never_eject(fake, gateway):
         assert (each.metric(EJECTED), each.metric("llm_d_epp_ready_endpoints")) == (0, 0)
 
 
+def test_a_hung_pod_stops_drawing_requests_before_its_metrics_are_stale(fake, gateway):
+    def hang(handler):
+        handler.server.release.wait(60)
+
+    idle, busy = fake(answer=hang), fake(vllm(waiting=9))
+    usher = gateway([idle, busy], "--config-text", STOCK, "--metrics-staleness-threshold=1h")
+    usher.await_metric("llm_d_epp_ready_endpoints", 2)
+    idle.metrics = hang
+    usher.picker.expect("no answer within 3 s")
+    for count in range(1, 11):
+        usher.connect().request("POST", CHAT, chat())
+        wait_for(lambda count=count: len(idle.seen + busy.seen) == count, "arrival")
+    assert (len(idle.seen), usher.metric(EJECTED)) == (3, 0)
+
+
 def test_a_stream_that_ends_early_only_triggers_a_scrape(fake, gateway):
     server = fake(answer=hold)
     usher = gateway([server, fake(vllm(waiting=50))], "--refresh-metrics-interval=1h")

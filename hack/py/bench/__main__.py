@@ -11,7 +11,7 @@ from pathlib import Path
 
 from bench import cost, placement
 from bench.table import Runs, print_table
-from measurement import add_common_arguments, peer_of, positive, run_to_the_end
+from measurement import add_common_arguments, chosen_among, peer_of, positive, run_to_the_end
 
 USUAL = ["chat", "agent", "agent-tiny", "prompt", "idle"]
 
@@ -47,7 +47,7 @@ def main() -> None:
             title = placement.SHAPES[name].title
             setting = placement.prepare(placement.SHAPES[name], peer, arguments.seconds)
         with setting as pickers:
-            chosen = [label for label in pickers if label in (arguments.only or pickers)]
+            chosen = chosen_among(pickers, arguments)
             runs = results[name] = {label: [] for label in chosen}
             for repeat in range(arguments.repeats):
                 print(f"{name}: repeat {repeat + 1} of {arguments.repeats}", file=sys.stderr)

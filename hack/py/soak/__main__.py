@@ -12,7 +12,14 @@ from dataclasses import asdict, dataclass
 
 from contenders import PEER, Program, usher
 from load import send_load
-from measurement import add_common_arguments, peer_of, positive, print_rows, run_to_the_end
+from measurement import (
+    add_common_arguments,
+    chosen_among,
+    peer_of,
+    positive,
+    print_rows,
+    run_to_the_end,
+)
 from soak.faults import FAULTS
 from soak.stage import Stage
 
@@ -79,7 +86,7 @@ def main() -> None:
     programs = {"usher": usher(), WITH_FALLBACKS: usher("--policy=usher", "--fallback-endpoints=2")}
     if peer := peer_of(arguments):
         programs[PEER] = peer
-    chosen = [label for label in programs if label in (arguments.only or programs)]
+    chosen = chosen_among(programs, arguments)
     results = {label: soak(label, programs[label], arguments) for label in chosen}
     summarise(results)
     if arguments.json:

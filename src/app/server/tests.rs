@@ -60,3 +60,14 @@ async fn a_panic_ends_its_own_stream_and_no_other_on_the_connection() {
     assert!(replies.message().await.unwrap().is_some());
     assert_eq!(picker.pool.members()[0].in_flight.load(Relaxed), 2);
 }
+
+#[tokio::test]
+async fn nagles_algorithm_is_off_on_each_connection() {
+    let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    drop(std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap());
+    let (socket, _) = listener.accept().unwrap();
+    socket.set_nonblocking(true).unwrap();
+    let same_socket = socket.try_clone().unwrap();
+    Server::new(Router::new(), Protocol::Grpc, None, Workers::this_thread()).serve(socket).await;
+    assert!(same_socket.nodelay().unwrap());
+}
