@@ -23,7 +23,14 @@ impl FromStr for HostPort {
         if !matches!(uri.path().trim_end_matches('/'), "" | "/v1") || uri.query().is_some() {
             return Err("requests keep their own path, so give the address without one".into());
         }
-        let host = uri.host().filter(|host| !host.is_empty()).ok_or(EXPECTED)?;
+        // `Uri` lets brackets stand anywhere, and cuts such a host at its first colon.
+        let is_whole = |host: &&str| match host.strip_prefix('[') {
+            Some(rest) => rest.ends_with(']'),
+            None => {
+                !host.is_empty() && uri.authority().is_some_and(|all| !all.as_str().contains('['))
+            }
+        };
+        let host = uri.host().filter(is_whole).ok_or(EXPECTED)?;
         let address = match uri.port_u16() {
             Some(port @ 1..) => format!("{host}:{port}"),
             _ if has_scheme && uri.authority().is_some_and(|all| all == host) => {
