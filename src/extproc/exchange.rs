@@ -233,7 +233,6 @@ impl Exchange {
         }
         self.outbox.refuse(refusal);
         self.upload = Upload::Done;
-        self.upload_claim.release();
         self.is_refused = true;
     }
 }
