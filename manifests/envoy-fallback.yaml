@@ -44,13 +44,20 @@ static_resources:
                 http2_protocol_options:
                   allow_connect: true
                   initial_stream_window_size: 262144
-                # Only the picker names a destination, even if it is bypassed.
+                # Only the picker names a destination, or a host for a sidecar, even if it is bypassed.
                 early_header_mutation_extensions:
                   - name: envoy.http.early_header_mutation.header_mutation
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.http.early_header_mutation.header_mutation.v3.HeaderMutation
                       mutations:
                         - remove: x-gateway-destination-endpoint
+                        - remove: x-llm-d-prefiller-host-port
+                        - remove: x-llm-d-encoder-hosts-ports
+                        - remove: x-llm-d-kv-cache-source-host-port
+                        - remove: x-prefiller-host-port
+                        - remove: x-encoder-hosts-ports
+                        - remove: x-kv-cache-source-host-port
+                        - remove: x-data-parallel-host-port
                 route_config:
                   virtual_hosts:
                     - name: models

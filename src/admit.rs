@@ -9,7 +9,7 @@ mod rules;
 mod tests;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -51,11 +51,20 @@ pub struct Item<T> {
     pub enqueued_at: Instant,
     /// When its client wants a first token.
     pub due_at: Option<Instant>,
+    /// Its client's own limit on the wait for room, which can only shorten its band's.
+    pub ttl: Option<Duration>,
     pub payload: T,
 }
 
+impl<T> Item<T> {
+    /// `None` while the pool is empty, since `ttl` does not limit the wait for a first endpoint.
+    fn own_expiry(&self, served_since: Option<Instant>) -> Option<Instant> {
+        Some(served_since?.max(self.enqueued_at) + self.ttl?)
+    }
+}
+
 /// Names a request while it waits.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Spot {
     priority: i32,
     number: u64,
@@ -70,6 +79,8 @@ pub struct Queue<T> {
     arrivals: u64,
     /// Since when the pool has had endpoints.
     served_since: Option<Instant>,
+    /// When each request that has a TTL of its own expires.
+    own_expiries: BTreeSet<(Instant, Spot)>,
 }
 
 impl<T> Queue<T> {
@@ -80,6 +91,7 @@ impl<T> Queue<T> {
             load: Load::default(),
             arrivals: 0,
             served_since: None,
+            own_expiries: BTreeSet::new(),
         }
     }
 
@@ -94,7 +106,16 @@ impl<T> Queue<T> {
     }
 
     pub fn note_endpoints(&mut self, has_endpoints: bool, now: Instant) {
-        self.served_since = has_endpoints.then(|| self.served_since.unwrap_or(now));
+        if has_endpoints == self.served_since.is_some() {
+            return;
+        }
+        self.served_since = has_endpoints.then_some(now);
+        self.own_expiries.clear();
+        for (&priority, band) in &self.bands {
+            self.own_expiries.extend(band.items().filter_map(|(number, item)| {
+                Some((item.own_expiry(self.served_since)?, Spot { priority, number }))
+            }));
+        }
     }
 
     pub fn load(&self) -> Load {
@@ -121,16 +142,20 @@ impl<T> Queue<T> {
         self.arrivals += 1;
         self.load.add(item.bytes);
         let spot = Spot { priority: item.flow.priority, number: self.arrivals };
+        self.own_expiries.extend(item.own_expiry(self.served_since).map(|at| (at, spot)));
         let open = || Band::new(*self.rules.band(spot.priority));
         self.bands.entry(spot.priority).or_insert_with(open).push(spot.number, item);
         spot
     }
 
-    pub fn remove(&mut self, Spot { priority, number }: Spot) -> Option<Item<T>> {
+    pub fn remove(&mut self, spot @ Spot { priority, number }: Spot) -> Option<Item<T>> {
         let band = self.bands.get_mut(&priority)?;
         let item = band.remove(number)?;
         if band.load.requests == 0 {
             self.bands.remove(&priority);
+        }
+        if let Some(at) = item.own_expiry(self.served_since) {
+            self.own_expiries.remove(&(at, spot));
         }
         self.load.remove(item.bytes);
         Some(item)
@@ -155,7 +180,7 @@ impl<T> Queue<T> {
     /// The wait for a first endpoint does not count against the wait for room on it.
     fn first_to_expire(&self) -> Option<(Instant, Spot)> {
         let oldest = |(&priority, band): (&i32, &Band<T>)| {
-            let (number, enqueued_at) = band.oldest()?;
+            let (number, &Item { enqueued_at, .. }) = band.items().next()?;
             let ttl = self.rules.band(priority).ttl;
             let (from, ttl): (_, Duration) = match self.served_since {
                 Some(since) => (since.max(enqueued_at), ttl),
@@ -163,6 +188,6 @@ impl<T> Queue<T> {
             };
             (!ttl.is_zero()).then_some((from + ttl, Spot { priority, number }))
         };
-        self.bands.iter().filter_map(oldest).min_by_key(|&(at, _)| at)
+        self.bands.iter().filter_map(oldest).chain(self.own_expiries.first().copied()).min()
     }
 }

@@ -3,7 +3,6 @@
 //! The calling thread runs discovery, scrapes, health and `/metrics`. Requests run on the workers.
 
 mod events;
-mod gathering;
 mod health;
 mod pages;
 mod ports;
@@ -83,6 +82,7 @@ impl App {
         let mut tasks = JoinSet::new();
         let (source, config) = Source::open(&flags.config)?;
         let has_listed_endpoints = !flags.pool.endpoints.is_empty();
+        let lease = flags.pool.election.settings()?;
         let is_in_cluster = !has_listed_endpoints && config.endpoints_file.is_none();
         let cluster = if is_in_cluster { Some(open_cluster(&flags.pool).await?) } else { None };
         for flag in flags.pool.idle_flags(is_in_cluster) {
@@ -90,7 +90,7 @@ impl App {
         }
         let store = flags.sharing.store(&flags.pool)?;
         ensure!(
-            !flags.listen.shadow || store.is_none() && !flags.pool.ha_enable_leader_election,
+            !flags.listen.shadow || store.is_none() && lease.is_none(),
             "a --shadow must change nothing, so it takes neither --shared-state nor --ha-enable-leader-election"
         );
         let tls = flags.tls.open(&mut tasks)?;
@@ -110,8 +110,10 @@ impl App {
         tasks.spawn(applier.follow(source));
         tasks.spawn(picker.clone().follow_pool());
         tasks.spawn(picker.clone().run_queue());
+        let longest = flags.routing.plugin_state_staleness_threshold;
+        tasks.spawn(picker.clone().follow_unobserved(longest));
 
-        let has_election = flags.pool.ha_enable_leader_election && is_in_cluster;
+        let has_election = lease.is_some() && is_in_cluster;
         let (health, has_loaded) = (Health::new(has_election), watch::Sender::new(false));
         let loading = has_loaded.subscribe();
         let set_loaded = {
@@ -124,7 +126,7 @@ impl App {
         let (mut election, mut reviewer) = (None, None);
         if let Some((cluster, source)) = cluster {
             election =
-                has_election.then(|| stand_for_election(&cluster, &flags.pool, health.clone()));
+                lease.map(|lease| stand_for_election(&cluster, lease, &flags.pool, health.clone()));
             reviewer = flags.telemetry.metrics_endpoint_auth.then(|| Reviewer::new(&cluster));
             tasks.spawn(cluster.follow(source, pool.clone(), set_loaded));
         } else {
@@ -204,7 +206,7 @@ fn open_metrics(flags: &ServeFlags) -> anyhow::Result<Metrics> {
     let traces = flags.telemetry.tracing && !flags.listen.shadow;
     let tracer = traces.then(Tracer::from_environment).transpose()?.flatten();
     let decisions = Arc::new(Decisions::new(log, tracer));
-    Ok(Metrics { decisions, ..Metrics::new(flags.telemetry.metrics_max_label_sets) })
+    Ok(Metrics { decisions, ..flags.telemetry.metrics() })
 }
 
 async fn open_cluster(flags: &PoolFlags) -> anyhow::Result<(Cluster, PoolSource)> {
@@ -218,15 +220,16 @@ async fn open_cluster(flags: &PoolFlags) -> anyhow::Result<(Cluster, PoolSource)
 
 fn stand_for_election(
     cluster: &Cluster,
+    lease: lease::Settings,
     flags: &PoolFlags,
     health: Health,
 ) -> (CancellationToken, JoinHandle<()>) {
     let candidate =
-        lease::Candidate::new(cluster, &flags.name(), &flags.pod_name().unwrap_or("usher".into()));
+        lease::Candidate::new(cluster, lease, &flags.name(), flags.pod_name().as_deref());
     let resign = CancellationToken::new();
     (
         resign.clone(),
-        tokio::spawn(candidate.run(resign, move |is_leading| health.set_leading(is_leading))),
+        tokio::spawn(candidate.run(resign, move |leadership| health.set_leadership(leadership))),
     )
 }
 

@@ -8,7 +8,8 @@ use std::{
 use anyhow::{Context as _, bail};
 
 use crate::{
-    config::{self, Config, PolicyChoice},
+    cli::OverrideFlags,
+    config::{self, Config, Overrides},
     text,
     yaml::{Report, Severity},
 };
@@ -17,9 +18,8 @@ use crate::{
 pub struct Args {
     /// An EndpointPickerConfig, or - for standard input
     file: PathBuf,
-    /// The policy to check it under
-    #[arg(long, value_enum, default_value_t)]
-    policy: PolicyChoice,
+    #[command(flatten)]
+    overrides: OverrideFlags,
 }
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
@@ -28,13 +28,13 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         name => (name, text::read_file(&args.file, config::MAX_BYTES)),
     };
     let text = text.with_context(|| format!("cannot read {name}"))?;
-    Ok(write!(io::stdout(), "{}", load_strictly(&name, &text, args.policy)?)?)
+    Ok(write!(io::stdout(), "{}", load_strictly(&name, &text, args.overrides.overrides())?)?)
 }
 
 /// Prints every remark on the config called `name`, and takes a warning for a mistake.
-pub fn load_strictly(name: &str, text: &str, policy: PolicyChoice) -> anyhow::Result<Config> {
+pub fn load_strictly(name: &str, text: &str, overrides: Overrides) -> anyhow::Result<Config> {
     let report = Report::default();
-    let config = Config::load(text, policy, None, &report);
+    let config = Config::load(text, overrides, None, &report);
     for problem in report.problems() {
         writeln!(io::stderr(), "{}", problem.in_file(name))?;
     }

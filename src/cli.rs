@@ -1,5 +1,6 @@
 //! The command line. Flags that the Go picker has keep their names and defaults.
 
+mod election;
 mod go_syntax;
 mod inert;
 mod pool;
@@ -16,7 +17,8 @@ use std::{
 use clap::{CommandFactory as _, FromArgMatches as _, Parser, Subcommand};
 pub use pool::PoolFlags;
 pub use serve::{
-    ConfigFlags, ListenFlags, LogFlags, RoutingFlags, ScrapeAccessFlags, ScrapeFlags, ServeFlags,
+    ConfigFlags, ListenFlags, LogFlags, OverrideFlags, RoutingFlags, ScrapeAccessFlags,
+    ScrapeFlags, ServeFlags,
 };
 use tracing::{info, warn};
 pub use values::{Servers, servers};
@@ -152,7 +154,10 @@ mod tests {
             --cache-info-metric=a --drain-timeout=0 --grpc-max-recv-msg-size=10Mi \
             --grpc-max-send-msg-size=25MB --tls-min-version=VersionTLS13 --tls-cipher-suites=a,b \
             --metrics-cert-dir= --metrics-client-ca-file= --emit-endpoint-scores=false \
-            --enable-grpc-stream-metrics=false --allow-experimental-plugins=false";
+            --enable-grpc-stream-metrics=false --allow-experimental-plugins=false \
+            --feature-gates= --feature-gates=flowControl=1,dataLayer --ha-lease-name= \
+            --ha-lease-duration=30s --ha-renew-deadline=20s --ha-retry-period=5s \
+            --plugin-state-staleness-threshold=5m0s --fairness-id-metric-label-limit=0";
         let (cli, remarks) = Cli::read(line.split_whitespace().map(Into::into).collect()).unwrap();
         assert_eq!(cli.serve.scrape.refresh_metrics_interval, Some(Duration::from_millis(60_500)));
         let flags = remarks.notices.iter().filter(|notice| notice.starts_with("--"));
@@ -167,6 +172,9 @@ mod tests {
             "--drain-timeout=9999999999999h",
             "--max-request-body=lots",
             "--endpoints=gpu-1",
+            "--feature-gates=flowcontrol",
+            "--feature-gates=flowControl=maybe",
+            "--plugin-state-staleness-threshold=0s",
             "--model-server-metrics-path=metrics",
         ] {
             let (flag, _) = line.split_once('=').unwrap();

@@ -94,12 +94,11 @@ impl Cluster {
                     flag.store(value, Relaxed);
                     set_loaded(has_rules.load(Relaxed) && has_members.load(Relaxed));
                 };
+                let rules = rules::RuleSet::new(&pool);
+                let set_has_pool = |is_there| report(&has_members, is_there);
                 tokio::join!(
-                    rules::follow(&self, &name, &group, &pool, || report(&has_rules, true)),
-                    membership::follow_pool(&self, &name, &pool, |is_there| report(
-                        &has_members,
-                        is_there
-                    )),
+                    rules.follow(&self, &name, &group, || report(&has_rules, true)),
+                    membership::follow_pool(&self, &name, &pool, &rules, set_has_pool),
                 );
             }
         }

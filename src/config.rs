@@ -18,6 +18,7 @@ use std::sync::Arc;
 
 pub use data_layer::EndpointsFile;
 use declarations::Declarations;
+pub use flow_control::FeatureGate;
 
 use crate::{
     kvevents,
@@ -58,6 +59,19 @@ pub enum PolicyChoice {
     Usher,
 }
 
+/// What the command line changes in any config.
+#[derive(Clone, Debug, Default)]
+pub struct Overrides {
+    pub policy: PolicyChoice,
+    pub feature_gates: Vec<FeatureGate>,
+}
+
+impl From<PolicyChoice> for Overrides {
+    fn from(policy: PolicyChoice) -> Self {
+        Self { policy, feature_gates: Vec::new() }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Config {
     pub policy: Arc<Policy>,
@@ -74,10 +88,11 @@ impl Config {
     /// A plugin that is unchanged since `previous` is kept, with whatever it has learned.
     pub fn load(
         text: &str,
-        choice: PolicyChoice,
+        overrides: impl Into<Overrides>,
         previous: Option<&Policy>,
         report: &Report,
     ) -> Option<Self> {
+        let Overrides { policy: choice, feature_gates } = overrides.into();
         let root = Node::parse(text, report)?;
         let mut document = Fields::of(&root, report);
         document.require("apiVersion");
@@ -91,7 +106,7 @@ impl Config {
         document.has("metadata");
         document.no_effect("metrics", "usher's flags choose its metrics");
 
-        let queues = flow_control::read_gates(&mut document);
+        let queues = flow_control::read_gates(&mut document, &feature_gates);
         let mut declared = Declarations::read(&mut document, choice, queues);
         let flow_control = flow_control::read(&mut document, &mut declared, is_older_api);
         let parsers = request_handler::read(&mut document, &declared);

@@ -42,7 +42,7 @@ use tonic::{
     server::{Grpc, StreamingService},
 };
 
-use crate::picker::Picker;
+use crate::{picker::Picker, telemetry::StreamTimer};
 
 /// Room for the fields around a `BUFFERED` body.
 const ENVELOPE_BYTES: usize = 1 << 20;
@@ -109,14 +109,13 @@ impl StreamingService<Inbound> for Service {
     fn call(&mut self, request: tonic::Request<Streaming<Inbound>>) -> Self::Future {
         let exchange =
             Exchange::new(Arc::clone(&self.picker), Arc::clone(&self.settings), Instant::now());
-        let inbound = request.into_inner();
-        let (inspection, patience, presence) = (None, None, Presence::new());
         ready(Ok(tonic::Response::new(Driver {
             exchange,
-            inbound,
-            inspection,
-            patience,
-            presence,
+            inbound: Some(request.into_inner()),
+            inspection: None,
+            patience: None,
+            presence: Presence::new(),
+            timer: self.picker.metrics.streams.as_ref().map(StreamTimer::start),
         })))
     }
 }
@@ -125,10 +124,12 @@ impl StreamingService<Inbound> for Service {
 /// slow reader holds back only its own stream.
 struct Driver {
     exchange: Exchange,
-    inbound: Streaming<Inbound>,
+    /// `None` once the gateway has closed its side.
+    inbound: Option<Streaming<Inbound>>,
     inspection: Option<BoxFuture<'static, Result<Inspected, Refusal>>>,
     patience: Option<Pin<Box<Sleep>>>,
     presence: Presence,
+    timer: Option<StreamTimer>,
 }
 
 impl Driver {
@@ -141,6 +142,11 @@ impl Driver {
             Some(job) => self.exchange.handle_inspected(job.run(), Instant::now()),
             None => self.exchange.count_work(now.elapsed()),
         }
+    }
+
+    fn end<T>(&mut self) -> Poll<Option<T>> {
+        self.timer.take().into_iter().for_each(StreamTimer::end_cleanly);
+        Poll::Ready(None)
     }
 
     fn poll_patience(&mut self, cx: &mut Context) -> Poll<()> {
@@ -163,7 +169,7 @@ impl Stream for Driver {
             }
             // Otherwise only Envoy ends the stream: ending it early would lose what it still holds.
             if this.exchange.is_refused() {
-                return Poll::Ready(None);
+                return this.end();
             }
             if let Some(inspection) = &mut this.inspection {
                 let inspected = ready!(inspection.poll_unpin(cx));
@@ -171,13 +177,22 @@ impl Stream for Driver {
                 this.exchange.handle_inspected(inspected, Instant::now());
                 continue;
             }
-            match this.inbound.poll_next_unpin(cx) {
+            let Some(inbound) = &mut this.inbound else {
+                if !this.exchange.outlasts_half_close() {
+                    return this.end();
+                }
+                // Should the client leave meanwhile, the stream is reset and this is dropped.
+                ready!(this.exchange.poll_queue(cx, Instant::now));
+                continue;
+            };
+            match inbound.poll_next_unpin(cx) {
                 Poll::Ready(Some(Ok(message))) => this.receive(message),
                 Poll::Ready(Some(Err(status))) if status.code() == Code::OutOfRange => {
                     this.exchange.handle_oversized_message(Instant::now());
                 }
                 // Envoy resets the stream of a successful request too, so an error means nothing.
-                Poll::Ready(_) => return Poll::Ready(None),
+                Poll::Ready(Some(Err(_))) => return Poll::Ready(None),
+                Poll::Ready(None) => this.inbound = None,
                 // Only now, so that a client who has left is seen first.
                 Poll::Pending if this.exchange.poll_queue(cx, Instant::now).is_ready() => {}
                 Poll::Pending => {

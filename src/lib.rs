@@ -8,6 +8,7 @@ mod cluster;
 mod config;
 mod discovery;
 mod extproc;
+mod http2;
 mod http_client;
 #[cfg(any(test, feature = "internals"))]
 pub mod internals;

@@ -5,13 +5,15 @@ mod document;
 mod events;
 mod json;
 mod media;
+mod output_length;
 mod prompt;
 mod reply;
 mod request;
 mod usage;
 
 pub use api::{Api, Parsers};
-pub use media::{FrameCost, MediaCosts, Sampling, VideoCost, VideoHints};
+pub use media::{FrameCost, MediaCosts, Modalities, Sampling, VideoCost, VideoHints};
+pub use output_length::OutputLength;
 pub use prompt::{BYTES_PER_TOKEN, Piece, Prompt};
 pub use reply::{Framing, Rename, ReplyReader};
 pub use request::Request;

@@ -5,8 +5,14 @@
 
 mod gate;
 mod in_flight;
+mod unobserved;
 
-use std::{fmt, net::SocketAddr, sync::Arc, time::Instant};
+use std::{
+    fmt,
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use arc_swap::{ArcSwap, ArcSwapOption};
 use gate::Gate;
@@ -14,6 +20,7 @@ pub use gate::{Admission, Denial, Ticket, Verdict};
 pub use in_flight::InFlight;
 use parking_lot::{Mutex, MutexGuard};
 use tracing::warn;
+use unobserved::Unobserved;
 
 use crate::{
     kvevents::Adapters,
@@ -37,6 +44,7 @@ pub struct Picker {
     pub config_description: Mutex<String>,
     policy: ArcSwap<Policy>,
     scheduler: Mutex<Scheduler>,
+    unobserved: Unobserved,
 }
 
 /// A request that wants an endpoint.
@@ -51,6 +59,8 @@ pub struct Application {
     pub bytes: u64,
     /// When its client wants a first token.
     pub due_at: Option<Instant>,
+    /// The longest that its client wants it queued.
+    pub queue_ttl: Option<Duration>,
 }
 
 impl Application {
@@ -69,6 +79,7 @@ impl Application {
             subset: None,
             bytes: 0,
             due_at: None,
+            queue_ttl: None,
         }
     }
 
@@ -124,6 +135,7 @@ impl Picker {
             config_description,
             policy: ArcSwap::new(policy),
             scheduler,
+            unobserved: Unobserved::default(),
         }
     }
 
@@ -154,10 +166,15 @@ impl Picker {
             metrics.record_step(point, step, now - std::mem::replace(&mut lap_started, now));
         };
         let placement = self.scheduler().dispatch(order, now, &mut lap);
-        metrics.record(&series.labels.target_model, placement.as_ref().ok(), started.elapsed());
+        let took = started.elapsed();
+        metrics.record(&series.labels.target_model, placement.as_ref().ok(), took);
         let placement = placement?;
         if let Some(index) = demand.chains.iter().position(|chain| chain.exact.is_some()) {
-            self.metrics.kv_events.count_lookup(placement.matched[index]);
+            self.metrics.kv_events.count_lookup(
+                placement.matched[index],
+                placement.best_matches[index].available,
+                took,
+            );
         }
         Ok(InFlight::new(self, placement))
     }

@@ -33,7 +33,7 @@ mod verdicts;
 use std::{sync::Arc, time::Instant};
 
 pub use candidate::{Candidate, IndexRef, LoadRef};
-pub use choice::Member;
+pub use choice::{BestMatch, Member};
 use choice::{Choice, Chooser};
 pub use demand::{Chain, Demand, Flow, Tokenized};
 use fastrand::Rng;
@@ -186,7 +186,16 @@ impl Scheduler {
             Chooser { alternatives, keeps_scores, ..Chooser::new(ask, priority, random, lap) }
                 .choose(candidates)
         })?;
-        let Choice { place, stage, fallbacks, helpers, cache_source, reasoning, scores } = choice;
+        let Choice {
+            place,
+            stage,
+            fallbacks,
+            helpers,
+            cache_source,
+            reasoning,
+            scores,
+            best_matches,
+        } = choice;
         let mut send = |(place, stage): (usize, Stage)| {
             let ledger = &mut self.ledgers[place];
             ledger.unanswered = ledger.unanswered.saturating_add(1);
@@ -197,6 +206,7 @@ impl Scheduler {
         placement.helpers = helpers.into_iter().map(send).collect();
         (placement.fallbacks, placement.cache_source) = (fallbacks, cache_source);
         (placement.reasoning, placement.scores) = (reasoning, scores);
+        placement.best_matches = best_matches;
         Ok(placement)
     }
 

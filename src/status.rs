@@ -95,16 +95,22 @@ fn endpoint(overview: &Overview, now: Instant) -> Value {
 }
 
 fn models(all: &[Arc<RequestSeries>]) -> Vec<Value> {
+    let mut bounds = telemetry::TOKEN_BOUNDS.to_vec();
+    bounds.retain(|&bound| !telemetry::is_newer_token_bound(bound));
     let mut models: BTreeMap<_, (u64, Vec<u64>)> = BTreeMap::new();
     for series in all {
         let (requests, counts) =
             models.entry((&*series.labels.model, &*series.labels.target_model)).or_default();
         *requests += series.requests.load(Relaxed);
-        counts.resize(telemetry::TOKEN_BOUNDS.len() + 1, 0);
-        counts.iter_mut().zip(series.input_tokens.counts()).for_each(|(sum, count)| *sum += count);
+        counts.resize(bounds.len() + 1, 0);
+        if let Some(telemetry::Value::Histogram { counts: more, .. }) =
+            series.input_tokens.value_without(telemetry::is_newer_token_bound)
+        {
+            counts.iter_mut().zip(more).for_each(|(sum, count)| *sum += count);
+        }
     }
     let describe = |((model, target_model), (requests, counts))| {
-        let input_tokens = json!({"upper_bounds": telemetry::TOKEN_BOUNDS, "counts": counts});
+        let input_tokens = json!({"upper_bounds": bounds, "counts": counts});
         json!({"model": model, "target_model": target_model, "requests": requests, "input_tokens": input_tokens})
     };
     models.into_iter().map(describe).collect()

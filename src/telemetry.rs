@@ -3,6 +3,7 @@
 //! Each fact is recorded once. The generations of metric names are views, made when `/metrics`
 //! is read.
 
+mod connections;
 mod decision_log;
 mod decisions;
 mod histogram;
@@ -10,10 +11,12 @@ mod kv_events;
 pub mod log;
 mod page;
 mod queue;
+mod renders;
 mod requests;
 mod scheduling;
 mod shadow;
 mod sharing;
+mod streams;
 mod traces;
 mod views;
 
@@ -22,16 +25,19 @@ use std::sync::{
     atomic::{AtomicBool, AtomicU64},
 };
 
+pub use connections::{ConnectionFault, PortErrors};
 pub use decision_log::DecisionLog;
 pub use decisions::{Decision, Decisions, Ending, OpenDecision};
-pub use histogram::bounds::TOKENS as TOKEN_BOUNDS;
 use histogram::{Histogram, bounds};
-pub use kv_events::{Break, Unindexed};
+pub use histogram::{bounds::ALL_TOKENS as TOKEN_BOUNDS, is_newer_token_bound};
+pub use kv_events::{Break, Publisher, Unindexed};
 pub use page::{CONTENT_TYPE, Page, Value};
 pub use queue::QueueOutcome;
+pub use renders::{RenderFailure, RenderMetrics};
 pub use requests::{ErrorCode, Labels, RequestSeries};
 pub use shadow::{Agreement, Comparison, summary as shadow_summary};
 pub use sharing::{Sharing, Skipped};
+pub use streams::StreamTimer;
 pub use traces::Tracer;
 pub use views::{Generation, View};
 
@@ -45,6 +51,9 @@ pub struct Metrics {
     pub decisions: Arc<Decisions>,
     pub sharing: Sharing,
     pub reloads: Reloads,
+    /// `None` unless a flag asks for them.
+    pub streams: Option<Arc<streams::StreamMetrics>>,
+    pub connection_errors: connections::ConnectionErrors,
     /// For failed replies.
     pub ejections: AtomicU64,
 }
@@ -73,6 +82,8 @@ impl Metrics {
             decisions: Arc::default(),
             sharing: Sharing::default(),
             reloads: Reloads::default(),
+            streams: None,
+            connection_errors: Default::default(),
             ejections: AtomicU64::default(),
         }
     }

@@ -2,31 +2,20 @@
 
 mod client;
 mod server;
+mod stream;
 
 use std::path::Path;
 
 use anyhow::Context as _;
 pub use client::Trust;
-use rustls::{
-    RootCertStore,
-    crypto::CryptoProvider,
-    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject as _},
-};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject as _};
+pub use rustls_server::ServerConfig;
 pub use server::{Identity, Restrictions};
+pub use stream::TlsStream;
 
 use crate::text;
 
 const MAX_PEM_BYTES: u64 = 1 << 20;
-
-fn provider() -> CryptoProvider {
-    rustls::crypto::aws_lc_rs::default_provider()
-}
-
-fn roots(certificates: Vec<CertificateDer>) -> RootCertStore {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(certificates);
-    roots
-}
 
 fn read_pem(path: &Path) -> anyhow::Result<String> {
     text::read_file(path, MAX_PEM_BYTES).with_context(|| format!("cannot read {}", path.display()))

@@ -8,7 +8,10 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{StatusCode, header::CONTENT_TYPE};
+use http::{
+    HeaderValue, StatusCode,
+    header::{AUTHORIZATION, CONTENT_TYPE},
+};
 use http_body_util::{BodyExt as _, Full, LengthLimitError, Limited};
 use lru::LruCache;
 use parking_lot::Mutex;
@@ -22,7 +25,7 @@ use crate::{
     payload::{Api, Request},
     prefix::{Cursor, Mark},
     schedule::{TokenKeys, Tokenized},
-    telemetry::log::Throttle,
+    telemetry::{RenderFailure, RenderMetrics, log::Throttle},
     tls::Trust,
 };
 
@@ -34,6 +37,8 @@ const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct TokenizerSpec {
+    /// The plugin's, for its metrics.
+    pub name: String,
     /// With no slash at its end.
     pub url: String,
     pub model: String,
@@ -44,7 +49,11 @@ pub struct TokenizerSpec {
 /// One request's call. It has no `Debug`, since it holds the prompt.
 pub struct RenderJob {
     tokenizer: Arc<Tokenizer>,
-    is_chat: bool,
+    api: Api,
+    /// Between `/v1/` and `/render`.
+    route: &'static str,
+    /// The client's own, which a server with an API key asks for here too.
+    authorization: Option<HeaderValue>,
     body: Bytes,
     salt: Vec<u8>,
     adapter: String,
@@ -56,6 +65,7 @@ pub struct RenderJob {
 #[derive(Debug)]
 pub struct Tokenizer {
     pub spec: TokenizerSpec,
+    pub metrics: RenderMetrics,
     client: HttpClient<Full<Bytes>>,
     is_down: watch::Sender<bool>,
     next_probe_at: Mutex<Instant>,
@@ -77,7 +87,23 @@ struct Features {
 
 #[derive(Deserialize)]
 struct Placeholder {
-    offset: usize,
+    offset: u32,
+    #[serde(default)]
+    length: u32,
+}
+
+/// Why a call brought no tokens.
+struct Failure {
+    kind: RenderFailure,
+    cause: String,
+    /// False if the fault may be this request's alone.
+    is_outage: bool,
+}
+
+impl Failure {
+    fn outage(kind: RenderFailure, cause: impl Into<String>) -> Self {
+        Self { kind, cause: cause.into(), is_outage: true }
+    }
 }
 
 impl Tokenizer {
@@ -85,6 +111,7 @@ impl Tokenizer {
         let trust = Trust { verifies: spec.url.starts_with("https"), ..Trust::default() };
         Ok(Self {
             spec,
+            metrics: RenderMetrics::default(),
             client: http_client::with_buffer(trust.client_config()?, 256 << 10),
             is_down: watch::Sender::new(false),
             next_probe_at: Mutex::new(Instant::now()),
@@ -99,36 +126,40 @@ impl Tokenizer {
     /// `None` for an API that cannot be rendered. `body` is the one that `request` was read from.
     pub fn job(
         self: &Arc<Self>,
-        api: Api,
         request: &Request,
         body: &[u8],
+        authorization: Option<&str>,
         adapter: &str,
         block_tokens: Option<u32>,
     ) -> Option<RenderJob> {
-        matches!(api, Api::Chat | Api::Completions).then(|| {
-            let mut body = body.to_vec();
-            request.set_model(&mut body, &self.spec.model);
-            // Otherwise the reply holds each image's pixels.
-            if let Some(brace) = body
-                .iter()
-                .position(|&byte| byte == b'{')
-                .filter(|_| request.prompt.has_media() && api == Api::Chat)
-            {
-                body.splice(brace + 1..brace + 1, *br#""mm_payload":"none","#);
-            }
-            RenderJob {
-                tokenizer: Arc::clone(self),
-                is_chat: api == Api::Chat,
-                body: body.into(),
-                salt: request.cache_salt.clone(),
-                adapter: adapter.to_owned(),
-                block_tokens,
-                timeout: if request.prompt.has_media() {
-                    self.spec.media_timeout
-                } else {
-                    self.spec.timeout
-                },
-            }
+        let route = match request.api {
+            Api::Completions => "completions",
+            Api::Chat => "chat/completions",
+            Api::Messages => "messages",
+            Api::Responses => "responses",
+            _ => return None,
+        };
+        let (mut body, has_media) = (body.to_vec(), request.prompt.has_media());
+        request.set_model(&mut body, &self.spec.model);
+        // Otherwise the reply holds each image's pixels.
+        if has_media
+            && request.api != Api::Completions
+            && let Some(brace) = body.iter().position(|&byte| byte == b'{')
+        {
+            body.splice(brace + 1..brace + 1, *br#""mm_payload":"none","#);
+        }
+        let mut authorization = authorization.and_then(|text| HeaderValue::from_str(text).ok());
+        authorization.iter_mut().for_each(|value| value.set_sensitive(true));
+        Some(RenderJob {
+            tokenizer: Arc::clone(self),
+            api: request.api,
+            route,
+            authorization,
+            body: body.into(),
+            salt: request.cache_salt.clone(),
+            adapter: adapter.to_owned(),
+            block_tokens,
+            timeout: if has_media { self.spec.media_timeout } else { self.spec.timeout },
         })
     }
 
@@ -155,7 +186,8 @@ impl RenderJob {
         // the date. Only a completion that is the very same is sure to have the same tokens.
         let seed = XxHash3_64::oneshot(self.adapter.as_bytes())
             ^ u64::from(self.block_tokens.unwrap_or(0));
-        let digest = (!self.is_chat).then(|| XxHash3_64::oneshot_with_seed(seed, &self.body));
+        let digest =
+            (self.api == Api::Completions).then(|| XxHash3_64::oneshot_with_seed(seed, &self.body));
         if let Some(known) =
             digest.and_then(|digest| tokenizer.remembered.lock().get(&digest).cloned())
         {
@@ -192,34 +224,58 @@ impl RenderJob {
 
     async fn call(self) -> Option<Tokenized> {
         static REFUSED: Throttle = Throttle::new();
-        let tokenizer = Arc::clone(&self.tokenizer);
-        let late = |_| Err(format!("no answer within {:?}", self.timeout));
-        let read = match timeout(self.timeout, self.post()).await.unwrap_or_else(late) {
-            Ok((StatusCode::OK, reply)) => match reply.len() > INLINE_REPLY_BYTES {
-                true => tokio::task::spawn_blocking(move || self.read(&reply)).await.ok()?,
-                false => self.read(&reply),
-            }
-            .ok_or("its reply has no token_ids".into()),
-            Ok((StatusCode::FORBIDDEN, _)) => Err("HTTP 403; vLLM needs --enable-scale-out".into()),
-            // These may be the request's own fault, which the engine will tell its client.
-            Ok((status, _)) if matches!(status.as_u16(), 400 | 413 | 422 | 500) => {
+        let (tokenizer, started) = (Arc::clone(&self.tokenizer), Instant::now());
+        let result = self.render().await;
+        let failure = result.as_ref().err();
+        tokenizer.metrics.record(failure.map(|failure| failure.kind), started.elapsed());
+        match failure {
+            Some(Failure { cause, is_outage: false, .. }) => {
                 if REFUSED.allows(Instant::now()) {
-                    warn!(%status, "no tokens for a request, so the approximate index places it");
+                    warn!(cause, "no tokens for a request, so the approximate index places it");
                 }
-                return None;
             }
-            Ok((status, _)) => Err(format!("HTTP {status}")),
-            Err(fault) => Err(fault),
+            _ => tokenizer.set_fault(failure.map(|failure| failure.cause.clone())),
+        }
+        result.ok()
+    }
+
+    async fn render(self) -> Result<Tokenized, Failure> {
+        let late = |_| {
+            Failure::outage(RenderFailure::Timeout, format!("no answer within {:?}", self.timeout))
         };
-        tokenizer.set_fault(read.as_ref().err().cloned());
-        read.ok()
+        let posted = timeout(self.timeout, self.post()).await.map_err(late)?;
+        let (status, reply) =
+            posted.map_err(|cause| Failure::outage(RenderFailure::Connection, cause))?;
+        if status != StatusCode::OK {
+            return Err(self.failure_of(status));
+        }
+        let read = match reply.len() > INLINE_REPLY_BYTES {
+            true => tokio::task::spawn_blocking(move || self.read(&reply)).await.ok().flatten(),
+            false => self.read(&reply),
+        };
+        read.ok_or_else(|| Failure::outage(RenderFailure::Decode, "its reply has no token_ids"))
+    }
+
+    fn failure_of(&self, status: StatusCode) -> Failure {
+        let (hint, is_outage) = match (status.as_u16(), self.api) {
+            // These may be the request's own fault, which the engine will tell its client.
+            (400 | 401 | 413 | 422 | 500, _) => ("", false),
+            (404 | 405 | 501, Api::Messages | Api::Responses) => {
+                ("; this vLLM cannot render that API", false)
+            }
+            (403, _) => ("; vLLM needs --enable-scale-out", true),
+            _ => ("", true),
+        };
+        Failure { kind: RenderFailure::Status, cause: format!("HTTP {status}{hint}"), is_outage }
     }
 
     async fn post(&self) -> Result<(StatusCode, Bytes), String> {
-        let path = if self.is_chat { "chat/completions" } else { "completions" };
-        let request = http::Request::post(format!("{}/v1/{path}/render", self.tokenizer.spec.url));
-        let request =
-            request.header(CONTENT_TYPE, "application/json").body(Full::new(self.body.clone()));
+        let url = format!("{}/v1/{}/render", self.tokenizer.spec.url, self.route);
+        let mut request = http::Request::post(url).header(CONTENT_TYPE, "application/json");
+        if let Some(value) = &self.authorization {
+            request = request.header(AUTHORIZATION, value);
+        }
+        let request = request.body(Full::new(self.body.clone()));
         let reply =
             self.tokenizer.client.request(request.map_err(|error| error.to_string())?).await;
         let (head, body) = reply.map_err(|error| root_cause(&error))?.into_parts();
@@ -234,9 +290,9 @@ impl RenderJob {
 
     /// Of several prompts, the first is matched and all are counted.
     fn read(&self, reply: &[u8]) -> Option<Tokenized> {
-        let prompts: Result<Vec<Rendered>, _> = match self.is_chat {
-            true => serde_json::from_slice(reply).map(|one| vec![one]),
-            false => serde_json::from_slice(reply),
+        let prompts: Result<Vec<Rendered>, _> = match self.api {
+            Api::Completions => serde_json::from_slice(reply),
+            _ => serde_json::from_slice(reply).map(|one| vec![one]),
         };
         let prompts = prompts.ok()?;
         let (first, mut marks) = (prompts.first()?, Vec::new());
@@ -245,7 +301,9 @@ impl RenderJob {
             for (modality, ids) in &features.mm_hashes {
                 let places = features.mm_placeholders.get(modality).into_iter().flatten();
                 marks.extend(
-                    places.zip(ids).map(|(place, id)| Mark::new(place.offset, id.as_bytes())),
+                    places
+                        .zip(ids)
+                        .map(|(place, id)| Mark::new(place.offset as usize, id.as_bytes())),
                 );
             }
         }
@@ -258,6 +316,9 @@ impl RenderJob {
             TokenKeys { block_tokens, keys: keys.into() }
         };
         let count = prompts.iter().map(|prompt| prompt.token_ids.len() as u32).sum();
-        Some(Tokenized { count, keys: self.block_tokens.map(keys_of) })
+        let media = first.features.iter().flat_map(|features| features.mm_placeholders.values());
+        let span = |media: &Placeholder| media.offset..media.offset.saturating_add(media.length);
+        let media_spans = media.flatten().map(span).collect();
+        Some(Tokenized { count, keys: self.block_tokens.map(keys_of), media_spans })
     }
 }

@@ -27,7 +27,7 @@ pool:
   # Follow the pods directly, with no InferencePool and so no CRDs. This is for envoy.enabled.
   selectorOnly: false
 
-# none, istio, envoy-ai-gateway, agentgateway or gke
+# none, istio, envoy-ai-gateway, agentgateway, nginx-gateway-fabric or gke
 provider: none
 
 httpRoute:

@@ -45,15 +45,19 @@ impl<T> Band<T> {
         self.lines.get(tenant).map(|line| line.load).unwrap_or_default()
     }
 
-    pub fn oldest(&self) -> Option<(u64, Instant)> {
-        self.items.first_key_value().map(|(&number, (_, item))| (number, item.enqueued_at))
+    /// Each with its number, oldest first.
+    pub fn items(&self) -> impl Iterator<Item = (u64, &Item<T>)> {
+        self.items.iter().map(|(&number, (_, item))| (number, item))
     }
 
     pub fn push(&mut self, number: u64, item: Item<T>) {
         let BandRules { ordering, ttl, .. } = self.rules;
         let deadline = match ordering {
             Ordering::Arrival => None,
-            Ordering::Expiry => (!ttl.is_zero()).then(|| item.enqueued_at + ttl),
+            Ordering::Expiry => {
+                let limits = (!ttl.is_zero()).then_some(ttl).into_iter().chain(item.ttl);
+                limits.min().map(|ttl| item.enqueued_at + ttl)
+            }
             Ordering::SloDeadline => item.due_at,
         };
         let rank = (deadline.is_none(), deadline, number);

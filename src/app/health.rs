@@ -11,6 +11,7 @@ use std::{
 
 use axum::routing::post;
 use envoy_types::pb::envoy::service::ext_proc::v3::external_processor_server::SERVICE_NAME;
+use tokio::sync::watch;
 use tonic::{
     Request, Response, Status,
     server::{Grpc, UnaryService},
@@ -20,6 +21,8 @@ use tonic_health::pb::{
     HealthCheckRequest, HealthCheckResponse, health_check_response::ServingStatus,
 };
 use tonic_prost::ProstCodec;
+
+use crate::cluster::lease::Leadership;
 
 /// Newer than tonic-health's messages.
 #[derive(prost::Message)]
@@ -37,6 +40,7 @@ struct State {
     is_catching_up: AtomicBool,
     is_leading: AtomicBool,
     is_draining: AtomicBool,
+    is_superseded: watch::Sender<bool>,
 }
 
 #[derive(Clone)]
@@ -56,8 +60,14 @@ impl Health {
         self.0.is_catching_up.store(is_catching_up, Relaxed);
     }
 
-    pub fn set_leading(&self, is_leading: bool) {
-        self.0.is_leading.store(is_leading, Relaxed);
+    pub fn set_leadership(&self, leadership: Leadership) {
+        self.0.is_leading.store(leadership == Leadership::Ours, Relaxed);
+        self.0.is_superseded.send_replace(leadership == Leadership::Theirs);
+    }
+
+    /// Tells whether another replica is known to lead. `None` if there is no election.
+    pub fn supersessions(&self) -> Option<watch::Receiver<bool>> {
+        self.0.is_elected.then(|| self.0.is_superseded.subscribe())
     }
 
     pub fn set_draining(&self) {
@@ -79,7 +89,7 @@ impl Health {
     }
 
     fn status_of(&self, service: &str) -> HealthCheckResponse {
-        let State { is_elected, is_loaded, is_catching_up, is_leading, is_draining } = &*self.0;
+        let State { is_elected, is_loaded, is_catching_up, is_leading, is_draining, .. } = &*self.0;
         let is_ready = is_loaded.load(Relaxed)
             && !is_catching_up.load(Relaxed)
             && !is_draining.load(Relaxed)

@@ -2,7 +2,6 @@
 
 use std::{io, net::SocketAddr, sync::Arc};
 
-use rustls::ServerConfig;
 use tokio::{net::TcpListener, task::JoinSet};
 
 use super::{
@@ -15,6 +14,7 @@ use crate::{
     cli::{ListenFlags, ServeFlags},
     extproc,
     process::listen,
+    tls::ServerConfig,
 };
 
 pub struct Ports {
@@ -48,19 +48,23 @@ impl Ports {
     ) -> io::Result<Arc<Server>> {
         let (picker, settings) = (Arc::clone(&pages.picker), flags.routing.settings());
         let routes = match flags.listen.shadow {
-            true => extproc::shadow_routes(picker, settings),
-            false => extproc::routes(picker, settings),
+            true => extproc::shadow_routes(Arc::clone(&picker), settings),
+            false => extproc::routes(Arc::clone(&picker), settings),
         };
-        let workers =
+        let errors = &picker.metrics.connection_errors;
+        let mut gateways =
+            Server::new(health.routes().merge(routes), Protocol::Grpc, &errors.ext_proc);
+        gateways.tls = grpc_tls.map(Arc::new);
+        gateways.workers =
             Workers::start(flags.listen.worker_threads, flags.routing.token_batch_window)?;
-        let gateways =
-            Server::new(health.routes().merge(routes), Protocol::Grpc, grpc_tls, workers);
-        let probes = Server::new(health.routes(), Protocol::Grpc, None, Workers::this_thread());
-        let pages =
-            Server::new(pages.into_router(), Protocol::Http1, metrics_tls, Workers::this_thread());
+        gateways.is_superseded = health.supersessions();
+        let gateways = Arc::new(gateways);
+        let probes = Server::new(health.routes(), Protocol::Grpc, &errors.health);
+        let mut pages = Server::new(pages.into_router(), Protocol::Http1, &errors.metrics);
+        pages.tls = metrics_tls.map(Arc::new);
         tasks.spawn(gateways.clone().accept(self.grpc));
-        tasks.spawn(probes.accept(self.health));
-        tasks.spawn(pages.accept(self.metrics));
+        tasks.spawn(Arc::new(probes).accept(self.health));
+        tasks.spawn(Arc::new(pages).accept(self.metrics));
         Ok(gateways)
     }
 }

@@ -13,7 +13,7 @@ use tracing::{error, info, warn};
 use super::events::Subscriptions;
 use crate::{
     cli::ConfigFlags,
-    config::{self, Config, EndpointsFile, PolicyChoice},
+    config::{self, Config, EndpointsFile, Overrides},
     discovery::{self, resolver::Listed},
     picker::Picker,
     schedule::Policy,
@@ -28,7 +28,7 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// Where the config comes from.
 pub struct Source {
     name: String,
-    choice: PolicyChoice,
+    overrides: Overrides,
     watch: Option<Watch>,
 }
 
@@ -53,7 +53,11 @@ impl Source {
             }
             _ => {}
         }
-        let source = Self { name, choice: flags.policy, watch };
+        let overrides = flags.overrides.overrides();
+        for gate in overrides.feature_gates.iter().filter(|gate| !gate.has_effect()) {
+            info!("{} in --feature-gates has no effect", gate.name());
+        }
+        let source = Self { name, overrides, watch };
         let config = source.load(&text, None)?;
         if config.is_stock() {
             info!("this is the charts' stock config; add --policy=usher for usher's own placement");
@@ -63,7 +67,7 @@ impl Source {
 
     fn load(&self, text: &str, previous: Option<&Policy>) -> anyhow::Result<Config> {
         let report = Report::default();
-        let config = Config::load(text, self.choice, previous, &report);
+        let config = Config::load(text, self.overrides.clone(), previous, &report);
         report.conclude(&self.name, config)
     }
 }

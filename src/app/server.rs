@@ -1,12 +1,15 @@
 //! Serves one port. The HTTP/2 settings suit Envoy, which puts every request on one connection.
 
 use std::{
+    error::Error as _,
+    io,
+    net::SocketAddr,
     pin::pin,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use axum::Router;
@@ -19,20 +22,26 @@ use hyper_util::{
     service::TowerToHyperService,
 };
 use tokio::{
-    io::{AsyncRead, AsyncWrite, BufReader},
+    io::{AsyncBufRead, AsyncWrite, BufReader},
     net::{TcpListener, TcpStream},
+    sync::watch,
     time::{sleep, timeout},
 };
-use tokio_rustls::TlsAcceptor;
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tracing::{debug, warn};
 
-use super::{gathering::Gathering, workers::Workers};
-use crate::telemetry::log::Throttle;
+use super::workers::Workers;
+use crate::{
+    http_client::root_cause,
+    http2::Adapter,
+    telemetry::{ConnectionFault, PortErrors},
+    tls::{ServerConfig, TlsStream},
+};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// rustls would make a system call for each 4 KiB.
 const READ_BYTES: usize = 64 << 10;
+/// A new leader needs about this long to pass its readiness probe.
+const HANDOVER_GRACE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Protocol {
@@ -43,26 +52,32 @@ pub enum Protocol {
 pub struct Server {
     routes: Router,
     protocol: Protocol,
-    tls: Option<TlsAcceptor>,
-    workers: Workers,
+    pub tls: Option<Arc<ServerConfig>>,
+    pub workers: Workers,
+    /// True while another replica holds the lease.
+    pub is_superseded: Option<watch::Receiver<bool>>,
+    errors: Arc<PortErrors>,
     stopping: CancellationToken,
 }
 
 impl Server {
-    pub fn new(
-        routes: Router,
-        protocol: Protocol,
-        tls: Option<rustls::ServerConfig>,
-        workers: Workers,
-    ) -> Arc<Self> {
-        let tls = tls.map(|config| TlsAcceptor::from(Arc::new(config)));
-        Arc::new(Self { routes, protocol, tls, workers, stopping: CancellationToken::new() })
+    /// It serves plaintext, on the calling thread.
+    pub fn new(routes: Router, protocol: Protocol, errors: &Arc<PortErrors>) -> Self {
+        Self {
+            routes,
+            protocol,
+            tls: None,
+            workers: Workers::this_thread(),
+            is_superseded: None,
+            errors: Arc::clone(errors),
+            stopping: CancellationToken::new(),
+        }
     }
 
     pub async fn accept(self: Arc<Self>, listener: TcpListener) {
         while let Some(accepted) = self.stopping.run_until_cancelled(listener.accept()).await {
-            match accepted.and_then(|(socket, _)| socket.into_std()) {
-                Ok(socket) => self.workers.spawn(Arc::clone(&self).serve(socket)),
+            match accepted.and_then(|(socket, peer)| Ok((socket.into_std()?, peer))) {
+                Ok((socket, peer)) => self.workers.spawn(Arc::clone(&self).serve(socket, peer)),
                 Err(error) => {
                     warn!(%error, "cannot accept a connection");
                     sleep(Duration::from_secs(1)).await;
@@ -81,65 +96,121 @@ impl Server {
         self.unconnected().await;
     }
 
-    async fn serve(self: Arc<Self>, socket: std::net::TcpStream) {
-        static BAD_HANDSHAKE: Throttle = Throttle::new();
+    async fn serve(self: Arc<Self>, socket: std::net::TcpStream, peer: SocketAddr) {
         // With Nagle's algorithm, each small message would wait for a delayed acknowledgement.
         let Ok(socket) = socket.set_nodelay(true).and_then(|()| TcpStream::from_std(socket)) else {
             return;
         };
-        let socket = BufReader::with_capacity(READ_BYTES, socket);
-        let Some(tls) = &self.tls else { return self.serve_http(socket).await };
-        match timeout(HANDSHAKE_TIMEOUT, tls.accept(socket)).await {
-            Ok(Ok(stream)) => self.serve_http(stream).await,
-            Ok(Err(error))
-                if error.kind() == std::io::ErrorKind::InvalidData
-                    && self.protocol == Protocol::Grpc
-                    && BAD_HANDSHAKE.allows(Instant::now()) =>
-            {
-                warn!(%error, "TLS handshake failed; a plaintext gateway needs --secure-serving=false");
+        let Some(config) = &self.tls else {
+            return self.serve_http(BufReader::with_capacity(READ_BYTES, socket), peer).await;
+        };
+        let handshake = async {
+            // A probe of the port closes it without a word, which is no failure.
+            match socket.peek(&mut [0]).await {
+                Ok(1..) => TlsStream::accept(Arc::clone(config), socket).await.map(Some),
+                _ => Ok(None),
             }
-            _ => {}
+        };
+        match timeout(HANDSHAKE_TIMEOUT, handshake).await.unwrap_or_else(|late| Err(late.into())) {
+            Ok(Some(stream)) => self.serve_http(stream, peer).await,
+            Ok(None) => {}
+            Err(error) => {
+                let hint = match self.protocol {
+                    Protocol::Grpc => "; a plaintext gateway needs --secure-serving=false",
+                    Protocol::Http1 => "",
+                };
+                let what = format_args!("TLS handshake failed: {error}{hint}");
+                self.errors.record(ConnectionFault::Tls, peer, what);
+            }
         }
     }
 
-    async fn serve_http(&self, io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
-        static BAD_PREFACE: Throttle = Throttle::new();
-        let service = TowerToHyperService::new(self.routes.clone());
-        if self.protocol == Protocol::Http1 {
-            // The timer ends connections whose headers never come. A scraper reports its own errors.
-            let _ = http1::Builder::new()
-                .timer(TokioTimer::new())
-                .serve_connection(TokioIo::new(io), service)
-                .await;
-            return;
-        }
-        let is_used = AtomicBool::new(false);
+    async fn serve_http(&self, io: impl Transport, peer: SocketAddr) {
+        let result = match self.protocol {
+            Protocol::Grpc => self.serve_grpc(io, peer).await,
+            // The timer ends connections whose headers never come.
+            Protocol::Http1 => {
+                let service = TowerToHyperService::new(self.routes.clone());
+                let mut builder = http1::Builder::new();
+                builder.timer(TokioTimer::new()).serve_connection(TokioIo::new(io), service).await
+            }
+        };
+        let Err(error) = result else { return };
+        let Some(fault) = fault_behind(&error) else { return debug!(?error, "connection ended") };
+        let hint = match (self.protocol, &self.tls) {
+            (Protocol::Grpc, None) => {
+                "; this port speaks plaintext HTTP/2, and a gateway that uses TLS needs \
+                 --secure-serving"
+            }
+            (Protocol::Http1, None) => "; this port speaks plaintext HTTP/1.1",
+            (_, Some(_)) => "",
+        };
+        let what = format_args!("a connection failed: {}{hint}", root_cause(&error));
+        self.errors.record(fault, peer, what);
+    }
+
+    async fn serve_grpc(&self, io: impl Transport, peer: SocketAddr) -> hyper::Result<()> {
+        let errors = Arc::clone(&self.errors);
+        let on_reset = move |reason: h2::Reason| {
+            let hint = match reason {
+                h2::Reason::PROTOCOL_ERROR => ", because its headers are malformed or over 16 KiB",
+                _ => "",
+            };
+            let what = format_args!(
+                "a stream was reset with {reason:?}{hint}; RUST_LOG=h2=debug shows the details"
+            );
+            errors.record(ConnectionFault::StreamReset, peer, what);
+        };
+        let (is_used, routes) =
+            (AtomicBool::new(false), TowerToHyperService::new(self.routes.clone()));
         let service = service_fn(|request| {
             is_used.store(true, Relaxed);
-            service.call(request)
+            routes.call(request)
         });
-        let io = TokioIo::new(Gathering::new(io));
+        let io = TokioIo::new(Adapter::new(io, on_reset));
         let mut connection = pin!(http2_settings().serve_connection(io, service));
-        let result = match self.stopping.run_until_cancelled(connection.as_mut()).await {
+        // A task of its own, so that a token polls nothing but its connection.
+        let dismissed = self.stopping.child_token();
+        let _watching = self.is_superseded.clone().map(|is_superseded| {
+            AbortOnDropHandle::new(tokio::spawn(dismiss(dismissed.clone(), is_superseded)))
+        });
+        match dismissed.run_until_cancelled(connection.as_mut()).await {
             Some(result) => result,
             // A client that never began to speak would hold up a graceful shutdown for good.
-            None if !is_used.load(Relaxed) => return,
+            None if !is_used.load(Relaxed) => Ok(()),
             None => {
                 connection.as_mut().graceful_shutdown();
                 connection.await
             }
-        };
-        let Err(error) = result else { return };
-        let cause =
-            std::error::Error::source(&error).and_then(|cause| cause.downcast_ref::<h2::Error>());
-        let is_not_http2 = cause.and_then(h2::Error::reason) == Some(h2::Reason::PROTOCOL_ERROR);
-        if is_not_http2 && self.tls.is_none() && BAD_PREFACE.allows(Instant::now()) {
-            warn!(
-                "a client did not speak plaintext HTTP/2; a gateway that uses TLS needs --secure-serving"
-            );
         }
-        debug!(?error, "connection ended");
     }
+}
+
+trait Transport: AsyncBufRead + AsyncWrite + Unpin + Send + 'static {}
+
+impl<T: AsyncBufRead + AsyncWrite + Unpin + Send + 'static> Transport for T {}
+
+/// Some gateways keep a connection whatever our readiness says, until a GOAWAY makes them look for
+/// the leader again. One that finds us again is sent away again.
+async fn dismiss(connection: CancellationToken, mut is_superseded: watch::Receiver<bool>) {
+    while is_superseded.wait_for(|&is_superseded| is_superseded).await.is_ok() {
+        sleep(HANDOVER_GRACE).await;
+        if *is_superseded.borrow() {
+            return connection.cancel();
+        }
+    }
+}
+
+/// `None` if the client merely went away.
+fn fault_behind(error: &hyper::Error) -> Option<ConnectionFault> {
+    let cause = error.source();
+    let io_error = cause.and_then(|cause| cause.downcast_ref::<io::Error>());
+    let reason = cause.and_then(|cause| cause.downcast_ref::<h2::Error>()?.reason());
+    if io_error.is_some_and(|error| error.kind() == io::ErrorKind::InvalidData) {
+        return Some(ConnectionFault::Tls);
+    }
+    let is_broken = error.is_parse() || reason.is_some_and(|reason| reason != h2::Reason::NO_ERROR);
+    is_broken.then_some(ConnectionFault::Protocol)
 }
 
 fn http2_settings() -> http2::Builder<TokioExecutor> {

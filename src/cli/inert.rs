@@ -11,11 +11,10 @@ enum Takes {
 }
 use Takes::*;
 
-const FLAGS: [(&str, Takes, &str); 9] = [
+const FLAGS: [(&str, Takes, &str); 8] = [
     ("health-checking", Switch, "the ext_proc port always serves health"),
     ("allow-experimental-plugins", Switch, "every plugin is allowed"),
     ("enable-pprof", Switch, "usher is not a Go program"),
-    ("enable-grpc-stream-metrics", Switch, "there are no metrics of gRPC streams"),
     ("grpc-max-send-msg-size", Value, "what usher sends has no limit"),
     ("refresh-prometheus-metrics-interval", Value, "pool gauges are computed when they are read"),
     ("zap-devel", Switch, "there is one log style"),

@@ -4,7 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::{bail, ensure};
 
-use super::values::{self, GoBool as _, Servers};
+use super::{
+    election::ElectionFlags,
+    values::{self, Servers},
+};
 use crate::{
     cluster::{POOL_GROUP, PodQuery, PoolSource},
     discovery::HostPort,
@@ -32,12 +35,11 @@ pub struct PoolFlags {
     /// The pods' ports, with --endpoint-selector
     #[arg(long, value_name = "PORT,...", value_parser = values::ports)]
     endpoint_target_ports: Vec<values::Ports>,
-    /// Be ready only while holding the pool's Lease
-    #[arg(long, go_bool = false)]
-    pub ha_enable_leader_election: bool,
     /// How to reach the cluster [default: $KUBECONFIG, or the pod's service account]
     #[arg(long, value_name = "FILE")]
     pub kubeconfig: Option<PathBuf>,
+    #[command(flatten)]
+    pub election: ElectionFlags,
 }
 
 fn given(value: Option<String>) -> Option<String> {
@@ -71,7 +73,10 @@ impl PoolFlags {
             ("--endpoint-selector", has_selector && !is_in_cluster),
             ("--endpoint-target-ports", has_ports && !(has_selector && is_in_cluster)),
             ("--kubeconfig", self.kubeconfig.is_some() && !is_in_cluster),
-            ("--ha-enable-leader-election", self.ha_enable_leader_election && !is_in_cluster),
+            (
+                "--ha-enable-leader-election",
+                self.election.ha_enable_leader_election && !is_in_cluster,
+            ),
         ];
         flags.into_iter().filter_map(|(flag, is_idle)| is_idle.then_some(flag)).collect()
     }

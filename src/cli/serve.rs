@@ -22,7 +22,7 @@ use crate::{
     extproc::{self, Budget, Modes, RequestMode, ResponseMode},
     schedule,
     scrape::{self, Access, Extraction, Renames},
-    telemetry::{Generation, View, log},
+    telemetry::{Generation, Metrics, View, log},
     tls::Trust,
 };
 
@@ -63,12 +63,28 @@ pub struct ConfigFlags {
     /// An EndpointPickerConfig, given in place
     #[arg(long, value_name = "YAML", allow_hyphen_values = true)]
     config_text: Option<String>,
-    /// Who chooses the endpoint
-    #[arg(long, value_enum, default_value_t)]
-    pub policy: PolicyChoice,
+    #[command(flatten)]
+    pub overrides: OverrideFlags,
     /// With no config, act as the conformance suite's fixture: any client may choose its pod
     #[arg(long, env = "USHER_CONFORMANCE", go_bool = false)]
     pub conformance: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct OverrideFlags {
+    /// Who chooses the endpoint
+    #[arg(long, value_enum, default_value_t)]
+    policy: PolicyChoice,
+    /// Feature gates, such as flowControl or flowControl=false, which override the config's
+    #[arg(long, value_name = "GATE[=BOOL],...", value_parser = values::feature_gates)]
+    feature_gates: Vec<values::FeatureGates>,
+}
+
+impl OverrideFlags {
+    pub fn overrides(&self) -> config::Overrides {
+        let feature_gates = self.feature_gates.iter().flat_map(|list| list.0.clone()).collect();
+        config::Overrides { policy: self.policy, feature_gates }
+    }
 }
 
 impl ConfigFlags {
@@ -143,6 +159,9 @@ pub struct RoutingFlags {
     /// [default: 0; 2 in `usher up`]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(..=32))]
     pub fallback_endpoints: Option<u8>,
+    /// The longest that a request counts as load when its gateway shows usher no reply
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = values::interval)]
+    pub plugin_state_staleness_threshold: Duration,
     /// Give the gateway every candidate's score, in the envoy.lb metadata
     #[arg(long, go_bool = false)]
     emit_endpoint_scores: bool,
@@ -268,14 +287,32 @@ pub struct TelemetryFlags {
     )]
     metrics_generations: Vec<Generation>,
     /// How many sets of client-chosen labels to keep; the rest count as "other"
-    #[arg(long, value_name = "N", default_value_t = 1000)]
-    pub metrics_max_label_sets: usize,
+    /// [default: 1000, or --fairness-id-metric-label-limit if that is more]
+    #[arg(long, value_name = "N")]
+    metrics_max_label_sets: Option<usize>,
+    /// How many fairness ids keep their label; the rest, or all if this is 0, count as "other"
+    #[arg(long, value_name = "N")]
+    fairness_id_metric_label_limit: Option<usize>,
+    /// Count and time the gRPC streams of ext_proc
+    #[arg(long, go_bool = false)]
+    enable_grpc_stream_metrics: bool,
     /// Have the cluster check each token for /metrics and /status. With no cluster, they are open
     #[arg(long, go_bool = true)]
     pub metrics_endpoint_auth: bool,
     /// Export a span for each request, if the OTEL_ variables name an OTLP collector
     #[arg(long, go_bool = true)]
     pub tracing: bool,
+}
+
+impl TelemetryFlags {
+    pub fn metrics(&self) -> Metrics {
+        let max_tenants = self.fairness_id_metric_label_limit;
+        let usual_sets = max_tenants.unwrap_or(0).max(1000);
+        let mut metrics = Metrics::new(self.metrics_max_label_sets.unwrap_or(usual_sets));
+        metrics.requests.max_tenants = max_tenants;
+        metrics.streams = self.enable_grpc_stream_metrics.then(Default::default);
+        metrics
+    }
 }
 
 impl ServeFlags {

@@ -1,12 +1,11 @@
 //! The flags for TLS on usher's own ports.
 
 use anyhow::{Context as _, ensure};
-use rustls::ServerConfig;
 use tokio::task::JoinSet;
 use tracing::warn;
 
 use super::values::{GoBool as _, given_path};
-use crate::tls::{Identity, Restrictions};
+use crate::tls::{Identity, Restrictions, ServerConfig};
 
 #[derive(Debug, clap::Args)]
 pub struct TlsFlags {

@@ -6,7 +6,7 @@ use tracing::level_filters::LevelFilter;
 use clap::{Arg, ArgAction, builder::BoolishValueParser};
 use http::uri::PathAndQuery;
 
-use crate::{discovery::HostPort, scrape::MetricSpec, text};
+use crate::{config::FeatureGate, discovery::HostPort, scrape::MetricSpec, text};
 
 /// Makes a boolean flag behave as Go's do: bare, or with `=`, and never taking the next word.
 pub trait GoBool {
@@ -68,6 +68,14 @@ pub fn ports(text: &str) -> Result<Ports, &'static str> {
     let entries = text.split(',').map(str::trim).filter(|entry| !entry.is_empty());
     let ports = entries.map(|entry| entry.parse().map(NonZeroU16::get)).collect::<Result<_, _>>();
     ports.map(Ports).map_err(|_| "expected ports from 1 to 65535")
+}
+
+#[derive(Clone, Debug)]
+pub struct FeatureGates(pub Vec<FeatureGate>);
+
+pub fn feature_gates(text: &str) -> Result<FeatureGates, String> {
+    let entries = text.split(',').filter(|entry| !entry.trim().is_empty());
+    entries.map(str::parse).collect::<Result<_, _>>().map(FeatureGates)
 }
 
 /// A metric's name. `None` turns the metric off.

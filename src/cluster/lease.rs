@@ -17,59 +17,90 @@ use tracing::{info, warn};
 
 use super::{CALL_TIMEOUT, Cluster, answer_by};
 
-const LEASE_SECONDS: i32 = 15;
-/// A leader that cannot renew steps down this long before others may take over.
-const RENEW_DEADLINE: Duration = Duration::from_secs(10);
-const RETRY_PERIOD: Duration = Duration::from_secs(2);
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// The default is the Go picker's, which it makes from the pool's name.
+    pub name: Option<String>,
+    pub duration: Duration,
+    /// A leader that cannot renew for this long steps down, before others may take over.
+    pub renew_deadline: Duration,
+    pub retry_period: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Leadership {
+    Ours,
+    Theirs,
+    /// The lease cannot be read, or we have given it up.
+    Unknown,
+}
 
 pub struct Candidate {
     api: Api<Lease>,
     name: String,
+    settings: Settings,
     identity: String,
+    /// How the identities of this pod's earlier containers begin; `None` once we have held the lease,
+    /// so that two live processes with one name do not take it from each other for ever.
+    predecessors: Option<String>,
     /// The lease as last read, and since when it has been so.
     seen: Option<(LeaseSpec, Instant)>,
 }
 
 impl Candidate {
-    pub fn new(cluster: &Cluster, pool_name: &str, pod_name: &str) -> Self {
+    pub fn new(
+        cluster: &Cluster,
+        settings: Settings,
+        pool_name: &str,
+        pod_name: Option<&str>,
+    ) -> Self {
+        let usual_name = || format!("epp-{}-{pool_name}.llm-d.ai", cluster.namespace);
         Self {
             api: Api::namespaced(cluster.client.clone(), &cluster.namespace),
-            name: format!("epp-{}-{pool_name}.llm-d.ai", cluster.namespace),
-            // A restarted container must not mistake its predecessor's lease for its own.
-            identity: format!("{pod_name}_{:016x}", fastrand::u64(..)),
+            name: settings.name.clone().unwrap_or_else(usual_name),
+            settings,
+            identity: format!("{}_{:016x}", pod_name.unwrap_or("usher"), fastrand::u64(..)),
+            predecessors: pod_name.map(|pod| format!("{pod}_")),
             seen: None,
         }
     }
 
     /// Stands for election until `resign` is cancelled, and then gives the lease up.
-    pub async fn run(mut self, resign: CancellationToken, set_leading: impl Fn(bool)) {
+    pub async fn run(mut self, resign: CancellationToken, report: impl Fn(Leadership)) {
+        let Settings { renew_deadline, retry_period, .. } = self.settings;
         let (mut leads_until, mut is_failing) = (None::<Instant>, false);
         while !resign.is_cancelled() {
             let started = Instant::now();
             let bounded = |at: Instant| leads_until.map_or(at, |until| until.min(at));
-            let result = answer_by(bounded(started + CALL_TIMEOUT), self.claim()).await;
+            // A user who allows for a slow API server has made the deadline longer.
+            let patience = CALL_TIMEOUT.max(renew_deadline / 2);
+            let result = answer_by(bounded(started + patience), self.claim()).await;
             let was_leading = leads_until.is_some();
             match &result {
-                Ok(holds) => leads_until = holds.then_some(started + RENEW_DEADLINE),
+                Ok(holds) => leads_until = holds.then_some(started + renew_deadline),
                 Err(_) => leads_until = leads_until.filter(|&until| Instant::now() < until),
             }
+            report(match (leads_until, &result) {
+                (Some(_), _) => Leadership::Ours,
+                (None, Ok(_)) => Leadership::Theirs,
+                (None, Err(_)) => Leadership::Unknown,
+            });
             if let (false, Err(cause)) =
                 (std::mem::replace(&mut is_failing, result.is_err()), result)
             {
                 warn!(lease = self.name, "cannot claim the lease: {cause}");
             }
-            set_leading(leads_until.is_some());
             match (was_leading, leads_until) {
                 (false, Some(_)) => info!(lease = self.name, identity = self.identity, "leading"),
                 (true, None) => warn!(lease = self.name, "lost the lease; standing by"),
                 _ => {}
             }
-            let next = started + RETRY_PERIOD;
+            let next = started + retry_period;
             resign
                 .run_until_cancelled(sleep_until(leads_until.map_or(next, |until| until.min(next))))
                 .await;
         }
-        set_leading(false);
+        report(Leadership::Unknown);
         if leads_until.is_some()
             && !matches!(timeout(CALL_TIMEOUT, self.release()).await, Ok(Ok(())))
         {
@@ -89,16 +120,20 @@ impl Candidate {
         self.seen = Some((old.clone(), since));
 
         let holder = old.holder_identity.as_deref().unwrap_or_default();
+        let our_seconds = self.settings.duration.as_secs_f64().ceil() as i32;
         let duration =
-            Duration::from_secs(old.lease_duration_seconds.unwrap_or(LEASE_SECONDS).max(0) as u64);
+            Duration::from_secs(old.lease_duration_seconds.unwrap_or(our_seconds).max(0) as u64);
         let is_ours = holder == self.identity;
-        if !is_ours && !holder.is_empty() && since.elapsed() < duration {
+        // The kubelet starts a container only once the one before it has ended.
+        let is_vacant = holder.is_empty()
+            || self.predecessors.as_ref().is_some_and(|prefix| holder.starts_with(prefix));
+        if !is_ours && !is_vacant && since.elapsed() < duration {
             return Ok(false);
         }
         let now = Some(MicroTime(Timestamp::now()));
         let spec = Some(LeaseSpec {
             holder_identity: Some(self.identity.clone()),
-            lease_duration_seconds: Some(LEASE_SECONDS),
+            lease_duration_seconds: Some(our_seconds),
             acquire_time: if is_ours { old.acquire_time.clone() } else { now.clone() },
             renew_time: now,
             lease_transitions: Some(
@@ -117,7 +152,11 @@ impl Candidate {
         };
         match written {
             Err(kube::Error::Api(status)) if status.code == 409 && !is_ours => Ok(false),
-            written => written.map(|_| true),
+            Err(error) => Err(error),
+            Ok(_) => {
+                self.predecessors = None;
+                Ok(true)
+            }
         }
     }
 

@@ -2,24 +2,32 @@
 
 use std::future::pending;
 
-use kube::runtime::watcher;
+use kube::{ResourceExt as _, runtime::watcher};
 use tokio::sync::watch;
 use tracing::{info, warn};
 
-use super::{Cluster, POOL_GROUP, PodQuery, watch::Watch};
+use super::{Cluster, POOL_GROUP, PodQuery, rules::RuleSet, watch::Watch};
 use crate::pool::Pool;
 
-pub async fn follow_pool(cluster: &Cluster, name: &str, pool: &Pool, set_loaded: impl Fn(bool)) {
+pub async fn follow_pool(
+    cluster: &Cluster,
+    name: &str,
+    pool: &Pool,
+    rules: &RuleSet<'_>,
+    set_loaded: impl Fn(bool),
+) {
     let (query, mut queries) = watch::channel(None);
     let pools = Watch {
         what: format!("the InferencePool {}/{name}", cluster.namespace),
         api: cluster.api(POOL_GROUP, "v1", "InferencePool"),
         config: watcher::Config::default().fields(&format!("metadata.name={name}")),
         is_optional: false,
-        digest: Box::new(PodQuery::of_pool),
+        digest: Box::new(|pool| Some((PodQuery::of_pool(pool)?, pool.labels().clone()))),
     };
     let follow_spec = pools.run(|pools| {
-        let found = Some(pools.get(name).cloned());
+        let (pods, labels) = pools.get(name).cloned().unzip();
+        rules.set_pool_labels(labels);
+        let found = Some(pods);
         query.send_if_modified(|current| std::mem::replace(current, found.clone()) != found);
     });
     // After an edit, the old endpoints serve until the new ones are listed.

@@ -1,10 +1,13 @@
-//! Follows a pool's InferenceObjectives and InferenceModelRewrites, in both of their API groups.
+//! Follows a pool's InferenceObjectives and InferenceModelRewrites, in each group and version.
 
 use std::sync::Arc;
 
 use futures_util::future::join_all;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use kube::api::DynamicObject;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, Time};
+use kube::{
+    api::DynamicObject,
+    core::{Selector, SelectorExt as _},
+};
 use parking_lot::Mutex;
 use serde::Deserialize;
 
@@ -13,25 +16,51 @@ use super::{
     objects::part_of,
     watch::{Objects, Watch},
 };
-use crate::pool::{Pool, Rewrite, Rules};
+use crate::pool::{Labels, Pool, Rewrite, Rules};
 
 const OBJECTIVE: &str = "InferenceObjective";
 const REWRITE: &str = "InferenceModelRewrite";
+const OLD_GROUP: &str = "inference.networking.x-k8s.io";
 
-/// Where two objects share a kind and a name, the later group's is the one in force.
-const GROUPS: [&str; 2] = ["inference.networking.x-k8s.io", "llm-d.ai"];
+/// Kind, group and version. Where two objects share a kind and a name, the later one is in force.
+const SOURCES: [(&str, &str, &str); 5] = [
+    (OBJECTIVE, OLD_GROUP, "v1alpha2"),
+    (OBJECTIVE, "llm-d.ai", "v1alpha2"),
+    (OBJECTIVE, "llm-d.ai", "v1"),
+    (REWRITE, OLD_GROUP, "v1alpha2"),
+    (REWRITE, "llm-d.ai", "v1alpha2"),
+];
 
 /// The spec of either kind.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Spec {
-    pool_ref: PoolRef,
+    pool_ref: Option<PoolRef>,
+    #[serde(default)]
+    pool_refs: Vec<PoolRef>,
+    /// Over the InferencePool's own labels.
+    #[cfg_attr(test, schemars(schema_with = "super::schemas::any_object"))]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pool_selector: Option<LabelSelector>,
     priority: Option<i64>,
     #[serde(default)]
     rules: Vec<Rule>,
     #[serde(skip)]
     created_at: Option<Time>,
+    #[serde(skip)]
+    names_our_pool: bool,
+}
+
+impl Spec {
+    /// `pool_labels` is `None` while there is no pool.
+    fn applies_to(&self, pool_labels: Option<&Labels>) -> bool {
+        let selector = || Selector::try_from(self.pool_selector.clone()?).ok();
+        self.names_our_pool
+            || pool_labels
+                .zip(selector())
+                .is_some_and(|(labels, selector)| selector.matches(labels))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -39,6 +68,7 @@ pub(super) struct Spec {
 struct PoolRef {
     name: String,
     group: Option<String>,
+    kind: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -69,42 +99,80 @@ struct RuleTarget {
     weight: Option<u32>,
 }
 
-pub async fn follow(cluster: &Cluster, name: &str, group: &str, pool: &Pool, on_known: impl Fn()) {
-    let kinds: Vec<_> =
-        [OBJECTIVE, REWRITE].into_iter().flat_map(|k| GROUPS.map(|g| (k, g))).collect();
-    let known = Mutex::new(vec![None; kinds.len()]);
-    let publish = |place: usize, objects: &Objects<Spec>| {
-        let mut known = known.lock();
-        known[place] = Some(objects.clone());
-        let merged = |lists: &[Option<Objects<Spec>>]| {
-            lists.iter().flatten().flat_map(Clone::clone).collect()
-        };
-        let (objectives, rewrites) = known.split_at(GROUPS.len());
-        pool.rules.store(Arc::new(compile(merged(objectives), merged(rewrites))));
-        if known.iter().all(Option::is_some) {
-            on_known();
-        }
-    };
-    let follow_kind = |(place, (kind, api_group)): (usize, (&str, &str))| {
-        let (name, group, publish) = (name.to_owned(), group.to_owned(), &publish);
-        let watch = Watch {
-            what: format!("{kind}.{api_group}"),
-            api: cluster.api(api_group, "v1alpha2", kind),
-            config: Default::default(),
-            is_optional: true,
-            digest: Box::new(move |object| spec_for(object, &name, &group)),
-        };
-        watch.run(move |objects| publish(place, objects))
-    };
-    let watches: Vec<_> = kinds.into_iter().enumerate().map(follow_kind).collect();
-    join_all(watches).await;
+/// Keeps a pool's rules in step with the objects, and with the labels that their selectors match.
+pub struct RuleSet<'a> {
+    pool: &'a Pool,
+    known: Mutex<Known>,
 }
 
+#[derive(Default)]
+struct Known {
+    /// For each of the [`SOURCES`] that has been listed.
+    objects: [Option<Objects<Spec>>; SOURCES.len()],
+    pool_labels: Option<Labels>,
+}
+
+impl<'a> RuleSet<'a> {
+    pub fn new(pool: &'a Pool) -> Self {
+        Self { pool, known: Mutex::default() }
+    }
+
+    pub fn set_pool_labels(&self, labels: Option<Labels>) {
+        self.update(|known| known.pool_labels = labels);
+    }
+
+    pub async fn follow(&self, cluster: &Cluster, name: &str, group: &str, on_known: impl Fn()) {
+        let follow_source = |(index, (kind, api_group, version)): (usize, (&str, &str, &str))| {
+            let (name, group, on_known) = (name.to_owned(), group.to_owned(), &on_known);
+            let watch = Watch {
+                what: match version {
+                    "v1alpha2" => format!("{kind}.{api_group}"),
+                    _ => format!("{kind}.{version}.{api_group}"),
+                },
+                api: cluster.api(api_group, version, kind),
+                config: Default::default(),
+                is_optional: true,
+                digest: Box::new(move |object| spec_for(object, &name, &group)),
+            };
+            watch.run(move |objects| {
+                self.update(|known| known.objects[index] = Some(objects.clone()));
+                if self.known.lock().objects.iter().all(Option::is_some) {
+                    on_known();
+                }
+            })
+        };
+        let watches: Vec<_> = SOURCES.into_iter().enumerate().map(follow_source).collect();
+        join_all(watches).await;
+    }
+
+    fn update(&self, change: impl FnOnce(&mut Known)) {
+        let mut known = self.known.lock();
+        change(&mut known);
+        let in_force = |kind| {
+            let lists = SOURCES.iter().zip(&known.objects).filter(|(source, _)| source.0 == kind);
+            let objects = lists.flat_map(|(_, objects)| objects.clone().unwrap_or_default());
+            objects.filter(|(_, spec)| spec.applies_to(known.pool_labels.as_ref())).collect()
+        };
+        self.pool.rules.store(Arc::new(compile(in_force(OBJECTIVE), in_force(REWRITE))));
+    }
+}
+
+/// `None` if it cannot apply to our pool, whatever the pool's labels.
 fn spec_for(object: &DynamicObject, pool_name: &str, pool_group: &str) -> Option<Spec> {
     let spec: Spec = part_of(object, "spec")?;
-    let PoolRef { name, group } = &spec.pool_ref;
-    let is_ours = name == pool_name && group.as_deref().unwrap_or(POOL_GROUP) == pool_group;
-    is_ours.then(|| Spec { created_at: object.metadata.creation_timestamp.clone(), ..spec })
+    let is_ours = |PoolRef { name, group, .. }: &PoolRef| {
+        name == pool_name && group.as_deref().unwrap_or(POOL_GROUP) == pool_group
+    };
+    let is_pool =
+        |entry: &&PoolRef| matches!(entry.kind.as_deref(), None | Some("" | "InferencePool"));
+    let names_our_pool =
+        spec.pool_ref.iter().chain(spec.pool_refs.iter().filter(is_pool)).any(is_ours);
+    let created_at = object.metadata.creation_timestamp.clone();
+    (names_our_pool || spec.pool_selector.is_some()).then_some(Spec {
+        created_at,
+        names_our_pool,
+        ..spec
+    })
 }
 
 /// Among rules of one sort, the oldest object wins, then the first by name, then its first rule.

@@ -1,6 +1,6 @@
 //! Keeps the schemas of the end-to-end tests' CRDs equal to the types that usher reads.
 
-use schemars::{JsonSchema, Schema, generate::SchemaSettings};
+use schemars::{JsonSchema, Schema, SchemaGenerator, generate::SchemaSettings, json_schema};
 use serde_json::{Value, json};
 
 use super::{objects::PoolSpec, rules::Spec};
@@ -12,6 +12,10 @@ fn schema_of<T: JsonSchema>() -> Schema {
         settings.meta_schema = None;
     });
     settings.into_generator().into_root_schema_for::<T>()
+}
+
+pub(super) fn any_object(_: &mut SchemaGenerator) -> Schema {
+    json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
 }
 
 #[test]

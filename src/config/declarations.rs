@@ -65,6 +65,7 @@ const SUPPORT: &[&[&str]] = &[
     &[producers::PREFIX],
     &[producers::PRECISE],
     &[producers::LOAD],
+    &[producers::OUTPUT_BUCKETS],
     &[producers::TOKENS, "tokenizer"],
     &[data_layer::SOURCE],
     &[data_layer::EXTRACTOR, "model-server-protocol-metrics"],

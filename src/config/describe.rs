@@ -8,7 +8,7 @@ use super::{Config, handler, queueing, request_handler};
 use crate::{
     admit::{BandRules, Fairness, Limits, Ordering, Rules},
     kvevents::Settings,
-    schedule::{Extent, Handler, IndexSpec, LoadSpec, Step},
+    schedule::{Extent, Handler, IndexSpec, LoadSpec, OutputEstimate, Step},
     tokenizer::TokenizerSpec,
 };
 
@@ -82,8 +82,8 @@ fn step(Step { name, kind, settings, .. }: &Step) -> String {
     format!("{kind}{name}{settings}")
 }
 
-fn handler(Handler { kind, header, primary_port, .. }: &Handler) -> String {
-    let header = header.as_ref().map(|name| format!(", by the header {name}"));
+fn handler(Handler { kind, headers, primary_port, .. }: &Handler) -> String {
+    let header = (!headers.is_empty()).then(|| format!(", by the header {}", headers.join(" or ")));
     let port = primary_port.map(|port| format!(", through each pod's port {port}"));
     format!("{kind}{}{}", header.unwrap_or_default(), port.unwrap_or_default())
 }
@@ -159,9 +159,10 @@ fn events(Settings { index, topic_prefix, pod_port, replay_port, listener }: &Se
 
 fn load(spec: &LoadSpec) -> String {
     let counted = match spec.output {
-        Some(output) => {
-            format!("prompt tokens plus {} times as many for output, to the end", output.ratio)
+        Some(OutputEstimate { ratio: Some(ratio), .. }) => {
+            format!("prompt tokens plus {ratio} times as many for output, to the end")
         }
+        Some(_) => "prompt tokens plus the output's bucket, to the end".into(),
         None => "prompt tokens, until the first token".into(),
     };
     format!(

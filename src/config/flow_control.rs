@@ -1,5 +1,7 @@
 //! Feature gates, and the `flowControl` block with its saturation detector.
 
+use std::str::FromStr;
+
 use super::{
     declarations::{Declaration, Declarations},
     queueing,
@@ -16,8 +18,9 @@ pub const AGENT_IDENTITY: &str = "agent-identity";
 const SESSION_HEADERS: [&str; 4] =
     ["x-claude-code-session-id", "x-session-affinity", "session-id", "session_id"];
 
+const FLOW_CONTROL: &str = "flowControl";
 const GATES: [&str; 5] = [
-    "flowControl",
+    FLOW_CONTROL,
     "dataLayer",
     "enableLegacyMetrics",
     "haPopulateNonLeaderDatastore",
@@ -90,27 +93,52 @@ fn read_detector<'a>(
     })
 }
 
-/// True if flow control is on.
-pub fn read_gates(document: &mut Fields) -> bool {
-    let mut queues = false;
-    for (gate, line) in document.texts("featureGates") {
-        let (name, value) =
-            gate.split_once('=').map_or((&*gate, "true"), |(n, v)| (n.trim(), v.trim()));
-        let report = document.report;
-        match (name, value.to_lowercase().parse()) {
-            _ if !GATES.contains(&name) => {
-                report.error(
-                    line,
-                    format!("unknown feature gate {name:?}{}", suggestion(name, GATES)),
-                );
-            }
-            (_, Err(_)) => {
-                report.error(line, format!("{name} must be true or false, not {value:?}"))
-            }
-            ("flowControl", Ok(is_on)) => queues = is_on,
-            ("haPopulateNonLeaderDatastore", Ok(true)) => {}
-            _ => report.note(line, format!("the feature gate {gate} has no effect")),
+/// One entry of `featureGates` or of `--feature-gates`.
+#[derive(Clone, Debug)]
+pub struct FeatureGate {
+    name: &'static str,
+    is_on: bool,
+}
+
+impl FromStr for FeatureGate {
+    type Err = String;
+
+    fn from_str(gate: &str) -> Result<Self, String> {
+        let (name, value) = gate.split_once('=').unwrap_or((gate, "true"));
+        let (name, value) = (name.trim(), value.trim());
+        let Some(name) = GATES.into_iter().find(|&known| known == name) else {
+            return Err(format!("unknown feature gate {name:?}{}", suggestion(name, GATES)));
+        };
+        match &*value.to_lowercase() {
+            "true" | "t" | "1" => Ok(Self { name, is_on: true }),
+            "false" | "f" | "0" => Ok(Self { name, is_on: false }),
+            _ => Err(format!("{name} must be true or false, not {value:?}")),
         }
     }
-    queues
+}
+
+impl FeatureGate {
+    pub fn has_effect(&self) -> bool {
+        matches!(
+            (self.name, self.is_on),
+            (FLOW_CONTROL, _) | ("haPopulateNonLeaderDatastore", true)
+        )
+    }
+
+    pub fn name(&self) -> &'static str {
+        self.name
+    }
+}
+
+/// True if flow control is on. The gates of the command line come last, and so win.
+pub fn read_gates(document: &mut Fields, from_flags: &[FeatureGate]) -> bool {
+    let mut gates = Vec::new();
+    for (text, line) in document.texts("featureGates") {
+        match text.parse::<FeatureGate>() {
+            Ok(gate) if gate.has_effect() => gates.push(gate),
+            Ok(_) => document.report.note(line, format!("the feature gate {text} has no effect")),
+            Err(problem) => document.report.error(line, problem),
+        }
+    }
+    gates.iter().chain(from_flags).rfind(|gate| gate.name == FLOW_CONTROL).is_some_and(|g| g.is_on)
 }

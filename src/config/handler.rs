@@ -14,6 +14,8 @@ pub const BY_HEADER: &str = "header-profile-handler";
 pub const DATA_PARALLEL: &str = "data-parallel-profile-handler";
 pub const HEADERS: &str = "disagg-headers-handler";
 const HANDLERS: [&str; 5] = [SINGLE, DISAGGREGATED, PREFILL_DECODE, BY_HEADER, DATA_PARALLEL];
+/// What llm-d's coordinator sends, and what its older releases sent.
+const PROFILE_HEADERS: [&str; 2] = ["x-llm-d-epp-profile", "epp-profile"];
 
 /// A handler whose deciders are not built yet.
 pub struct Draft {
@@ -28,13 +30,13 @@ impl Draft {
         let prefills = self.handovers.iter().any(|&(stage, ..)| stage == Stage::Prefill);
         match self.handovers.iter().find(|&&(_, handed, _)| handed == profile) {
             Some(&(stage, ..)) => Some(stage),
-            None if self.handler.header.is_some() || self.handler.main != Some(profile) => None,
+            None if !self.handler.headers.is_empty() || self.handler.main != Some(profile) => None,
             None => Some(if prefills { Stage::Decode } else { Stage::Whole }),
         }
     }
 
     pub fn runs(&self, profile: usize) -> bool {
-        self.handler.header.is_some() || self.stage_of(profile).is_some()
+        !self.handler.headers.is_empty() || self.stage_of(profile).is_some()
     }
 
     pub fn asks(&self, decider: usize) -> bool {
@@ -90,7 +92,7 @@ pub fn read(declared: &mut Declarations, profiles: &[&str], profiles_line: u64) 
         name,
         kind,
         main: Some(0),
-        header: None,
+        headers: Vec::new(),
         handovers: Vec::new(),
         primary_port: None,
     };
@@ -171,7 +173,8 @@ impl Reader<'_, '_> {
 
     fn read_by_header(&mut self) {
         let header = self.parameters.header_name("headerName");
-        self.draft.handler.header = Some(header.unwrap_or("epp-profile".into()));
+        self.draft.handler.headers =
+            header.map_or_else(|| PROFILE_HEADERS.map(String::from).into(), |name| vec![name]);
         match self.parameters.text("defaultProfile") {
             Some(name) if self.profiles.len() > 1 => self.set_main(name.trim()),
             _ => self.draft.handler.main = self.place_of("decode"),

@@ -23,6 +23,7 @@ pub const PREFIX: &str = "approx-prefix-cache-producer";
 pub const PRECISE: &str = "precise-prefix-cache-producer";
 pub const LOAD: &str = "inflight-load-producer";
 pub const TOKENS: &str = "token-producer";
+pub const OUTPUT_BUCKETS: &str = "outlen-bucket";
 
 const PREFIX_KEY: &str = "prefixMatchInfoProducerName";
 const LOAD_KEY: &str = "inFlightLoadProducerName";
@@ -94,7 +95,8 @@ impl Producers {
                 });
             } else if declaration.is(TOKENS) {
                 producers.media = media::read(&mut declaration.parameters);
-                producers.tokenizer = exact::read_tokenizer(&mut declaration.parameters);
+                producers.tokenizer =
+                    exact::read_tokenizer(&declaration.name, &mut declaration.parameters);
             }
         }
         producers.read_exact(declarations);
@@ -111,9 +113,19 @@ impl Producers {
         {
             declarations.add_default(LOAD);
         }
-        for declaration in declarations.all.iter_mut().filter(|declaration| declaration.is(LOAD)) {
-            let load = producers.read_load(&declaration.name, &mut declaration.parameters);
+        let buckets_line = declarations.all.iter().find(|d| d.is(OUTPUT_BUCKETS)).map(|d| d.line);
+        for Declaration { name, parameters, .. } in
+            declarations.all.iter_mut().filter(|d| d.is(LOAD))
+        {
+            let load = producers.read_load(name, parameters, buckets_line.is_some());
             producers.loads.push(load);
+        }
+        if let Some(line) =
+            buckets_line.filter(|_| producers.loads.iter().all(|l| l.output.is_none()))
+        {
+            let message =
+                format!("{OUTPUT_BUCKETS} has no effect without addEstimatedOutputTokens");
+            declarations.report.note(line, message);
         }
         producers
     }
@@ -166,16 +178,23 @@ impl Producers {
         }
     }
 
-    fn read_load(&mut self, name: &str, parameters: &mut Fields) -> LoadSpec {
+    fn read_load(&mut self, name: &str, parameters: &mut Fields, has_buckets: bool) -> LoadSpec {
         parameters.no_effect("syncCrossReplicaState", super::data_layer::SHARED_BY_FLAG);
         let estimate = OutputEstimate {
-            ratio: parameters.number_or("outputRatio", 0.0..=f64::MAX, 1.5),
+            ratio: (!has_buckets).then(|| parameters.number_or("outputRatio", 0.0..=f64::MAX, 1.5)),
             cap: parameters.count("maxEstimatedOutputTokens"),
         };
         let adds_output = parameters.flag_or("addEstimatedOutputTokens", false);
         for key in ["outputRatio", "maxEstimatedOutputTokens"].into_iter().filter(|_| !adds_output)
         {
             parameters.no_effect(key, "addEstimatedOutputTokens is false");
+        }
+        if adds_output && has_buckets {
+            parameters.no_effect("outputRatio", "outlen-bucket estimates the output");
+        } else if adds_output && !parameters.has("outputRatio") {
+            let message = "each reply is taken as 1.5 times its prompt, where Router v1.0.0 takes \
+                           1,000 tokens; declare outlen-bucket for its estimates";
+            parameters.report.note(parameters.line_of("addEstimatedOutputTokens"), message);
         }
         LoadSpec {
             name: name.into(),

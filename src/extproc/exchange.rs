@@ -58,6 +58,8 @@ pub struct Exchange {
     reply_work: Option<Duration>,
     has_reply_ended: bool,
     is_refused: bool,
+    /// The gateway only asks for a destination, and shows us no reply.
+    is_bare_gateway: bool,
     outbox: Outbox,
 }
 
@@ -77,6 +79,7 @@ impl Exchange {
             reply_work: None,
             has_reply_ended: false,
             is_refused: false,
+            is_bare_gateway: false,
             outbox: Outbox::default(),
         }
     }
@@ -173,9 +176,16 @@ impl Exchange {
         self.refuse(&refusal, &Summary::default(), now);
     }
 
+    /// Whether the gateway still wants an answer after it has closed its side. For Envoy and
+    /// agentgateway, that close means that the client has left.
+    pub fn outlasts_half_close(&self) -> bool {
+        self.is_bare_gateway && matches!(self.upload, Upload::Queued(_))
+    }
+
     pub fn handle_close(&mut self, now: Instant) {
         self.give_up_routing(None, now);
         match self.flight.take() {
+            Some(flight) if self.is_bare_gateway && !flight.has_reply_begun() => flight.hand_off(),
             Some(flight) if self.modes.response == ResponseMode::None => {
                 download::note_close(flight.close_unseen(now));
             }

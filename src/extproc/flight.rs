@@ -109,7 +109,7 @@ impl Flight {
     }
 
     /// With no body sent to us, the stream's end is the only sign of the reply's. True if it came
-    /// too soon to be that: the request then counts only in its engine's gauges, so those are read.
+    /// too soon to be that, so that only the engine's gauges can tell when the request ends.
     pub fn close_unseen(self, now: Instant) -> bool {
         let has_more_to_come = self.headers_at.is_none() || self.framing == Some(Framing::Events);
         let last_heard_at = self.headers_at.unwrap_or(self.placement().dispatched_at);
@@ -117,12 +117,26 @@ impl Flight {
         if is_early {
             self.placement().endpoint.gauges_wanted.notify_one();
         }
-        if self.has_reply_begun() {
-            self.complete(now)
-        } else {
-            self.abandon()
+        match (self.has_reply_begun(), is_early) {
+            (true, _) => self.complete(now),
+            (false, true) => self.hand_off(),
+            (false, false) => self.abandon(),
         }
         is_early
+    }
+
+    /// The gateway has its destination, and will tell us no more.
+    pub fn hand_off(mut self) {
+        match self.placement().demand.has_body {
+            true => self.in_flight.is_unobserved = true,
+            false => self.end_on_headers(),
+        }
+    }
+
+    /// How long it was queued, if flow control had a say.
+    pub fn queue_duration(&self) -> Option<Duration> {
+        let demand = &self.placement().demand;
+        (demand.has_body && demand.policy.queueing.is_some()).then_some(self.decision.decision.wait)
     }
 
     pub fn handle_served(&mut self, served: &str, now: Instant) {

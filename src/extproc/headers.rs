@@ -8,12 +8,14 @@ use twox_hash::XxHash3_64;
 use crate::{
     payload::{Framing, VideoHints},
     schedule::{HeaderLookup, Placement, Stage},
+    text,
 };
 
 pub const DESTINATION: &str = "x-gateway-destination-endpoint";
 pub const SUBSET: &str = "x-gateway-destination-endpoint-subset";
 pub const SERVED: &str = "x-gateway-destination-endpoint-served";
 pub const DROPPED_REASON: &str = "x-llm-d-request-dropped-reason";
+pub const QUEUE_DURATION: &str = "x-llm-d-flow-queue-duration-ms";
 pub const REQUEST_ID: &str = "x-request-id";
 
 // The newer name comes first, and wins even when it is empty.
@@ -26,25 +28,29 @@ const CREDENTIALS: [&str; 5] =
 
 const FIRST_TOKEN_SLO: [&str; 2] = ["x-llm-d-slo-ttft-ms", "x-slo-ttft-ms"];
 
-// A pod's sidecar connects to the addresses in these.
-const PREFILLER: &str = "x-prefiller-host-port";
-const ENCODERS: &str = "x-encoder-hosts-ports";
+const QUEUE_TTL: &str = "x-llm-d-inference-ttl";
+
+// A pod's sidecar connects to the addresses in these. Older sidecars know only the second name.
+const PREFILLER: &[&str] = &["x-llm-d-prefiller-host-port", "x-prefiller-host-port"];
+const ENCODERS: &[&str] = &["x-llm-d-encoder-hosts-ports", "x-encoder-hosts-ports"];
+const CACHE_SOURCE: &[&str] = &["x-llm-d-kv-cache-source-host-port", "x-kv-cache-source-host-port"];
 const RANK: &str = "x-data-parallel-host-port";
-const CACHE_SOURCE: &str = "x-kv-cache-source-host-port";
+const FOR_SIDECAR: [&[&str]; 4] = [PREFILLER, ENCODERS, CACHE_SOURCE, &[RANK]];
 
 const VIDEO: [&str; 3] =
     ["x-llm-d-video-fps", "x-llm-d-video-duration-seconds", "x-llm-d-video-resolution"];
 
-/// Meant for the picker, or its own to set: a client's copy never reaches a model server.
-const CONTROL: [&[&str]; 8] = [
+/// Meant for the picker, or its own to set. Like [`FOR_SIDECAR`], a client's copy never reaches a pod.
+const CONTROL: [&[&str]; 9] = [
     &MODEL_REWRITE,
     &FAIRNESS,
-    &[SUBSET, SERVED, DROPPED_REASON],
+    &[SUBSET, SERVED, DROPPED_REASON, QUEUE_DURATION],
     &OBJECTIVE,
     &FIRST_TOKEN_SLO,
     &["x-llm-d-slo-tpot-ms", "x-slo-tpot-ms"],
     &VIDEO,
-    &[PREFILLER, ENCODERS, RANK, CACHE_SOURCE],
+    &["x-llm-d-audio-duration-seconds", "x-llm-d-audio-bytes-per-second"],
+    &[QUEUE_TTL, "x-llm-d-pin-host-port", "x-llm-d-revision-decision-id"],
 ];
 
 pub fn list<'a>(addresses: impl Iterator<Item = &'a SocketAddr>) -> String {
@@ -62,10 +68,11 @@ pub fn for_sidecar(placement: &Placement) -> Vec<(&'static str, String)> {
     let all = [
         (PREFILLER, helpers(Stage::Prefill)),
         (ENCODERS, helpers(Stage::Encode)),
-        (RANK, list(rank.into_iter())),
+        (&[RANK], list(rank.into_iter())),
         (CACHE_SOURCE, list(placement.cache_source.iter())),
     ];
-    all.into_iter().filter(|(_, value)| !value.is_empty()).collect()
+    let given = all.iter().filter(|(_, value)| !value.is_empty());
+    given.flat_map(|(names, value)| names.iter().map(|&name| (name, value.clone()))).collect()
 }
 
 #[derive(Debug, Default)]
@@ -90,9 +97,19 @@ impl Headers {
         names.iter().find_map(|name| self.get(name))
     }
 
-    pub fn path(&self) -> Cow<'_, str> {
+    pub fn path(&self) -> Option<Cow<'_, str>> {
         self.first_of(&[":path", "x-original-path", "x-forwarded-path"])
-            .unwrap_or("/v1/completions".into())
+    }
+
+    /// A gateway that does not even send `:path` only asks where the request should go. It closes its
+    /// side of the stream once it has asked, and shows us no reply.
+    pub fn is_from_bare_gateway(&self) -> bool {
+        self.get(":path").is_none()
+    }
+
+    /// NGINX Gateway Fabric takes one address from our answer, and ignores every other change.
+    pub fn is_from_nginx(&self) -> bool {
+        self.is_from_bare_gateway() && self.get("x-epp-host").is_some()
     }
 
     pub fn video_hints(&self) -> VideoHints {
@@ -110,7 +127,9 @@ impl Headers {
     pub fn is_upgrade(&self) -> bool {
         match self.get(":method").as_deref() {
             Some("CONNECT") => true,
-            Some("GET") | None => self.get("upgrade").is_some(),
+            Some("GET") => self.get("upgrade").is_some(),
+            // Some clients offer h2c on a POST.
+            None => self.get("upgrade").is_some_and(|to| to.eq_ignore_ascii_case("websocket")),
             Some(_) => false,
         }
     }
@@ -152,8 +171,23 @@ impl Headers {
         (0.0..1e12).contains(&milliseconds).then(|| Duration::from_secs_f64(milliseconds / 1e3))
     }
 
+    /// The longest that its client wants it queued. One that cannot be read is ignored.
+    pub fn queue_ttl(&self) -> Option<Duration> {
+        text::parse_duration(self.get(QUEUE_TTL)?.trim()).filter(|ttl| !ttl.is_zero())
+    }
+
+    /// Those that the client sent, and that no pod may see.
     pub fn control_headers(&self) -> impl Iterator<Item = &'static str> {
-        CONTROL.into_iter().flatten().copied().filter(|name| self.get(name).is_some())
+        self.present(&CONTROL).chain(self.sidecar_headers())
+    }
+
+    /// Those in which the client has named a host for a sidecar to call.
+    pub fn sidecar_headers(&self) -> impl Iterator<Item = &'static str> {
+        self.present(&FOR_SIDECAR)
+    }
+
+    fn present(&self, names: &'static [&[&str]]) -> impl Iterator<Item = &'static str> {
+        names.iter().copied().flatten().copied().filter(|name| self.get(name).is_some())
     }
 
     pub fn status(&self) -> Option<u16> {

@@ -6,7 +6,7 @@ use twox_hash::XxHash3_64;
 
 use super::{Refusal, headers::Headers};
 use crate::{
-    payload::{Api, MediaCosts, Request, VideoHints},
+    payload::{Api, MediaCosts, Request},
     picker::Picker,
     schedule::{Demand, IndexSpec},
     telemetry::Labels,
@@ -24,9 +24,9 @@ pub struct Inspection {
     /// `None` for a body that is not read.
     pub api: Option<Api>,
     pub body: Vec<u8>,
-    pub rewrite: Option<String>,
-    pub applies_rules: bool,
-    pub hints: VideoHints,
+    pub headers: Arc<Headers>,
+    /// False if a changed model name would not reach the engine.
+    pub may_rewrite: bool,
 }
 
 #[derive(Debug)]
@@ -35,6 +35,12 @@ pub struct Inspected {
     pub body: Vec<u8>,
     pub summary: Summary,
     pub demand: Demand,
+}
+
+impl Inspected {
+    fn unread(body: Vec<u8>, demand: Demand) -> (Self, Option<RenderJob>) {
+        (Self { body, summary: Summary::default(), demand }, None)
+    }
 }
 
 /// The default is a request that was not read.
@@ -88,7 +94,7 @@ impl Inspection {
     }
 
     fn scan(self) -> Result<(Inspected, Option<RenderJob>), Refusal> {
-        let Self { picker, api, mut body, rewrite, applies_rules, hints } = self;
+        let Self { picker, api, mut body, headers, may_rewrite } = self;
         let policy = picker.policy();
         let Some(api) = api.filter(|_| !body.is_empty()) else {
             let demand = if body.is_empty() {
@@ -96,19 +102,28 @@ impl Inspection {
             } else {
                 Demand::unread(policy, true)
             };
-            return Ok((Inspected { body, summary: Summary::default(), demand }, None));
+            return Ok(Inspected::unread(body, demand));
         };
-        let request = Request::scan(api, &body, &MediaCosts { hints, ..policy.media })
-            .map_err(|error| Refusal::BadJson(error.locate(&body).to_string()))?;
+        let costs = MediaCosts { hints: headers.video_hints(), ..policy.media };
+        let request = match Request::scan(api, &body, &costs) {
+            Ok(request) => request,
+            // With no path to say otherwise, it may well be an upload of audio.
+            Err(_) if api == Api::Unnamed => {
+                return Ok(Inspected::unread(body, Demand::unread(policy, true)));
+            }
+            Err(error) => return Err(Refusal::BadJson(error.locate(&body).to_string())),
+        };
         // A rule beats the header.
         let rules = picker.pool.rules.load_full();
-        let rule = rules.rewrite_of(&request.model).filter(|_| applies_rules);
+        let rule = rules.rewrite_of(&request.model).filter(|_| may_rewrite);
         let drawn = rule.map(|rule| rule.draw(&mut fastrand::Rng::new()).to_owned());
+        let rewrite = headers.model_rewrite().filter(|_| may_rewrite);
         let target_model = drawn.or(rewrite).unwrap_or_else(|| request.model.clone());
         let rendering = picker.tokenizer.load().as_ref().and_then(|tokenizer| {
             let adapter = if picker.adapters.contains(&target_model) { &*target_model } else { "" };
             let block_tokens = policy.indexes.iter().find_map(IndexSpec::exact_block_tokens);
-            tokenizer.job(api, &request, &body, adapter, block_tokens)
+            let authorization = headers.get("authorization");
+            tokenizer.job(&request, &body, authorization.as_deref(), adapter, block_tokens)
         });
         let fingerprint = Some(XxHash3_64::oneshot(&body));
         let shorten = |name: &str| name[..name.floor_char_boundary(MAX_MODEL_BYTES)].to_owned();

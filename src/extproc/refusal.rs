@@ -20,6 +20,8 @@ pub enum Refusal {
     Stalled,
     #[error("no parser in the picker's config takes this path; passthrough-parser would")]
     NoParser,
+    #[error("a client may not send {0}, which names a host for the model server's sidecar to call")]
+    ForbiddenHeader(&'static str),
     #[error("{}", explain(*.0).message)]
     Denied(Denial),
     #[error("the gateway's ext_proc filter cannot work with the endpoint picker: {0}")]
@@ -94,6 +96,7 @@ impl Refusal {
                 ((StatusCode::REQUEST_TIMEOUT, ErrorCode::BadRequest), "upload_stalled")
             }
             Self::NoParser => (BAD, "unsupported_path"),
+            Self::ForbiddenHeader(_) => (BAD, "forbidden_header"),
             Self::Denied(denial) => {
                 let Explanation { class, code, .. } = explain(*denial);
                 (class, code)

@@ -126,7 +126,7 @@ impl Shadow {
             {
                 let has_body = !headers.end_of_stream;
                 self.headers = Arc::new(headers.into());
-                let api = self.picker.policy().parsers.api_of(&self.headers.path());
+                let api = self.picker.policy().parsers.api_of(self.headers.path().as_deref());
                 self.phase = match has_body && !self.headers.is_upgrade() {
                     true => Phase::Collecting {
                         api: api.filter(|_| !self.headers.is_compressed()),
@@ -175,16 +175,10 @@ impl Shadow {
 
     async fn preview(&mut self) {
         let Phase::Collecting { api, body } = &mut self.phase else { return };
-        let (picker, hints) = (Arc::clone(&self.picker), self.headers.video_hints());
+        let (picker, headers) = (Arc::clone(&self.picker), Arc::clone(&self.headers));
         // The picker in use has rewritten the model already.
-        let inspection = Inspection {
-            picker,
-            api: *api,
-            body: mem::take(body),
-            rewrite: None,
-            applies_rules: false,
-            hints,
-        };
+        let inspection =
+            Inspection { picker, api: *api, body: mem::take(body), headers, may_rewrite: false };
         let (summary, demand) = match inspection.run_slowly().await {
             Ok(Inspected { summary, demand, .. }) if summary.is_understood => (summary, demand),
             _ => (Summary::default(), Demand::unread(self.picker.policy(), true)),

@@ -8,11 +8,14 @@ use std::{
 
 use serde::de::IgnoredAny;
 use serde_json::Value;
+use tokio::io::ReadBuf;
 
 use crate::{
     config::{self, Config, PolicyChoice},
     discovery::{self, HostPort},
-    extproc, kvevents,
+    extproc,
+    http2::{AuthorityFilter, Inbound, ResetWatcher},
+    kvevents,
     lab::Trace,
     payload::{Api, Framing, MediaCosts, Rename, ReplyReader, Request},
     picker::Picker,
@@ -27,7 +30,7 @@ use crate::{
 
 pub type Target = fn(&[u8]);
 
-pub const TARGETS: [(&str, Target); 8] = [
+pub const TARGETS: [(&str, Target); 10] = [
     ("request", request),
     ("reply", reply),
     ("scrape", scrape),
@@ -36,6 +39,8 @@ pub const TARGETS: [(&str, Target); 8] = [
     ("exchange", exchange),
     ("replica", replica),
     ("events", events),
+    ("http2", http2),
+    ("hpack", hpack),
 ];
 
 /// The scanner accepts what serde_json does, and a splice changes the model alone.
@@ -159,17 +164,69 @@ fn events(payload: &[u8]) {
 }
 
 /// ext_proc messages, each after a byte with its length. Whatever they are, nothing is left over.
-fn exchange(mut input: &[u8]) {
-    let picker = idle_picker();
-    let messages = iter::from_fn(|| {
-        let (&length, rest) = input.split_first()?;
-        let (message, rest) = rest.split_at_checked(length.into())?;
-        input = rest;
-        Some(message)
-    });
+fn exchange(input: &[u8]) {
+    let (picker, messages) = (idle_picker(), length_prefixed(input));
     assert_eq!(extproc::replay(&picker, messages, Instant::now()), 0, "bytes are still claimed");
+    picker.settle_unobserved(Duration::ZERO, Instant::now());
     let accounts = picker.scheduler().accounts();
     assert!(accounts.iter().all(|(_, open)| open.is_empty()), "{accounts:?}");
+}
+
+/// The pieces of `input`, each of which comes after a byte with its length.
+fn length_prefixed(mut input: &[u8]) -> impl Iterator<Item = &[u8]> {
+    iter::from_fn(move || {
+        let length = *input.split_off_first()?;
+        input.split_off(..length.into())
+    })
+}
+
+/// Two bytes give the sizes of reads and writes, and a client's frames follow. Any sizes give the
+/// same output as no cut at all, and filtering that output again changes nothing.
+fn http2(input: &[u8]) {
+    let Some((&sizes, frames)) = input.split_first_chunk::<2>() else { return };
+    let filter = |sent: &[u8], [read_size, write_size]: [usize; 2]| {
+        let (mut inbound, mut passed, mut room) =
+            (Inbound::default(), Vec::new(), vec![0; write_size]);
+        for mut read in sent.chunks(read_size) {
+            loop {
+                let mut output = ReadBuf::new(&mut room);
+                read = &read[inbound.transfer(read, &mut output)..];
+                passed.extend(output.filled());
+                if output.remaining() > 0 {
+                    break assert!(read.is_empty(), "it stopped with room left");
+                }
+            }
+        }
+        passed
+    };
+    let (sent, uncut) = ([b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", frames].concat(), [8192; 2]);
+    let passed = filter(&sent, uncut);
+    assert_eq!(filter(&sent, sizes.map(|size| usize::from(size) + 1)), passed);
+    assert_eq!(filter(&passed, uncut), passed);
+    ResetWatcher::default().watch(frames, |_| {});
+}
+
+/// Header blocks, each after a byte with its length. Another HPACK decoder finds the same fields in
+/// them before and after the filter, but for `:authority`.
+fn hpack(input: &[u8]) {
+    let (mut filter, mut decoders) =
+        (AuthorityFilter::default(), [(); 2].map(|()| loona_hpack::Decoder::new()));
+    decoders.iter_mut().for_each(|decoder| decoder.set_max_allowed_table_size(4096));
+    let is_authority = |(name, _): &(Vec<u8>, Vec<u8>)| name == b":authority";
+    for block in length_prefixed(input) {
+        let mut filtered = Vec::new();
+        let result = filter.filter(block, &mut filtered);
+        let Ok(mut fields) = decoders[0].decode(block) else { return };
+        assert!(result.is_some(), "a valid block was refused");
+        if fields.iter().any(|field| is_authority(field) && field.1.is_empty()) {
+            return;
+        }
+        fields
+            .iter_mut()
+            .filter(|field| is_authority(field))
+            .for_each(|field| field.1 = "x".into());
+        assert_eq!(decoders[1].decode(&filtered), Ok(fields));
+    }
 }
 
 #[cfg(test)]

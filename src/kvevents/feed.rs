@@ -21,7 +21,7 @@ use crate::{
     picker::Picker,
     pool::Endpoint,
     schedule::{ExactSpec, Holdings},
-    telemetry::{Break, Unindexed, log::Throttle},
+    telemetry::{Break, Publisher, Unindexed, log::Throttle},
 };
 
 const REPLAY_PATIENCE: Duration = Duration::from_secs(2);
@@ -56,6 +56,7 @@ pub struct Feed {
     picker: Arc<Picker>,
     endpoint: Arc<Endpoint>,
     replayer: Option<SocketAddr>,
+    pub publisher: Arc<Publisher>,
     mirror: Mirror,
     /// The number and digest of the last message that was applied.
     last: Option<(u64, u64)>,
@@ -76,11 +77,13 @@ impl Feed {
         endpoint: Arc<Endpoint>,
         spec: Arc<ExactSpec>,
         replayer: Option<SocketAddr>,
+        publisher: Arc<Publisher>,
     ) -> Self {
         Self {
             picker,
             endpoint,
             replayer,
+            publisher,
             mirror: Mirror::new(spec),
             last: None,
             replayed: VecDeque::new(),
@@ -124,6 +127,7 @@ impl Feed {
     }
 
     pub async fn receive(&mut self, message: Message) {
+        self.publisher.messages.fetch_add(1, Relaxed);
         while self.replayed.pop_front_if(|&mut (number, _)| number < message.number).is_some() {}
         // A backlog of live messages may be older than all that the replay had.
         let is_overtaken = message.number > 0
@@ -163,8 +167,9 @@ impl Feed {
             match self.replay_once(replayer).await {
                 Ok(true) => return,
                 _ if self.next() > before => {}
-                Ok(false) => return,
+                Ok(false) => return self.publisher.count_error("replay-no-progress"),
                 Err(error) => {
+                    self.publisher.count_error("replay-connect");
                     if self.complaints.allows(Instant::now()) {
                         warn!(endpoint = self.endpoint.target.name, %replayer, %error, "no replay of KV events");
                     }
@@ -197,7 +202,6 @@ impl Feed {
         }
         self.last = Some(message.stamp());
         let metrics = &Arc::clone(&self.picker).metrics.kv_events;
-        metrics.messages.fetch_add(1, Relaxed);
         let Some(batch) = decode(&message.payload) else {
             return self
                 .lose(Break::Unreadable, "a KV event is unreadable, so its blocks are forgotten");
@@ -206,8 +210,15 @@ impl Feed {
         for event in &batch.events {
             event.adapter.iter().for_each(|name| self.picker.adapters.note(name));
             self.is_partial &= event.kind != Kind::AllBlocksCleared;
-            if let Err(reason) = self.mirror.apply(event, room) {
-                metrics.skip(reason);
+            let (result, is_removal) =
+                (self.mirror.apply(event, room), event.kind == Kind::BlockRemoved);
+            if is_removal && result.is_ok() {
+                let spared = mem::take(&mut self.mirror.spared);
+                metrics.removals_suppressed.fetch_add(spared, Relaxed);
+                metrics.removals_forwarded.fetch_add(event.hashes.len() as u64 - spared, Relaxed);
+            }
+            if let Err(reason) = result {
+                metrics.skip(reason, event.group_kind.as_deref(), is_removal);
                 self.is_partial |= matches!(reason, Unindexed::Full | Unindexed::UnknownParent);
                 if reason == Unindexed::Full && self.complaints.allows(Instant::now()) {
                     warn!(

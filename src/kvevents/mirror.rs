@@ -48,6 +48,8 @@ pub struct Mirror {
     pub keys_per_block: usize,
     /// For the owner to take.
     pub changes: Vec<KeyChange>,
+    /// Removals that left another copy of their block in the tier. Also for the owner to take.
+    pub spared: u64,
 }
 
 impl Mirror {
@@ -59,6 +61,7 @@ impl Mirror {
             partial_groups: 0,
             keys_per_block: 1,
             changes: Vec::new(),
+            spared: 0,
         }
     }
 
@@ -139,6 +142,7 @@ impl Mirror {
             return;
         };
         block.copies[tier] -= 1;
+        self.spared += u64::from(block.copies[tier] > 0);
         if block.copies[tier] == 0 {
             self.changes.extend(block.changes(tier, false, self.spec.block_tokens));
         }

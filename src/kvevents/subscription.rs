@@ -5,7 +5,7 @@ use std::{
     convert::Infallible,
     io,
     net::{IpAddr, SocketAddr},
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
@@ -25,7 +25,7 @@ use super::{
 use crate::{
     picker::Picker,
     pool::{Endpoint, EndpointId, Pool},
-    telemetry::log::Throttle,
+    telemetry::{Publisher, log::Throttle},
 };
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
@@ -38,25 +38,37 @@ fn feed_for(
     endpoint: &Arc<Endpoint>,
     settings: &Settings,
     rank: u16,
+    publisher: Arc<Publisher>,
 ) -> Feed {
     let replayer = settings.replay_port.map(|port| address_of(endpoint.target.address, port, rank));
-    Feed::new(Arc::clone(picker), Arc::clone(endpoint), Arc::clone(&settings.index), replayer)
+    Feed::new(
+        Arc::clone(picker),
+        Arc::clone(endpoint),
+        Arc::clone(&settings.index),
+        replayer,
+        publisher,
+    )
 }
 
 pub async fn follow_pods(picker: Arc<Picker>, settings: Arc<Settings>, port: u16) {
     let follow = |endpoint: &Arc<Endpoint>| {
         let (rank, name) = (endpoint.target.rank(), endpoint.target.name.clone());
+        let identifier = format!("{}/{name}", endpoint.target.namespace);
+        let counts = picker.metrics.kv_events.add_publisher(identifier);
         let (mut feed, settings) =
-            (feed_for(&picker, endpoint, &settings, rank), Arc::clone(&settings));
+            (feed_for(&picker, endpoint, &settings, rank, counts), Arc::clone(&settings));
         let publisher = address_of(endpoint.target.address, port, rank);
         async move {
             let mut is_first = true;
             loop {
                 let Err(error) = subscribe(publisher, &settings.topic_prefix, &mut feed).await;
-                if feed.disconnect() | std::mem::take(&mut is_first) {
+                let was_connected = feed.disconnect();
+                feed.publisher.count_error(if was_connected { "recv" } else { "connect" });
+                if was_connected | std::mem::take(&mut is_first) {
                     warn!(endpoint = name, %publisher, %error, "{DOWN}");
                 }
                 sleep(RETRY_INTERVAL).await;
+                feed.publisher.reconnections.fetch_add(1, Relaxed);
             }
         }
     };
@@ -79,18 +91,22 @@ pub async fn serve_publishers(
 ) {
     let Ok(listener) = TcpListener::from_std(listener) else { return };
     let mut connections = JoinSet::new();
+    let counts = picker.metrics.kv_events.add_publisher("local-subscriber".into());
     loop {
         let Ok((stream, peer)) = listener.accept().await else {
             sleep(RETRY_INTERVAL).await;
             continue;
         };
         while connections.try_join_next().is_some() {}
-        let (picker, settings) = (Arc::clone(&picker), Arc::clone(&settings));
+        let (picker, settings, counts) =
+            (Arc::clone(&picker), Arc::clone(&settings), Arc::clone(&counts));
         if connections.len() < MAX_PUBLISHERS {
             connections.spawn(async move {
                 let mut feeds = Feeds::new();
                 let Err(error) =
-                    hear(stream, peer.ip().to_canonical(), &picker, &settings, &mut feeds).await;
+                    hear(stream, peer.ip().to_canonical(), &picker, &settings, &counts, &mut feeds)
+                        .await;
+                counts.count_error("recv");
                 feeds.values().for_each(|(e, _)| warn!(endpoint = e.target.name, %error, "{DOWN}"));
             });
         }
@@ -105,6 +121,7 @@ async fn hear(
     peer: IpAddr,
     picker: &Arc<Picker>,
     settings: &Settings,
+    counts: &Arc<Publisher>,
     feeds: &mut Feeds,
 ) -> io::Result<Infallible> {
     static STRANGER: Throttle = Throttle::new();
@@ -132,7 +149,7 @@ async fn hear(
         let (_, feed) = match feeds.entry((endpoint.id, rank)) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                let mut feed = feed_for(picker, &endpoint, settings, rank);
+                let mut feed = feed_for(picker, &endpoint, settings, rank, Arc::clone(counts));
                 feed.connect().await;
                 entry.insert((endpoint, feed))
             }

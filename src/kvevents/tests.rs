@@ -242,7 +242,8 @@ impl Rig {
 
     async fn feed(&self, endpoint: usize) -> Feed {
         let endpoint = Arc::clone(&self.picker.pool.members()[endpoint]);
-        let mut feed = Feed::new(Arc::clone(&self.picker), endpoint, spec(16), None);
+        let mut feed =
+            Feed::new(Arc::clone(&self.picker), endpoint, spec(16), None, Arc::default());
         feed.connect().await;
         feed
     }
@@ -253,7 +254,7 @@ impl Rig {
         demand.prompt_tokens = 128;
         let keys =
             Some(TokenKeys { block_tokens: 16, keys: keys("", &count(128), &[], 16).into() });
-        demand.set_tokens(Tokenized { count: 128, keys });
+        demand.set_tokens(Tokenized { count: 128, keys, ..Tokenized::default() });
         let application =
             Application { headers: Arc::new(headers), ..Application::bare(&self.picker, demand) };
         let mut sent = self.picker.dispatch(&application, self.now).unwrap();

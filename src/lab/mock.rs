@@ -180,7 +180,7 @@ async fn list_models(State(mock): State<Arc<Mock>>) -> Json<serde_json::Value> {
 }
 
 async fn infer(State(mock): State<Arc<Mock>>, uri: Uri, body: Bytes) -> Response {
-    let Some(api) = Parsers::ALL.api_of(uri.path()).filter(Reply::is_simulated) else {
+    let Some(api) = Parsers::ALL.api_of(Some(uri.path())).filter(Reply::is_simulated) else {
         return error(StatusCode::NOT_FOUND, format!("{} is not simulated", uri.path()));
     };
     let request = match Request::scan(api, &body, &MediaCosts::default()) {

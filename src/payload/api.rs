@@ -2,7 +2,7 @@
 
 use super::prompt::Section;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Api {
     Completions,
     Chat,
@@ -13,6 +13,9 @@ pub enum Api {
     Images,
     /// vLLM's own API for token ids.
     Generate,
+    /// The gateway gave no path, so any field that holds a prompt in some API is read.
+    #[default]
+    Unnamed,
 }
 
 /// A suffix comes before any shorter one that it ends with.
@@ -44,7 +47,10 @@ impl Parsers {
         Self { openai: true, anthropic: true, vllm_http: true, passthrough: true };
 
     /// Matches whole trailing segments, since gateways mount the APIs under any prefix.
-    pub fn api_of(self, path: &str) -> Option<Api> {
+    pub fn api_of(self, path: Option<&str>) -> Option<Api> {
+        let Some(path) = path else {
+            return (self.openai || self.anthropic || self.vllm_http).then_some(Api::Unnamed);
+        };
         let &(_, api) = SUFFIXES.iter().find(|(suffix, _)| bare(path).ends_with(suffix))?;
         let is_read = match api {
             Api::Messages => self.anthropic,
@@ -54,10 +60,11 @@ impl Parsers {
         is_read.then_some(api)
     }
 
-    pub fn accepts(self, path: &str) -> bool {
+    pub fn accepts(self, path: Option<&str>) -> bool {
         self.passthrough
             || self.api_of(path).is_some()
-            || self.anthropic && bare(path).ends_with("/messages/count_tokens")
+            || path
+                .is_none_or(|path| self.anthropic && bare(path).ends_with("/messages/count_tokens"))
     }
 }
 
@@ -66,10 +73,23 @@ fn bare(path: &str) -> &str {
 }
 
 impl Api {
+    /// The API that a body is meant for, as far as the top-level field `key` tells.
+    pub(super) fn refined_by(self, key: &[u8]) -> Self {
+        use Api::*;
+        match (self, key) {
+            (Unnamed, b"prompt") => Completions,
+            (Unnamed | Responses, b"messages") => Chat,
+            (Unnamed | Chat, b"system") => Messages,
+            (Unnamed, b"instructions" | b"max_output_tokens" | b"reasoning") => Responses,
+            _ => self,
+        }
+    }
+
     /// Where the top-level field `key` goes in the rendered prompt, if it is part of it.
     pub(super) fn section_of(self, key: &[u8]) -> Option<Section> {
         use Api::*;
         match (self, key) {
+            (Unnamed, _) => SUFFIXES.iter().find_map(|(_, api)| api.section_of(key)),
             (Chat | Responses | Messages, b"tools") | (Chat, b"documents") => Some(Section::Tools),
             (Responses, b"instructions") | (Messages, b"system") => Some(Section::System),
             (Completions | Images, b"prompt")
@@ -100,7 +120,7 @@ mod tests {
             ("/v1/messages/count_tokens", None),
             ("", None),
         ] {
-            assert_eq!(Parsers::ALL.api_of(path), api, "{path}");
+            assert_eq!(Parsers::ALL.api_of(Some(path)), api, "{path}");
         }
     }
 }

@@ -10,15 +10,43 @@ const HEADER_CHARS: usize = 128 * 1024;
 /// Engines scale larger media down, and a header can claim any size.
 const MAX_IMAGE_TOKENS: u64 = 1 << 15;
 const MAX_VIDEO_TOKENS: u64 = 1 << 18;
-/// About half a minute of audio.
+/// For audio and documents, whose length cannot be told without decoding: half a minute of audio.
 const OTHER_TOKENS: u64 = 750;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Modality {
+    Audio,
     Image,
     Video,
-    /// Audio and documents, whose length cannot be told without decoding them.
-    Other,
+    Document,
+}
+
+/// The kinds of media in a prompt.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Modalities(u8);
+
+impl Modalities {
+    pub fn add(&mut self, modality: Modality) {
+        self.0 |= 1 << modality as u8;
+    }
+
+    pub fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+
+    /// As the Go picker writes them in a label, where documents do not count.
+    pub fn label(self) -> &'static str {
+        [
+            "none",
+            "audio",
+            "image",
+            "audio,image",
+            "video",
+            "audio,video",
+            "image,video",
+            "audio,image,video",
+        ][usize::from(self.0 & 0b111)]
+    }
 }
 
 impl Modality {
@@ -27,9 +55,8 @@ impl Modality {
         match key {
             b"image_url" | b"image" | b"image_embeds" | b"source" => Some(Self::Image),
             b"video_url" | b"video" => Some(Self::Video),
-            b"input_audio" | b"audio_url" | b"file" | b"file_data" | b"file_id" | b"file_url" => {
-                Some(Self::Other)
-            }
+            b"input_audio" | b"audio_url" => Some(Self::Audio),
+            b"file" | b"file_data" | b"file_id" | b"file_url" => Some(Self::Document),
             _ => None,
         }
     }
@@ -135,7 +162,7 @@ impl MediaCosts {
         let tokens = match modality {
             Modality::Image => self.image.tokens(pixels_of(content)).min(MAX_IMAGE_TOKENS),
             Modality::Video => self.video.tokens(self.hints).clamp(1, MAX_VIDEO_TOKENS),
-            Modality::Other => OTHER_TOKENS,
+            Modality::Audio | Modality::Document => OTHER_TOKENS,
         };
         Media { hash: XxHash3_64::oneshot(content), tokens: tokens as u32 }
     }

@@ -9,7 +9,7 @@ use twox_hash::XxHash3_64;
 
 use super::{
     json::{self, Cursor, Kind},
-    media::{self, Media, MediaCosts, Modality},
+    media::{self, Media, MediaCosts, Modalities, Modality},
 };
 
 pub const BYTES_PER_TOKEN: usize = 4;
@@ -41,6 +41,7 @@ enum Stored {
 pub struct Prompt {
     text: Vec<u8>,
     pieces: Vec<(Section, Stored)>,
+    pub modalities: Modalities,
 }
 
 impl Prompt {
@@ -76,19 +77,21 @@ pub(super) struct PromptBuilder<'a> {
 
 impl<'a> PromptBuilder<'a> {
     pub fn new(body_length: usize, costs: &'a MediaCosts) -> Self {
-        let prompt = Prompt { text: Vec::with_capacity(body_length), pieces: Vec::new() };
+        let prompt = Prompt { text: Vec::with_capacity(body_length), ..Prompt::default() };
         Self { prompt, costs, section: Section::Turns, open_from: 0 }
     }
 
-    pub fn read(&mut self, section: Section, cursor: &mut Cursor) -> json::Result<()> {
+    /// True if the value added anything to the prompt.
+    pub fn read(&mut self, section: Section, cursor: &mut Cursor) -> json::Result<bool> {
         self.section = section;
+        let pieces_before = self.prompt.pieces.len();
         match (section, cursor.peek()?) {
             (Section::Tools, Kind::Array) => cursor.array(|cursor| self.structure(cursor))?,
             (Section::Turns, Kind::Array) => cursor.array(|cursor| self.turn(cursor))?,
             _ => self.content(cursor)?,
         }
         self.close_text();
-        Ok(())
+        Ok(self.prompt.pieces.len() > pieces_before)
     }
 
     pub fn finish(mut self) -> Prompt {
@@ -173,6 +176,7 @@ impl<'a> PromptBuilder<'a> {
         if !is_text && !content.is_empty() {
             let media = self.costs.measure(modality, content);
             self.prompt.text.truncate(start);
+            self.prompt.modalities.add(modality);
             self.close_text();
             self.prompt.pieces.push((self.section, Stored::Media(media)));
         }

@@ -5,16 +5,20 @@ use std::ops::Range;
 use super::{
     Api, MediaCosts,
     json::{self, Cursor, Kind},
+    output_length::{LengthSignals, OutputLength},
     prompt::{Prompt, PromptBuilder},
 };
 
 #[derive(Debug, Default)]
 pub struct Request {
+    /// The one that was given, or the one that the body's fields suggest.
+    pub api: Api,
     /// Empty if the body names none.
     pub model: String,
     pub stream: bool,
     pub cache_salt: Vec<u8>,
     pub max_tokens: Option<u32>,
+    pub output_length: OutputLength,
     pub prompt: Prompt,
     model_place: ModelPlace,
 }
@@ -35,7 +39,8 @@ enum ModelPlace {
 impl Request {
     /// Where a key is repeated the last one counts, as it does in the engines.
     pub fn scan(api: Api, body: &[u8], costs: &MediaCosts) -> json::Result<Self> {
-        let mut request = Self::default();
+        let mut request = Self { api, ..Self::default() };
+        let mut signals = LengthSignals::default();
         let mut prompt = PromptBuilder::new(body.len(), costs);
         Cursor::document(body, |cursor| {
             if cursor.peek()? != Kind::Object {
@@ -45,10 +50,15 @@ impl Request {
             let (object, ()) = cursor.spanned(|cursor| {
                 cursor.object(|cursor, key| {
                     has_members = true;
-                    match api.section_of(key) {
-                        Some(section) => prompt.read(section, cursor),
-                        None => request.read_option(cursor, key),
+                    if api == Api::Unnamed {
+                        request.api = request.api.refined_by(key);
                     }
+                    let Some(section) = api.section_of(key) else {
+                        return request.read_option(cursor, key, &mut signals);
+                    };
+                    let has_read = prompt.read(section, cursor)?;
+                    signals.has_tools |= has_read && key == b"tools";
+                    Ok(())
                 })
             })?;
             if matches!(request.model_place, ModelPlace::Nowhere) {
@@ -58,10 +68,16 @@ impl Request {
             Ok(())
         })?;
         request.prompt = prompt.finish();
+        request.output_length = signals.classify(request.api, request.max_tokens);
         Ok(request)
     }
 
-    fn read_option(&mut self, cursor: &mut Cursor, key: &[u8]) -> json::Result<()> {
+    fn read_option(
+        &mut self,
+        cursor: &mut Cursor,
+        key: &[u8],
+        signals: &mut LengthSignals,
+    ) -> json::Result<()> {
         match key {
             b"model" => {
                 let (span, name) = cursor.spanned(Cursor::string)?;
@@ -74,7 +90,7 @@ impl Request {
                 self.max_tokens = cursor.count()?.or(self.max_tokens);
             }
             b"max_tokens" => self.max_tokens = self.max_tokens.or(cursor.count()?),
-            _ => cursor.skip()?,
+            _ => signals.read(cursor, key)?,
         }
         Ok(())
     }

@@ -126,9 +126,9 @@ impl Picker {
         }
 
         let (verdict, receiver) = oneshot::channel();
-        let due_at = application.due_at;
+        let Application { due_at, queue_ttl: ttl, .. } = application;
         let payload = Waiter { application, verdict };
-        let spot = queue.push(Item { flow, bytes, enqueued_at: now, due_at, payload });
+        let spot = queue.push(Item { flow, bytes, enqueued_at: now, due_at, ttl, payload });
         series.queue.join(bytes);
         series.queue.count_enqueue(QueueOutcome::NotYetFinalized, started.elapsed());
         self.gate.has_waiters.store(true, SeqCst);

@@ -21,6 +21,8 @@ pub struct InFlight {
     /// Taken only on drop.
     placement: Option<Placement>,
     pub outcome: Outcome,
+    /// Its end will not be seen, so it stays counted after this is dropped.
+    pub is_unobserved: bool,
     /// The tenant whose service its output counts towards.
     pub(super) program: Option<Arc<str>>,
 }
@@ -28,7 +30,7 @@ pub struct InFlight {
 impl InFlight {
     pub(super) fn new(picker: &Arc<Picker>, placement: Placement) -> Self {
         let (picker, placement) = (Arc::clone(picker), Some(placement));
-        Self { picker, placement, outcome: Outcome::Refused, program: None }
+        Self { picker, placement, outcome: Outcome::Refused, is_unobserved: false, program: None }
     }
 
     /// Adds the picks to a request's record.
@@ -105,9 +107,13 @@ impl Drop for InFlight {
         if let (Some(id), Outcome::Ran { output_tokens, .. }) = (&self.program, self.outcome) {
             self.picker.gate.programs.lock().note_output(id, output_tokens, Instant::now());
         }
-        if let Some(placement) = self.placement.take() {
-            self.picker.scheduler().finish(placement, self.outcome);
-            self.picker.gate.wake();
+        match self.placement.take() {
+            Some(placement) if self.is_unobserved => self.picker.keep_unobserved(placement),
+            Some(placement) => {
+                self.picker.scheduler().finish(placement, self.outcome);
+                self.picker.gate.wake();
+            }
+            None => {}
         }
     }
 }

@@ -34,7 +34,7 @@ impl Plugin for Decider {
     fn splits(&self, ask: Ask, destination: &Candidate) -> bool {
         match *self {
             Self::Always => true,
-            Self::WithMedia => ask.demand.has_media,
+            Self::WithMedia => !ask.demand.modalities.is_empty(),
             Self::ByPrefix { index, uncached_tokens, prompt_tokens } => {
                 let uncached = u64::from(destination.uncached_tokens(ask, index));
                 u64::from(ask.demand.prompt_tokens) >= prompt_tokens

@@ -14,8 +14,11 @@ use crate::{
     telemetry::Value,
 };
 
+const REVISION_HEADER: &str = "x-llm-d-disagg-revision";
+
 #[derive(Debug)]
 struct Screener {
+    revision_key: String,
     gating: Option<Gating>,
     selectors: Vec<HeaderSelector>,
 }
@@ -43,13 +46,28 @@ pub fn build(parameters: &mut Fields, _: &mut dyn Inputs) -> Built {
         scope.require("labelSelector");
         scope.parsed("labelSelector", "a label selector, such as app=llama", label_query::parse)
     });
-    Arc::new(Screener {
-        selectors: parameters.sections("headerSelectors", read_selector),
-        gating: parameters.section("revisionGating", |gating| read_gating(gating, scope)),
-    })
+    let mut selectors = parameters.sections("headerSelectors", read_selector);
+    let has_gating = parameters.has("revisionGating");
+    let (revision, gating) = parameters.section("revisionGating", |fields| {
+        let revision = HeaderSelector {
+            name: "revision".into(),
+            header: fields.header_name("revisionHeaderName").unwrap_or(REVISION_HEADER.into()),
+            label: fields.text_or("revisionLabelKey", "disaggregatedset.x-k8s.io/revision"),
+            is_strict: true,
+            misses: AtomicU64::new(0),
+        };
+        let gating = read_gating(fields, scope, &revision.label);
+        (revision, gating)
+    });
+    let revision_key = revision.label.clone();
+    // Router v1.0.0 has no headerSelectors, and always takes the revision from a header.
+    if has_gating && selectors.iter().all(|selector| selector.label != revision_key) {
+        selectors.push(revision);
+    }
+    Arc::new(Screener { gating, selectors, revision_key })
 }
 
-fn read_gating(fields: &mut Fields, scope: Option<Selector>) -> Option<Gating> {
+fn read_gating(fields: &mut Fields, scope: Option<Selector>, revision_key: &str) -> Option<Gating> {
     fields.require("mode");
     let modes = [("sum", Some("sum")), ("max-role", Some("max-role")), ("disabled", None)];
     let mode = fields.choice("mode", &modes).flatten();
@@ -59,7 +77,7 @@ fn read_gating(fields: &mut Fields, scope: Option<Selector>) -> Option<Gating> {
         fields.error("requiredRoles", "is required, unless the mode is disabled");
     }
     Some(Gating {
-        revision_key: fields.text_or("revisionLabelKey", "disaggregatedset.x-k8s.io/revision"),
+        revision_key: revision_key.into(),
         role_key: fields.text_or("roleLabelKey", "disaggregatedset.x-k8s.io/role"),
         roles: roles.into_iter().map(|(role, _)| role).collect(),
         scope: scope?,
@@ -164,9 +182,18 @@ impl Plugin for Screener {
             suffix: "disaggregatedset_strict_header_no_match_total",
             help: "Requests whose strict header matched no endpoint.",
             labels: vec![("selector", selector.name.clone())],
+            has_type_label: true,
             value: Value::Counter(selector.misses.load(Relaxed)),
         });
         let mut measures: Vec<_> = misses.collect();
+        let by_revision = self.selectors.iter().filter(|s| s.label == self.revision_key);
+        measures.push(Measure {
+            suffix: "disaggregatedset_strict_revision_no_match_total",
+            help: "Requests for a revision that has no endpoint.",
+            labels: Vec::new(),
+            has_type_label: true,
+            value: Value::Counter(by_revision.map(|selector| selector.misses.load(Relaxed)).sum()),
+        });
         let Some(gating) = &self.gating else { return measures };
         let weights = gating.weights(members.iter().map(|member| &**member));
         let total = weights.values().sum::<usize>().max(1) as f64;
@@ -174,6 +201,7 @@ impl Plugin for Screener {
             suffix: "disaggregatedset_revision_gating_share",
             help: "Each revision's share of the requests.",
             labels: vec![("mode", gating.mode.into()), ("revision", revision)],
+            has_type_label: true,
             value: Value::Gauge(weight as f64 / total),
         }));
         measures

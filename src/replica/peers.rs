@@ -156,6 +156,7 @@ impl Peers {
 
         let mut demand = Demand::unjudged(self.picker.policy(), true);
         (demand.prompt_tokens, demand.max_tokens) = (dispatch.prompt_tokens, dispatch.max_tokens);
+        demand.output_length = dispatch.output_length().into();
         demand.token_ratio = dispatch.token_ratio.map_or(1.0, f64::from);
         for (index, chain) in demand.policy.indexes.iter().zip(&mut demand.chains) {
             if let Some(prefix) =

@@ -3,7 +3,10 @@
 use prost::Message as _;
 
 use super::lineage::Lineage;
-use crate::schedule::{self, Chain, IndexSpec, Outcome, Page};
+use crate::{
+    payload,
+    schedule::{self, Chain, IndexSpec, Outcome, Page},
+};
 
 include!(concat!(env!("OUT_DIR"), "/usher.replica.v1.rs"));
 
@@ -17,6 +20,26 @@ pub const STAGES: [(Stage, schedule::Stage); 4] = [
     (Stage::Prefill, schedule::Stage::Prefill),
     (Stage::Decode, schedule::Stage::Decode),
 ];
+
+impl From<payload::OutputLength> for OutputLength {
+    fn from(length: payload::OutputLength) -> Self {
+        match length {
+            payload::OutputLength::Unknown => Self::Unknown,
+            payload::OutputLength::Short => Self::Short,
+            payload::OutputLength::Long => Self::Long,
+        }
+    }
+}
+
+impl From<OutputLength> for payload::OutputLength {
+    fn from(length: OutputLength) -> Self {
+        match length {
+            OutputLength::Unknown => Self::Unknown,
+            OutputLength::Short => Self::Short,
+            OutputLength::Long => Self::Long,
+        }
+    }
+}
 
 /// The stream's next entries.
 pub fn encode(page: Page, replica: u64, late: bool, lineage: &Lineage) -> Vec<Vec<u8>> {
@@ -51,6 +74,7 @@ fn kind_of(request: u64, event: schedule::Event, lineage: &Lineage) -> event::Ki
                     .map_or(0, |&(sent, _)| sent.into()),
                 prompt_tokens: demand.prompt_tokens,
                 max_tokens: demand.max_tokens,
+                output_length: OutputLength::from(demand.output_length).into(),
                 token_ratio: (demand.token_ratio != 1.0).then_some(demand.token_ratio as f32),
                 prefixes: chains.map(|(index, chain)| prefix_of(index, chain, lineage)).collect(),
             })

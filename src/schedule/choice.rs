@@ -21,6 +21,16 @@ pub(super) struct Choice {
     pub cache_source: Option<SocketAddr>,
     pub reasoning: Vec<Reasoning>,
     pub scores: Scores,
+    pub best_matches: Vec<BestMatch>,
+}
+
+/// The most blocks of a prompt that any candidate holds, in one index.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct BestMatch {
+    /// Before any screener or filter.
+    pub available: usize,
+    /// Among those that were ranked for the prefill.
+    pub ranked: usize,
 }
 
 /// An endpoint that works on a request, and its part.
@@ -33,20 +43,33 @@ pub(super) struct Chooser<'a> {
     pub random: &'a mut Rng,
     pub lap: Lap<'a>,
     pub keeps_scores: bool,
-    /// These two grow as the profiles run.
+    /// These three are filled in as the profiles run.
     pub reasoning: Vec<Reasoning>,
     pub scores: Scores,
+    pub best_matches: Vec<BestMatch>,
 }
 
 impl<'a> Chooser<'a> {
     pub fn new(ask: Ask<'a>, priority: i32, random: &'a mut Rng, lap: Lap<'a>) -> Self {
-        let (reasoning, scores) = Default::default();
-        Self { ask, priority, alternatives: 0, random, lap, keeps_scores: false, reasoning, scores }
+        let (reasoning, scores, best_matches) = Default::default();
+        Self {
+            ask,
+            priority,
+            alternatives: 0,
+            random,
+            lap,
+            keeps_scores: false,
+            reasoning,
+            scores,
+            best_matches,
+        }
     }
 
     pub fn choose(mut self, mut all: Vec<Candidate>) -> Result<Choice, Unplaced> {
         let (Ask { demand, headers, profile, .. }, policy) = (self.ask, &self.ask.demand.policy);
         self.admit(&all)?;
+        let best_in = |index| BestMatch { available: most_matched(&all, index), ranked: 0 };
+        self.best_matches = (0..policy.indexes.len()).map(best_in).collect();
         for step in &policy.screeners {
             step.plugin.filter(self.ask, &mut all, self.random);
             (self.lap)("Screener", step);
@@ -80,8 +103,17 @@ impl<'a> Chooser<'a> {
         let prefills_itself =
             !handovers.is_empty() && helpers.iter().all(|&(_, stage)| stage != Stage::Prefill);
         let stage = if prefills_itself { Stage::Whole } else { profile.stage };
-        let Self { reasoning, scores, .. } = self;
-        Ok(Choice { place: main.place, stage, fallbacks, helpers, cache_source, reasoning, scores })
+        let Self { reasoning, scores, best_matches, .. } = self;
+        Ok(Choice {
+            place: main.place,
+            stage,
+            fallbacks,
+            helpers,
+            cache_source,
+            reasoning,
+            scores,
+            best_matches,
+        })
     }
 
     fn admit(&mut self, all: &[Candidate]) -> Result<(), Unplaced> {
@@ -163,6 +195,11 @@ impl<'a> Chooser<'a> {
                         self.scores =
                             ranked.iter().map(|c| (c.endpoint().target.address, c.score)).collect();
                     }
+                    if self.reasoning.is_empty() || profile.stage == Stage::Prefill {
+                        for (index, best) in self.best_matches.iter_mut().enumerate() {
+                            best.ranked = most_matched(&ranked, index);
+                        }
+                    }
                     // Hundreds of these are kept, and most have one profile.
                     self.reasoning.reserve_exact(1);
                     self.reasoning.push(Reasoning::of(ask, &chosen[0], &ranked, &scores));
@@ -203,6 +240,10 @@ impl<'a> Chooser<'a> {
 /// An ejected endpoint whose probe is due may be chosen, but a place in a list is no probe.
 fn is_fit_alternative(candidate: &Candidate, standing: Standing) -> bool {
     standing >= Standing::Ejected || !candidate.ledger.health.is_ejected()
+}
+
+fn most_matched(candidates: &[Candidate], index: usize) -> usize {
+    candidates.iter().map(|candidate| candidate.matched[index]).max().unwrap_or(0)
 }
 
 fn up_to<'c>(all: &[Candidate<'c>], standing: Standing) -> Vec<Candidate<'c>> {

@@ -1,9 +1,13 @@
 //! What a request asks of an endpoint.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use super::{IndexSpec, Policy, TokenKeys};
-use crate::{payload::Request, pool::Endpoint, prefix::hash_blocks};
+use crate::{
+    payload::{Modalities, OutputLength, Request},
+    pool::Endpoint,
+    prefix::hash_blocks,
+};
 
 /// A pick looks up about this many keys of the exact index at most, and steps over the rest.
 const MAX_LOOKUPS: usize = 32_768;
@@ -37,10 +41,11 @@ impl Chain {
 }
 
 /// What a tokenizer made of a prompt.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Tokenized {
     pub count: u32,
     pub keys: Option<TokenKeys>,
+    pub media_spans: Vec<Range<u32>>,
 }
 
 /// Whose request it is. The queue is given the real tenant, and the scheduler its metric label.
@@ -55,7 +60,9 @@ pub struct Demand {
     /// A reload changes this only while the request is queued.
     pub policy: Arc<Policy>,
     pub has_body: bool,
-    pub has_media: bool,
+    pub modalities: Modalities,
+    /// Where the media stand among the tokens, if a tokenizer has said.
+    pub media_spans: Vec<Range<u32>>,
     /// The same for a request and its retries. Without one, the reply says nothing about health.
     pub fingerprint: Option<u64>,
     pub target_model: String,
@@ -63,6 +70,7 @@ pub struct Demand {
     /// Real tokens for each one that was estimated from the text; 1 with no tokenizer.
     pub token_ratio: f64,
     pub max_tokens: Option<u32>,
+    pub output_length: OutputLength,
     /// One for each of the policy's indexes.
     pub chains: Vec<Chain>,
 }
@@ -74,12 +82,14 @@ impl Demand {
         Self {
             policy,
             has_body,
-            has_media: false,
+            modalities: Modalities::default(),
+            media_spans: Vec::new(),
             fingerprint: None,
             target_model: String::new(),
             prompt_tokens: 0,
             token_ratio: 1.0,
             max_tokens: None,
+            output_length: OutputLength::Unknown,
             chains,
         }
     }
@@ -99,12 +109,18 @@ impl Demand {
         members: &[Arc<Endpoint>],
     ) -> Self {
         let Request { prompt, cache_salt, .. } = request;
+        let output_length = if policy.uses_output_buckets() {
+            request.output_length
+        } else {
+            OutputLength::Unknown
+        };
         let hash = |block_tokens, reach| {
             hash_blocks(prompt, target_model, cache_salt, block_tokens, reach)
         };
         Self {
             target_model: target_model.to_owned(),
-            has_media: prompt.has_media(),
+            modalities: prompt.modalities,
+            output_length,
             prompt_tokens: prompt.tokens(),
             max_tokens: request.max_tokens,
             ..Self::hashed(policy, members, hash)
@@ -134,10 +150,12 @@ impl Demand {
             chain
         };
         let chains = policy.indexes.iter().map(chain_for).collect();
-        Self { policy, chains, target_model: self.target_model.clone(), ..*self }
+        let (target_model, media_spans) = (self.target_model.clone(), self.media_spans.clone());
+        Self { policy, chains, target_model, media_spans, ..*self }
     }
 
-    pub fn set_tokens(&mut self, Tokenized { count, keys }: Tokenized) {
+    pub fn set_tokens(&mut self, Tokenized { count, keys, media_spans }: Tokenized) {
+        self.media_spans = media_spans;
         self.token_ratio = f64::from(count) / f64::from(self.prompt_tokens.max(1));
         self.prompt_tokens = count;
         if let Some(index) = self.policy.exact_index() {

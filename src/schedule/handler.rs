@@ -10,8 +10,8 @@ pub struct Handler {
     pub kind: &'static str,
     /// The place of the profile that picks the destination.
     pub main: Option<usize>,
-    /// A request may name another in this header.
-    pub header: Option<String>,
+    /// A request may name another in the first of these headers that it has.
+    pub headers: Vec<String>,
     /// The stages that the destination hands to other endpoints, in order.
     pub handovers: Vec<Handover>,
     /// The destination is this port of the chosen rank's pod.
@@ -31,7 +31,7 @@ impl Handler {
         profiles: &'p [Profile],
         headers: &dyn HeaderLookup,
     ) -> Result<&'p Profile, Unplaced> {
-        let named = self.header.as_ref().and_then(|name| headers.header(name));
+        let named = self.headers.iter().find_map(|name| headers.header(name));
         let found = match named.as_deref().map(str::trim) {
             _ if profiles.len() == 1 => profiles.first(),
             None | Some("") => self.main.map(|place| &profiles[place]),

@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{
-    Demand, Event, Flow, LoadSpec, Reasoning, Scheduler, Scores, Stage,
+    BestMatch, Demand, Event, Flow, LoadSpec, Reasoning, Scheduler, Scores, Stage,
     credit::Prediction,
     ledger::{IndexId, Ledger},
 };
@@ -26,6 +26,8 @@ pub struct Placement {
     pub reasoning: Vec<Reasoning>,
     /// Only if the settings ask for them.
     pub scores: Scores,
+    /// One for each index, if this replica chose the endpoint.
+    pub best_matches: Vec<BestMatch>,
     pub stage: Stage,
     /// The stages that this endpoint hands to others. They count until the first token.
     pub helpers: Vec<Placement>,
@@ -154,6 +156,7 @@ impl Scheduler {
             cache_source: None,
             reasoning: Vec::new(),
             scores: Scores::new(),
+            best_matches: Vec::new(),
             stage,
             helpers: Vec::new(),
             demand: Arc::clone(demand),

@@ -42,7 +42,9 @@ pub type Served<'a> = Result<&'a str, &'a str>;
 pub struct Measure {
     pub suffix: &'static str,
     pub help: &'static str,
+    /// Beside `plugin_name`, and `plugin_type` if it `has_type_label`.
     pub labels: Vec<(&'static str, String)>,
+    pub has_type_label: bool,
     pub value: Value,
 }
 
@@ -148,6 +150,10 @@ pub struct Policy {
 impl Policy {
     pub fn exact_index(&self) -> Option<usize> {
         self.indexes.iter().position(|index| index.exact.is_some())
+    }
+
+    pub(super) fn uses_output_buckets(&self) -> bool {
+        self.loads.iter().any(|load| load.output.is_some_and(|output| output.ratio.is_none()))
     }
 
     pub(super) fn needs_live_gauges(&self) -> bool {

@@ -100,7 +100,8 @@ pub struct LoadSpec {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct OutputEstimate {
-    pub ratio: f64,
+    /// Output tokens for each of the prompt's. Without one, `outlen-bucket` gives the estimate.
+    pub ratio: Option<f64>,
     pub cap: Option<u64>,
 }
 
@@ -108,9 +109,14 @@ impl LoadSpec {
     /// `matched` holds the matched blocks in each index.
     pub(super) fn tokens_of(&self, demand: &Demand, matched: &[usize]) -> u64 {
         let output = self.output.map_or(0, |OutputEstimate { ratio, cap }| {
-            let estimate = (f64::from(demand.prompt_tokens) * ratio).round() as u32;
-            let limits = [demand.max_tokens.map(u64::from), cap].into_iter().flatten();
-            limits.fold(estimate.into(), u64::min)
+            let (estimate, asked) = match ratio {
+                Some(ratio) => {
+                    let tokens = (f64::from(demand.prompt_tokens) * ratio).round() as u32;
+                    (tokens.into(), demand.max_tokens)
+                }
+                None => (demand.output_length.tokens(), demand.max_tokens.filter(|&most| most > 0)),
+            };
+            [asked.map(u64::from), cap].into_iter().flatten().fold(estimate, u64::min)
         });
         u64::from(demand.uncached_tokens(self.index, matched)) + output
     }

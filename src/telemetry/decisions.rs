@@ -37,7 +37,7 @@ pub struct Decision {
 
 #[derive(Debug, Default)]
 pub struct Ending {
-    /// `completed`, `failed` or `abandoned`, a refusal's code, or a shadow's `outside_pool`.
+    /// `completed`, `failed`, `abandoned` or `unobserved`, a refusal's code, or a shadow's `outside_pool`.
     pub outcome: &'static str,
     pub status: Option<u16>,
     /// Only if that is not the pick.

@@ -11,11 +11,16 @@ use super::page::Value;
 #[rustfmt::skip]
 pub mod bounds {
     pub const TOKENS: &[f64] = &[
-        1., 8., 16., 32., 64., 128., 256., 512., 1024., 2048., 4096., 8192., 16384., 32778., 65536.,
+        1., 8., 16., 32., 64., 128., 256., 512., 1024., 2048., 4096., 8192., 16384., 32768., 65536.,
         131072., 262144., 524288., 1048576.,
     ];
+    /// Router v1.0.0 corrected 32778 to 32768. With both, a query for either finds its bucket.
+    pub const ALL_TOKENS: &[f64] = &[
+        1., 8., 16., 32., 64., 128., 256., 512., 1024., 2048., 4096., 8192., 16384., 32768., 32778.,
+        65536., 131072., 262144., 524288., 1048576.,
+    ];
     pub const OUTPUT_TOKENS: &[f64] = TOKENS.split_at(12).0;
-    pub const RESPONSE_BYTES: &[f64] = TOKENS.split_at(15).0;
+    pub const RESPONSE_BYTES: &[f64] = ALL_TOKENS.split_at(16).0;
     pub const REQUEST_BYTES: &[f64] = &[
         64., 128., 256., 512., 1024., 2048., 4096., 8192., 16384., 32768., 65536., 131072., 262144.,
         524288., 1048576., 2097152., 4194304., 8388608., 16777216., 33554432., 67108864.,
@@ -34,7 +39,14 @@ pub mod bounds {
     ];
     pub const BETWEEN_TOKENS: &[f64] =
         &[0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1., 2.];
-    pub const FAST: &[f64] = &[0.0001, 0.0002, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1];
+    pub const SCHEDULING: &[f64] =
+        &[0.0001, 0.0002, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.];
+    pub const FAST: &[f64] = SCHEDULING.split_at(10).0;
+    pub const RENDER: &[f64] =
+        &[0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1., 2.5, 5., 10., 20., 30., 60.];
+    pub const LOOKUP: &[f64] = RENDER.split_at(11).0;
+    pub const STREAM: &[f64] =
+        &[0.001, 0.005, 0.01, 0.05, 0.1, 0.5, 1., 5., 10., 30., 60., 120., 300., 600.];
     pub const QUEUE: &[f64] =
         &[0.0001, 0.0005, 0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1., 2.5, 5., 10., 30., 60.];
     pub const RATIO: &[f64] = &[0., 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.];
@@ -45,6 +57,11 @@ pub mod bounds {
     ];
     pub const RESPONSE_PROCESSING: &[f64] =
         &[0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1., 2.5, 5.];
+}
+
+/// The bound that the status page and the older generations of metrics lack.
+pub fn is_newer_token_bound(bound: f64) -> bool {
+    bound == 32768.0
 }
 
 #[derive(Debug)]
@@ -79,6 +96,19 @@ impl Histogram {
         let counts: Vec<_> = self.counts().collect();
         let sum = f64::from_bits(self.sum_bits.load(Relaxed));
         let is_used = counts.iter().any(|&count| count > 0);
-        is_used.then_some(Value::Histogram { bounds: self.bounds, counts, sum })
+        is_used.then(|| Value::Histogram { bounds: self.bounds.into(), counts, sum })
+    }
+
+    /// The value as it would be without the bounds that `is_dropped`.
+    pub fn value_without(&self, is_dropped: impl Fn(f64) -> bool) -> Option<Value> {
+        let mut value = self.value()?;
+        if let Value::Histogram { bounds, counts, .. } = &mut value {
+            while let Some(index) = bounds.iter().position(|&bound| is_dropped(bound)) {
+                bounds.to_mut().remove(index);
+                let merged = counts.remove(index);
+                counts[index] += merged;
+            }
+        }
+        Some(value)
     }
 }

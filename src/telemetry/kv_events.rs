@@ -1,8 +1,32 @@
 //! What has come of the engines' KV-cache events.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
+use parking_lot::Mutex;
+
+use super::histogram::{Histogram, bounds};
 use crate::schedule::KeyChange;
+
+/// vLLM's kinds of KV-cache group. Any other counts as the first.
+const CACHE_KINDS: [&str; 10] = [
+    "unknown",
+    "full_attention",
+    "mla_attention",
+    "sliding_window",
+    "sliding_window_mla",
+    "mamba",
+    "chunked_local_attention",
+    "sink_full_attention",
+    "encoder_only_attention",
+    "cross_attention",
+];
 
 /// Why stored blocks were left out of the index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,8 +37,7 @@ pub enum Unindexed {
     Full,
 }
 
-pub(super) const UNINDEXED: [&str; 4] =
-    ["unknown_parent", "no_tokens", "partial_group", "index_full"];
+const UNINDEXED: [&str; 4] = ["unknown_parent", "no_tokens", "partial_group", "index_full"];
 
 /// A break in a publisher's sequence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,21 +50,97 @@ pub enum Break {
 
 pub(super) const BREAKS: [&str; 4] = ["replayed", "lost", "unreadable", "restarted"];
 
+/// The connection to one publisher, or to all that call us.
 #[derive(Debug, Default)]
-pub struct KvEvents {
+pub struct Publisher {
     pub messages: AtomicU64,
+    pub reconnections: AtomicU64,
+    /// By what was being done.
+    pub(super) errors: Mutex<BTreeMap<&'static str, u64>>,
+}
+
+impl Publisher {
+    pub fn count_error(&self, operation: &'static str) {
+        *self.errors.lock().entry(operation).or_default() += 1;
+    }
+}
+
+/// Counts by the kind of cache and the reason.
+pub(super) type Skips = Mutex<BTreeMap<(&'static str, &'static str), u64>>;
+
+#[derive(Debug)]
+pub struct KvEvents {
     pub events: AtomicU64,
+    /// Hashes in removals that took a block's last copy, and in those that left another.
+    pub removals_forwarded: AtomicU64,
+    pub removals_suppressed: AtomicU64,
     pub(super) admissions: AtomicU64,
     pub(super) evictions: AtomicU64,
     pub(super) lookups: AtomicU64,
     pub(super) hits: AtomicU64,
-    pub(super) unindexed: [AtomicU64; UNINDEXED.len()],
+    pub(super) best_hits: AtomicU64,
+    pub(super) lookup_time: Histogram,
+    pub(super) skipped_stores: Skips,
+    pub(super) skipped_removals: Skips,
     pub(super) breaks: [AtomicU64; BREAKS.len()],
+    publishers: Mutex<BTreeMap<String, Weak<Publisher>>>,
+}
+
+impl Default for KvEvents {
+    fn default() -> Self {
+        let [
+            events,
+            removals_forwarded,
+            removals_suppressed,
+            admissions,
+            evictions,
+            lookups,
+            hits,
+            best_hits,
+        ] = Default::default();
+        Self {
+            events,
+            removals_forwarded,
+            removals_suppressed,
+            admissions,
+            evictions,
+            lookups,
+            hits,
+            best_hits,
+            lookup_time: Histogram::new(bounds::LOOKUP),
+            skipped_stores: Mutex::new(
+                UNINDEXED.map(|reason| ((CACHE_KINDS[0], reason), 0)).into(),
+            ),
+            skipped_removals: Skips::default(),
+            breaks: Default::default(),
+            publishers: Mutex::default(),
+        }
+    }
 }
 
 impl KvEvents {
-    pub fn skip(&self, reason: Unindexed) {
-        self.unindexed[reason as usize].fetch_add(1, Relaxed);
+    /// Its series last as long as what this returns.
+    pub fn add_publisher(&self, identifier: String) -> Arc<Publisher> {
+        let (publisher, mut all) = (Arc::<Publisher>::default(), self.publishers.lock());
+        all.retain(|_, publisher| publisher.strong_count() > 0);
+        all.insert(identifier, Arc::downgrade(&publisher));
+        publisher
+    }
+
+    pub(super) fn publishers(&self) -> Vec<(String, Arc<Publisher>)> {
+        let all = self.publishers.lock();
+        all.iter()
+            .filter_map(|(name, publisher)| Some((name.clone(), publisher.upgrade()?)))
+            .collect()
+    }
+
+    pub fn skip(&self, reason: Unindexed, cache_kind: Option<&str>, is_removal: bool) {
+        let kind = CACHE_KINDS.into_iter().find(|&known| Some(known) == cache_kind);
+        let (counts, reason) = match is_removal {
+            true => (&self.skipped_removals, "unsupported_cache_kind"),
+            false => (&self.skipped_stores, UNINDEXED[reason as usize]),
+        };
+        *counts.lock().entry((kind.unwrap_or(CACHE_KINDS[0]), reason)).or_default() += 1;
     }
 
     pub fn count_break(&self, cause: Break) {
@@ -54,7 +153,9 @@ impl KvEvents {
         self.evictions.fetch_add((changes.len() - stored) as u64, Relaxed);
     }
 
-    pub fn count_lookup(&self, matched_blocks: usize) {
+    pub fn count_lookup(&self, matched_blocks: usize, best_blocks: usize, took: Duration) {
+        self.lookup_time.observe_time(took);
+        self.best_hits.fetch_add(best_blocks as u64, Relaxed);
         self.lookups.fetch_add(1, Relaxed);
         self.hits.fetch_add(matched_blocks as u64, Relaxed);
     }

@@ -1,6 +1,7 @@
 //! Collects series for one reading of `/metrics`, and encodes them as Prometheus text.
 
 use std::{
+    borrow::Cow,
     collections::{BTreeMap, btree_map::Entry},
     fmt,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
@@ -18,7 +19,7 @@ use prometheus_client::{
 pub enum Value {
     Counter(u64),
     Gauge(f64),
-    Histogram { bounds: &'static [f64], counts: Vec<u64>, sum: f64 },
+    Histogram { bounds: Cow<'static, [f64]>, counts: Vec<u64>, sum: f64 },
 }
 
 impl From<&AtomicU64> for Value {

@@ -1,7 +1,7 @@
 //! Request metrics, under labels that clients choose and that must therefore be bounded.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -17,7 +17,7 @@ use super::{
 };
 
 const MAX_LABEL_BYTES: usize = 256;
-pub const DEFAULT_FLOW: &str = "default-flow";
+const DEFAULT_FLOW: &str = "default-flow";
 const OVERFLOW: &str = "other";
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -111,9 +111,9 @@ impl RequestSeries {
             request_bytes: Histogram::new(bounds::REQUEST_BYTES),
             response_bytes: Histogram::new(bounds::RESPONSE_BYTES),
             duration: Histogram::new(bounds::LATENCY),
-            input_tokens: Histogram::new(bounds::TOKENS),
+            input_tokens: Histogram::new(bounds::ALL_TOKENS),
             output_tokens: Histogram::new(bounds::OUTPUT_TOKENS),
-            cached_tokens: Histogram::new(bounds::TOKENS),
+            cached_tokens: Histogram::new(bounds::ALL_TOKENS),
             normalized_per_token: Histogram::new(bounds::NORMALIZED_PER_TOKEN),
             first_token: [bounds::FIRST_TOKEN; 2].map(Histogram::new),
             per_token: Histogram::new(bounds::PER_TOKEN),
@@ -131,6 +131,9 @@ pub struct RequestMetrics {
     series: RwLock<HashMap<Labels, Arc<RequestSeries>>>,
     overflow: Arc<RequestSeries>,
     capacity: usize,
+    /// How many fairness ids may have a label of their own, and those that have one.
+    pub max_tenants: Option<usize>,
+    tenants: Mutex<HashSet<Arc<str>>>,
     pub request_processing: Histogram,
     pub response_processing: Histogram,
 }
@@ -143,13 +146,18 @@ impl RequestMetrics {
             series: RwLock::new(HashMap::from([(unnamed.clone(), RequestSeries::new(unnamed))])),
             overflow: RequestSeries::new(Labels::new(OVERFLOW, OVERFLOW, Some(OVERFLOW), 0)),
             capacity: max_label_sets.saturating_add(1),
+            max_tenants: None,
+            tenants: Mutex::default(),
             request_processing: Histogram::new(bounds::REQUEST_PROCESSING),
             response_processing: Histogram::new(bounds::RESPONSE_PROCESSING),
         }
     }
 
     /// Autoscalers go by the model, so a tenth more sets keep that when tenants have used up the rest.
-    pub fn series(&self, labels: Labels) -> Arc<RequestSeries> {
+    pub fn series(&self, mut labels: Labels) -> Arc<RequestSeries> {
+        if !self.has_own_label(&labels.fairness_id) {
+            labels.fairness_id = OVERFLOW.into();
+        }
         let for_any_tenant = || {
             let labels = Labels { fairness_id: OVERFLOW.into(), ..labels.clone() };
             self.series_within(&labels, self.capacity.saturating_add(self.capacity / 10))
@@ -159,6 +167,17 @@ impl RequestMetrics {
         found
             .or_else(|| has_tenant.then(for_any_tenant)?)
             .unwrap_or_else(|| Arc::clone(&self.overflow))
+    }
+
+    fn has_own_label(&self, tenant: &Arc<str>) -> bool {
+        let Some(limit) = self.max_tenants else { return true };
+        let mut known = self.tenants.lock();
+        known.contains(tenant) || known.len() < limit && known.insert(Arc::clone(tenant))
+    }
+
+    /// The `fairness_id` of the series that an idle endpoint has.
+    pub(super) fn idle_tenant(&self) -> &'static str {
+        if self.max_tenants == Some(0) { OVERFLOW } else { DEFAULT_FLOW }
     }
 
     fn series_within(&self, labels: &Labels, capacity: usize) -> Option<Arc<RequestSeries>> {

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 
 use super::histogram::{Histogram, bounds};
 use crate::{
-    payload::BYTES_PER_TOKEN,
+    payload::{BYTES_PER_TOKEN, Modalities},
     schedule::{Placement, Policy, Stage, Step},
 };
 
@@ -19,12 +19,35 @@ pub struct Hits {
     pub bytes: Histogram,
 }
 
+/// An index, the role of the endpoint that prefills, and the prompt's media.
+type PredictionKey = (Arc<str>, &'static str, Modalities);
+
+/// In tokens: what one index says of each prompt.
+#[derive(Debug)]
+pub struct Predictions {
+    pub prompt: Histogram,
+    pub picked: Histogram,
+    pub best_ranked: Histogram,
+    pub best_available: Histogram,
+    pub media: Histogram,
+    pub picked_media: Histogram,
+}
+
+impl Default for Predictions {
+    fn default() -> Self {
+        let [prompt, picked, best_ranked, best_available, media, picked_media] =
+            [bounds::TOKENS; 6].map(Histogram::new);
+        Self { prompt, picked, best_ranked, best_available, media, picked_media }
+    }
+}
+
 #[derive(Debug)]
 pub struct SchedulingMetrics {
     pub(super) duration: Histogram,
     pub(super) steps: Mutex<BTreeMap<StepKey, Histogram>>,
     /// By index.
     pub(super) hits: Mutex<BTreeMap<Arc<str>, Hits>>,
+    pub(super) predictions: Mutex<BTreeMap<PredictionKey, Predictions>>,
     /// By target model.
     pub(super) failures: Mutex<BTreeMap<Arc<str>, u64>>,
     /// By target model, and the stages that were handed over.
@@ -34,7 +57,8 @@ pub struct SchedulingMetrics {
 impl Default for SchedulingMetrics {
     fn default() -> Self {
         Self {
-            duration: Histogram::new(bounds::FAST),
+            duration: Histogram::new(bounds::SCHEDULING),
+            predictions: Mutex::default(),
             steps: Mutex::default(),
             hits: Mutex::default(),
             failures: Mutex::default(),
@@ -52,7 +76,8 @@ impl SchedulingMetrics {
 
     pub fn record(&self, target_model: &Arc<str>, placement: Option<&Placement>, took: Duration) {
         self.duration.observe_time(took);
-        let Some(Placement { endpoint, demand, matched, helpers, .. }) = placement else {
+        let Some(placement @ Placement { endpoint, demand, matched, helpers, .. }) = placement
+        else {
             *self.failures.lock().entry(Arc::clone(target_model)).or_default() += 1;
             return;
         };
@@ -77,6 +102,34 @@ impl SchedulingMetrics {
             hits.ratio.observe(matched as f64 / chain.units() as f64);
             hits.bytes.observe((matched * chain.unit_tokens() as usize * BYTES_PER_TOKEN) as f64);
         }
+        if demand.prompt_tokens > 0 {
+            self.record_predictions(placement);
+        }
+    }
+
+    /// They are those of the endpoint that prefills the prompt.
+    fn record_predictions(&self, placement: &Placement) {
+        let prefiller = placement.parts().find(|part| part.stage == Stage::Prefill);
+        let (role, demand) = (prefiller.map_or("decode", |_| "prefill"), &placement.demand);
+        let mut all = self.predictions.lock();
+        for (index, spec) in demand.policy.indexes.iter().enumerate() {
+            let tokens = |blocks| demand.tokens_in(index, blocks).min(demand.prompt_tokens);
+            let picked = tokens(prefiller.unwrap_or(placement).matched[index]);
+            let best = placement.best_matches[index];
+            let series = all.entry((Arc::clone(&spec.name), role, demand.modalities)).or_default();
+            series.prompt.observe(demand.prompt_tokens.into());
+            series.picked.observe(picked.into());
+            series.best_ranked.observe(tokens(best.ranked).into());
+            series.best_available.observe(tokens(best.available).into());
+            if spec.exact.is_some() && !demand.media_spans.is_empty() {
+                let media_before = |end: u32| {
+                    let spans = demand.media_spans.iter();
+                    spans.map(|span| (span.start..span.end.min(end)).len() as f64).sum()
+                };
+                series.media.observe(media_before(u32::MAX));
+                series.picked_media.observe(media_before(picked));
+            }
+        }
     }
 
     /// Ends the series of plugins that a reload removed.
@@ -84,6 +137,8 @@ impl SchedulingMetrics {
         self.steps
             .lock()
             .retain(|(_, name, _), _| policy.observers.iter().any(|step| step.name == *name));
-        self.hits.lock().retain(|name, _| policy.indexes.iter().any(|index| index.name == *name));
+        let is_kept = |name: &Arc<str>| policy.indexes.iter().any(|index| index.name == *name);
+        self.hits.lock().retain(|name, _| is_kept(name));
+        self.predictions.lock().retain(|(name, ..), _| is_kept(name));
     }
 }

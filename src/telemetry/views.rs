@@ -61,6 +61,7 @@ impl View {
         }
         operations::write_ejections(&mut page, picker, now);
         operations::write_reloads(&mut page, &picker.metrics);
+        picker.metrics.connection_errors.write(&mut page);
         exact::write(&mut page, shows(Generation::LlmDEpp), picker);
         operations::write_decision_log(&mut page, &picker.metrics);
         sharing::write(&mut page, &picker.metrics.sharing);

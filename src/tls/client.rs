@@ -3,13 +3,13 @@
 use std::{path::PathBuf, sync::Arc};
 
 use rustls::{
-    ClientConfig, DigitallySignedStruct, SignatureScheme,
+    ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
     client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
-    crypto::{self, WebPkiSupportedAlgorithms},
+    crypto::{self, WebPkiSupportedAlgorithms, aws_lc_rs::default_provider},
     pki_types::{CertificateDer, ServerName, UnixTime},
 };
 
-use super::{provider, read_certificates, read_key, roots};
+use super::{read_certificates, read_key};
 
 /// Whom to believe as a client, and how to prove who we are.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -23,14 +23,14 @@ pub struct Trust {
 
 impl Trust {
     pub fn client_config(&self) -> anyhow::Result<ClientConfig> {
-        let builder = ClientConfig::builder_with_provider(provider().into())
+        let builder = ClientConfig::builder_with_provider(default_provider().into())
             .with_safe_default_protocol_versions()?;
         let builder = match (self.verifies, &self.ca_file) {
             (true, Some(path)) => builder.with_root_certificates(roots(read_certificates(path)?)),
             (true, None) => builder
                 .with_root_certificates(roots(rustls_native_certs::load_native_certs().certs)),
             (false, _) => {
-                let verifier = AnyCertificate(provider().signature_verification_algorithms);
+                let verifier = AnyCertificate(default_provider().signature_verification_algorithms);
                 builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier))
             }
         };
@@ -41,6 +41,12 @@ impl Trust {
             None => builder.with_no_client_auth(),
         })
     }
+}
+
+fn roots(certificates: Vec<CertificateDer>) -> RootCertStore {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(certificates);
+    roots
 }
 
 /// Pods are reached by address, which their certificates seldom name.

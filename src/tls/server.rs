@@ -7,16 +7,17 @@ use std::{
 
 use anyhow::{Context as _, ensure};
 use arc_swap::ArcSwap;
-use rustls::{
-    ServerConfig, SupportedCipherSuite,
-    pki_types::PrivatePkcs8KeyDer,
-    server::{ClientHello, ResolvesServerCert, WebPkiClientVerifier},
-    sign::CertifiedKey,
-    version::{TLS12, TLS13},
+use rustls_aws_lc_rs::{DEFAULT_PROVIDER, DEFAULT_TLS13_PROVIDER};
+use rustls_server::{
+    RootCertStore, ServerConfig, Tls12CipherSuite,
+    crypto::{self, Credentials, SelectedCredential},
+    error::PeerIncompatible,
+    pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer},
+    server::{ClientHello, InvalidSniPolicy, ServerCredentialResolver, WebPkiClientVerifier},
 };
 use tracing::{error, info, warn};
 
-use super::{MAX_PEM_BYTES, provider, read_certificates, read_key, roots};
+use super::{MAX_PEM_BYTES, read_certificates, read_key};
 use crate::text::Watch;
 
 const CERTIFICATE: &str = "tls.crt";
@@ -26,7 +27,7 @@ const KEY: &str = "tls.key";
 pub struct Identity {
     /// `None` if it is self-signed.
     folder: Option<PathBuf>,
-    current: ArcSwap<CertifiedKey>,
+    current: ArcSwap<Credentials>,
 }
 
 impl Identity {
@@ -47,7 +48,7 @@ impl Identity {
                 _ = key.changed() => {}
             }
             match read_pair(folder) {
-                Ok(pair) if pair.cert == self.current.load().cert => {}
+                Ok(pair) if pair.identity == self.current.load().identity => {}
                 Ok(pair) => {
                     self.current.store(Arc::new(pair));
                     info!(?folder, "certificate reloaded");
@@ -58,25 +59,32 @@ impl Identity {
     }
 }
 
-impl ResolvesServerCert for Identity {
-    fn resolve(&self, _: ClientHello) -> Option<Arc<CertifiedKey>> {
-        Some(self.current.load_full())
+impl ServerCredentialResolver for Identity {
+    fn resolve(&self, hello: &ClientHello) -> Result<SelectedCredential, rustls_server::Error> {
+        let signer = self.current.load().signer(hello.signature_schemes());
+        signer.ok_or(PeerIncompatible::NoSignatureSchemesInCommon.into())
     }
 }
 
+fn credentials(
+    chain: Vec<CertificateDer<'static>>,
+    key: PrivateKeyDer<'static>,
+) -> Result<Credentials, rustls_server::Error> {
+    Credentials::from_der(crypto::Identity::from_cert_chain(chain)?.into(), key, &DEFAULT_PROVIDER)
+}
+
 /// The key is P-256 because Envoy's default TLS settings refuse P-384 and Ed25519.
-fn self_signed() -> anyhow::Result<CertifiedKey> {
+fn self_signed() -> anyhow::Result<Credentials> {
     let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
     let certificate = rcgen::CertificateParams::new(["localhost".to_owned()])?.self_signed(&key)?;
     let key = PrivatePkcs8KeyDer::from(key.serialize_der());
-    Ok(CertifiedKey::from_der(vec![certificate.into()], key.into(), &provider())?)
+    Ok(credentials(vec![certificate.into()], key.into())?)
 }
 
-fn read_pair(folder: &Path) -> anyhow::Result<CertifiedKey> {
+fn read_pair(folder: &Path) -> anyhow::Result<Credentials> {
     let (chain, key) =
         (read_certificates(&folder.join(CERTIFICATE))?, read_key(&folder.join(KEY))?);
-    let pair = CertifiedKey::from_der(chain, key, &provider());
-    pair.with_context(|| {
+    credentials(chain, key).with_context(|| {
         format!("{CERTIFICATE} and {KEY} in {} are not a usable pair", folder.display())
     })
 }
@@ -96,31 +104,29 @@ impl Restrictions {
         protocol: &str,
         client_ca: Option<&Path>,
     ) -> anyhow::Result<ServerConfig> {
-        let mut provider = provider();
+        let mut provider = if self.needs_tls13 { DEFAULT_TLS13_PROVIDER } else { DEFAULT_PROVIDER };
         if !self.cipher_suites.is_empty() && !self.needs_tls13 {
-            self.restrict(&mut provider.cipher_suites, identity.folder.is_none())?;
+            self.restrict(provider.tls12_cipher_suites.to_mut(), identity.folder.is_none())?;
         }
-        let provider = Arc::new(provider);
-        let versions = if self.needs_tls13 { &[&TLS13][..] } else { &[&TLS13, &TLS12] };
-        let builder = ServerConfig::builder_with_provider(provider.clone())
-            .with_protocol_versions(versions)?;
-        let builder = match client_ca {
+        let verifier = match client_ca {
             Some(path) => {
-                let roots = Arc::new(roots(read_certificates(path)?));
-                builder.with_client_cert_verifier(
-                    WebPkiClientVerifier::builder_with_provider(roots, provider).build()?,
-                )
+                let mut roots = RootCertStore::empty();
+                roots.add_parsable_certificates(read_certificates(path)?);
+                Arc::new(WebPkiClientVerifier::builder(roots.into(), &provider).build()?)
             }
-            None => builder.with_no_client_auth(),
+            None => WebPkiClientVerifier::no_client_auth(),
         };
-        let mut config = builder.with_cert_resolver(identity);
-        config.alpn_protocols = vec![protocol.into()];
+        let builder = ServerConfig::builder(provider.into()).with_client_cert_verifier(verifier);
+        let mut config = builder.with_server_credential_resolver(identity)?;
+        config.alpn_protocols = vec![protocol.as_bytes().to_vec().into()];
+        // Istio sends its cluster's name. We have one certificate, so no name would choose it.
+        config.invalid_sni_policy = InvalidSniPolicy::IgnoreAll;
         Ok(config)
     }
 
     fn restrict(
         &self,
-        suites: &mut Vec<SupportedCipherSuite>,
+        suites: &mut Vec<&Tls12CipherSuite>,
         is_self_signed: bool,
     ) -> anyhow::Result<()> {
         // Lists were written for the Go picker, whose self-signed key is RSA while ours is ECDSA.
@@ -128,23 +134,16 @@ impl Restrictions {
             let name = name.replace("POLY1305_SHA256", "POLY1305");
             if is_self_signed { name.replace("ECDHE_RSA", "ECDHE_ECDSA") } else { name }
         };
-        let is_named = |suite: &SupportedCipherSuite, name: &str| {
-            plain(&format!("{:?}", suite.suite())) == plain(name)
+        let is_named = |suite: &Tls12CipherSuite, name: &str| {
+            plain(&format!("{:?}", suite.common.suite)) == plain(name)
         };
-        for name in self
-            .cipher_suites
-            .iter()
-            .filter(|name| !suites.iter().any(|suite| is_named(suite, name)))
-        {
-            warn!(name, "--tls-cipher-suites names a suite that usher does not offer");
+        let is_offered = |name: &&String| suites.iter().any(|suite| is_named(suite, name));
+        for name in self.cipher_suites.iter().filter(|name| !is_offered(name)) {
+            warn!(name, "--tls-cipher-suites names no TLS 1.2 suite that usher offers");
         }
-        let is_tls12 =
-            |suite: &SupportedCipherSuite| matches!(suite, SupportedCipherSuite::Tls12(_));
-        suites.retain(|suite| {
-            !is_tls12(suite) || self.cipher_suites.iter().any(|name| is_named(suite, name))
-        });
+        suites.retain(|suite| self.cipher_suites.iter().any(|name| is_named(suite, name)));
         ensure!(
-            suites.iter().any(is_tls12),
+            !suites.is_empty(),
             "--tls-cipher-suites leaves none; usher has the ECDHE suites with GCM or ChaCha20"
         );
         Ok(())

@@ -36,3 +36,6 @@ POOL = definition(POOL_GROUP, "v1", "InferencePool", SPECS["pool"])
 def optional_kinds(group):
     kinds = ["InferenceObjective", "InferenceModelRewrite"]
     return [definition(group, "v1alpha2", kind, SPECS["attached"]) for kind in kinds]
+
+
+OBJECTIVES_V1 = definition(NEW_GROUP, "v1", "InferenceObjective", SPECS["attached"])

@@ -10,13 +10,14 @@ import pytest
 import yaml
 
 import crds
-from cluster import CHART, Cluster, Namespace, tool
+from cluster import CHART, Cluster, Namespace, manifest, tool
 from fakes import vllm
-from gateway import CHAT, await_health, chat, health
+from gateway import CHAT, await_health, chat, health, status
 from processes import Picker, Process, direct, free_port, wait_for
 from test_config import STOCK
 
 UPSTREAM_CRDS = Path(__file__).parents[3] / "shared/upstream/crds"
+ROUTER_V1_OBJECTIVES = UPSTREAM_CRDS / "../router-v1.0.0/crds/llm-d.ai_inferenceobjectives.yaml"
 
 
 def may_read(group, *resources):
@@ -86,6 +87,7 @@ def test_the_go_pickers_arguments_and_rights_are_enough(space, gateway, fake, ch
         ("istio", {"DestinationRule"}),
         ("envoy-ai-gateway", {"BackendTrafficPolicy"}),
         ("agentgateway", set()),
+        ("nginx-gateway-fabric", set()),
         ("gke", {"HealthCheckPolicy", "GCPBackendPolicy"}),
     ],
 )
@@ -98,7 +100,13 @@ def test_each_provider_gets_what_it_needs(space, provider, kinds):
     pool = items["InferencePool"]
     assert backend["name"] == pool["metadata"]["name"]
     assert pool["spec"]["endpointPickerRef"]["name"] == items["Service"]["metadata"]["name"]
-    assert ("--secure-serving=false" in json.dumps(items)) == (provider == "agentgateway")
+    assert "--secure-serving=false" not in json.dumps(items)
+    # Envoy applies a route's filters after the picker, where this would remove usher's own headers.
+    stripped = "x-llm-d-prefiller-host-port" in json.dumps(items["HTTPRoute"])
+    assert stripped == (provider == "nginx-gateway-fabric")
+    if provider == "istio":
+        (policy,) = items["DestinationRule"]["spec"]["trafficPolicy"].values()
+        assert [setting["port"]["number"] for setting in policy] == [9002]
 
 
 def test_helm_installs_and_upgrades_the_chart_and_refuses_bad_values(space):
@@ -156,6 +164,43 @@ def test_conformance_behaviour_is_opt_in(fake, gateway):
     reply = fixture.send(chat())
     assert reply.headers["x-server"] == idle.address
     assert reply.headers["x-conformance-test-served-endpoint"].startswith("fail: missing")
+
+
+@pytest.mark.parametrize("source", ["own", "upstream"])
+@pytest.mark.usefixtures("cluster")
+def test_v1_objectives_name_their_pools_by_a_list_or_by_labels(
+    tmp_path, own, gateway, fake, source
+):
+    definition = crds.OBJECTIVES_V1
+    if source == "upstream":
+        if not ROUTER_V1_OBJECTIVES.is_file():
+            pytest.skip("../shared is absent")
+        definition = yaml.safe_load(ROUTER_V1_OBJECTIVES.read_text())
+    space, server = Namespace(own(Cluster(tmp_path)), tmp_path), fake()
+    space.cluster.install(definition)
+    space.pod("a", "127.0.0.1")
+    pool = space.pool(server.port)
+    space.attach("InferenceObjective", "older", priority=1)
+    tiers = {"key": "tier", "operator": "In", "values": ["gold"]}
+    for name, spec in {
+        "listed": {"priority": 2, "poolRefs": [{"name": "other"}, {"name": "llm"}]},
+        "selected": {"priority": 3, "poolSelector": {"matchExpressions": [tiers]}},
+        "theirs": {"priority": 4, "poolRefs": [{"name": "other"}]},
+    }.items():
+        space.apply(manifest("llm-d.ai/v1", "InferenceObjective", name, spec=spec))
+    arguments = space.install_chart(metrics={"auth": False})
+    usher = gateway(None, *arguments, env=space.environment("llm-usher"))
+    await_health(usher.picker)
+
+    def priority(name):
+        usher.send(chat(), headers={"x-llm-d-inference-objective": name})
+        return status(usher.picker)["picks"][0]["priority"]
+
+    assert [priority(name) for name in ("older", "listed", "selected", "theirs")] == [1, 2, 0, 0]
+    for tier, expected in [("gold", 3), ("tin", 0)]:
+        pool["metadata"]["labels"] = {"tier": tier}
+        space.apply(pool)
+        wait_for(lambda expected=expected: priority("selected") == expected, "the selector")
 
 
 @pytest.mark.skipif(not UPSTREAM_CRDS.is_dir(), reason="../shared is absent")

@@ -74,6 +74,7 @@ def test_each_stage_reaches_its_pod_and_no_client_names_one(deploy, fake, flags)
         assert (reply.status, reply.headers["x-server"]) == (200, decoder.address)
         assert prefiller.seen[-1].body == body
         assert RANK not in decoder.seen[-1].headers
+        assert decoder.seen[-1].headers["x-llm-d-prefiller-host-port"] == prefiller.address
     assert ([seen.body for seen in encoder.seen], outsider.seen) == ([chat(image)], [])
     for decision in ["prefill-decode", "encode-prefill-decode"]:
         for prefix in ["llm_d_epp", "llm_d_inference_scheduler"]:
@@ -127,3 +128,19 @@ def test_a_coordinator_names_each_profile_and_stays_on_one_revision(deploy):
     assert usher.send(chat(), headers={"epp-profile": "none"}).status == 400
     assert usher.metric("llm_d_epp_disaggregatedset_strict_header_no_match_total") == 1
     assert usher.metric("llm_d_epp_disaggregatedset_revision_gating_share", revision=1) == 0.5
+
+
+def test_the_coordinator_of_router_v1_names_its_profile_and_revision(deploy):
+    gating = {"mode": "sum", "requiredRoles": ROLES[1:]}
+    gating |= {"revisionLabelKey": "revision", "roleLabelKey": "llm-d.ai/role"}
+    screener = {"scope": {"labelSelector": "revision"}, "revisionGating": gating}
+    plugins = ["header-profile-handler", ("disaggregatedset-rollout-screener", screener)]
+    usher, pods = deploy(ROLES[1:] * 2, plugins, labels=lambda n: {"revision": str(n // 2)})
+    for _ in range(10):
+        prefilled = usher.send(chat(), headers={"x-llm-d-epp-profile": "prefill"})
+        revision = prefilled.headers["x-llm-d-disagg-revision"]
+        decoded = usher.send(chat(), headers={"x-llm-d-disagg-revision": revision})
+        served = [reply.headers["x-server"] for reply in (prefilled, decoded)]
+        assert served == [pod.address for pod in pods[int(revision) * 2 :][:2]]
+    assert usher.send(chat(), headers={"x-llm-d-disagg-revision": "2"}).status == 503
+    assert usher.metric("llm_d_epp_disaggregatedset_strict_revision_no_match_total") == 1

@@ -155,3 +155,26 @@ def test_a_picker_that_stops_refuses_what_still_waits(fake, gateway):
     assert reply.headers["x-llm-d-request-dropped-reason"] == "rejected-shutting-down"
     server.release.set()
     assert (reply.status, usher.picker.popen.wait(10)) == (503, 0)
+
+
+def test_a_client_may_shorten_its_wait_and_is_told_how_long_it_was(fake, gateway):
+    server = fake()
+    usher = gateway([server], "--config-text", gated())
+    assert occupy(usher, server).headers["x-llm-d-flow-queue-duration-ms"] == "0"
+    patient = enqueue(usher, "patient", {"x-llm-d-inference-ttl": "not a time"})
+    expired = usher.send(chat(), headers={"x-llm-d-inference-ttl": "300ms"})
+    assert expired.headers["x-llm-d-request-dropped-reason"] == "rejected-ttl-expired"
+    server.release.set()
+    assert int(patient.getresponse().headers["x-llm-d-flow-queue-duration-ms"]) >= 300
+    assert "x-llm-d-inference-ttl" not in server.seen[-1].headers
+
+
+def test_feature_gates_on_the_command_line_override_the_config(fake, gateway):
+    server = fake()
+    usher = gateway(
+        [server], "--config-text", gated(), "--feature-gates=dataLayer,flowControl=false"
+    )
+    occupy(usher, server)
+    reply = usher.send(chat())
+    assert (reply.status, reply.headers["x-llm-d-flow-queue-duration-ms"]) == (200, None)
+    usher.picker.expect("dataLayer in --feature-gates has no effect")

@@ -107,6 +107,12 @@ def test_a_late_subscriber_and_a_gap_are_filled_by_replay(own, fake, gateway, po
     assert tokenizer.seen[0].path == "/v1/chat/completions/render"
     assert json.loads(tokenizer.seen[0].body)["model"] == "base"
     assert json.loads(pods[1].seen[0].body)["model"] == "m"
+    pod = f"default/{pods[1].address}"
+    assert (
+        usher.metric("llm_d_epp_kv_cache_events_messages_received_total", pod_identifier=pod) == 7
+    )
+    assert usher.metric("llm_d_epp_kv_cache_events_zmq_errors_total", operation="connect") > 0
+    assert usher.metric("llm_d_epp_kv_cache_index_max_pod_hit_count_total") == 100
     assert str(SECRET)[:7] not in usher.picker.output()
 
 
@@ -195,3 +201,23 @@ def test_the_mocks_events_predict_each_hit_through_evictions(own, gateway):
         reported += usage["prompt_tokens_details"]["cached_tokens"]
         assert usher.metric("llm_d_epp_kv_cache_index_lookup_hits_total") * 16 == reported
     assert reported > 5000 and usher.metric("llm_d_epp_kv_cache_index_evictions_total") > 500
+
+
+def test_each_api_is_rendered_with_its_clients_key_and_a_bad_key_is_no_outage(fake, gateway, pods):
+    def render_for_a_key(handler):
+        if handler.headers["authorization"] != "Bearer good":
+            return handler.whole(401, "")
+        return handler.whole(404, "") if "responses" in handler.path else render(handler)
+
+    tokenizer = fake(answer=render_for_a_key)
+    usher = gateway(pods, "--config-text", exact(tokenizer, {}))
+    paths = ["/v1/responses", "/v1/messages", "/v1/chat/completions"]
+    for key in ("bad", "good"):
+        for path in paths:
+            assert usher.send(chat(), path, {"authorization": f"Bearer {key}"}).status == 200
+            assert usher.metric("usher_tokenizer_up") == 1
+    assert [seen.path for seen in tokenizer.seen] == [f"{path}/render" for path in paths] * 2
+    renders = "llm_d_epp_token_producer_render"
+    assert usher.metric(f"{renders}_duration_seconds_count", result="success") == 2
+    assert usher.metric(f"{renders}_failures_total", reason="status") == 4
+    assert "Bearer" not in usher.picker.output()

@@ -35,8 +35,7 @@ metadata:
 
 {{/* Not empty if ext_proc is served without TLS. */}}
 {{- define "usher.plaintext" -}}
-{{- $flag := toString (index .Values.flags "secure-serving") }}
-{{- if or (eq .Values.provider "agentgateway") (eq $flag "false") }}yes{{ end }}
+{{- if eq (toString (index .Values.flags "secure-serving")) "false" }}yes{{ end }}
 {{- end }}
 
 {{- define "usher.containerSecurity" -}}
@@ -63,6 +62,9 @@ securityContext:
 {{- fail "a Gateway needs an InferencePool, so pool.selectorOnly must be false" }}
 {{- end }}
 {{- if and .Values.envoy.enabled (include "usher.plaintext" .) }}
-{{- fail "the Envoy sidecar speaks TLS to usher, so it cannot go with agentgateway or secure-serving=false" }}
+{{- fail "the Envoy sidecar speaks TLS to usher, so it cannot go with secure-serving=false" }}
+{{- end }}
+{{- if and (include "usher.plaintext" .) (eq .Values.provider "envoy-ai-gateway") }}
+{{- fail "Envoy AI Gateway always speaks TLS to its picker, so it cannot go with secure-serving=false" }}
 {{- end }}
 {{- end }}

@@ -6,9 +6,12 @@ kind: DestinationRule
 spec:
   host: {{ include "usher.name" . }}.{{ .Release.Namespace }}.svc.cluster.local
   trafficPolicy:
-    tls: { mode: SIMPLE, insecureSkipVerify: true }
+    # The metrics port is plaintext.
+    portLevelSettings:
+      - port: { number: 9002 }
+        tls: { mode: SIMPLE, insecureSkipVerify: true }
 {{- else if and (eq .Values.provider "envoy-ai-gateway") .Values.httpRoute.gatewayName }}
-# Envoy Gateway's circuit breakers would stop at 1,024 requests.
+# This lifts the circuit breakers toward the model servers. No policy reaches those toward usher.
 apiVersion: gateway.envoyproxy.io/v1alpha1
 kind: BackendTrafficPolicy
 {{ include "usher.metadata" . }}

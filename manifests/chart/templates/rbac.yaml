@@ -27,7 +27,8 @@ rules:
     verbs: [create]
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    resourceNames: [epp-{{ .Release.Namespace }}-{{ ternary $name (include "usher.pool" .) .Values.pool.selectorOnly }}.llm-d.ai]
+    {{- $usual := printf "epp-%s-%s.llm-d.ai" .Release.Namespace (ternary $name (include "usher.pool" .) .Values.pool.selectorOnly) }}
+    resourceNames: [{{ index .Values.flags "ha-lease-name" | default $usual | quote }}]
     verbs: [get, update]
   {{- end }}
 ---

@@ -18,6 +18,10 @@ use crate::{
     testing::{policy, pool_of},
 };
 
+fn server(routes: Router) -> Arc<Server> {
+    Arc::new(Server::new(routes, Protocol::Grpc, &PortErrors::new("test")))
+}
+
 /// Panics under the scheduler's lock, on the second request.
 #[derive(Debug)]
 struct Bomb(AtomicBool);
@@ -38,9 +42,7 @@ async fn a_panic_ends_its_own_stream_and_no_other_on_the_connection() {
     let routes = extproc::routes(picker.clone(), ServeFlags::default().routing.settings());
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
-    tokio::spawn(
-        Server::new(routes, Protocol::Grpc, None, Workers::this_thread()).accept(listener),
-    );
+    tokio::spawn(server(routes).accept(listener));
 
     let client = ExternalProcessorClient::connect(url).await.unwrap();
     let message = |request| ProcessingRequest { request: Some(request), ..Default::default() };
@@ -66,9 +68,9 @@ async fn a_panic_ends_its_own_stream_and_no_other_on_the_connection() {
 async fn nagles_algorithm_is_off_on_each_connection() {
     let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
     drop(std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap());
-    let (socket, _) = listener.accept().unwrap();
+    let (socket, peer) = listener.accept().unwrap();
     socket.set_nonblocking(true).unwrap();
     let same_socket = socket.try_clone().unwrap();
-    Server::new(Router::new(), Protocol::Grpc, None, Workers::this_thread()).serve(socket).await;
+    server(Router::new()).serve(socket, peer).await;
     assert!(same_socket.nodelay().unwrap());
 }

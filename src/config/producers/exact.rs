@@ -17,7 +17,7 @@ use crate::{
 
 const OWN_MEMORY: &str = "the index is in usher's memory, within --prefix-index-memory";
 
-pub fn read_tokenizer(parameters: &mut Fields) -> Option<TokenizerSpec> {
+pub fn read_tokenizer(name: &str, parameters: &mut Fields) -> Option<TokenizerSpec> {
     if parameters.has("udsTokenizerConfig") {
         parameters
             .error("udsTokenizerConfig", "names a sidecar that usher cannot call; use vllm.url");
@@ -35,6 +35,7 @@ pub fn read_tokenizer(parameters: &mut Fields) -> Option<TokenizerSpec> {
     }
     let timeout = vllm.duration("timeout").unwrap_or(Duration::from_secs(5));
     Some(TokenizerSpec {
+        name: name.into(),
         url: vllm.parsed("url", "an HTTP URL", parse).unwrap_or("http://localhost:8000".into()),
         media_timeout: vllm.duration("mmTimeout").unwrap_or(Duration::from_secs(30)),
         timeout,
@@ -102,6 +103,10 @@ fn read_index(parameters: &mut Fields) -> ExactSpec {
             }
         }
     }
+
+    let message = "a cache tier that kvCacheBackendConfigs does not list weighs 1, or 0.8 for cpu; \
+                   Router v1.0.0 weighs an unlisted tier 0, so list each that your engines use";
+    parameters.report.note(indexer.line_of("kvCacheBackendConfigs"), message);
 
     let lifetime =
         parameters.parsed("speculativeTTL", "a duration, such as 2s", text::parse_duration);

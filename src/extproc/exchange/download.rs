@@ -19,7 +19,7 @@ use crate::{
         ResponseMode,
         codec::{Chunk, Side},
         flight::Flight,
-        headers::Headers,
+        headers::{Headers, QUEUE_DURATION},
         outbox::Changes,
     },
     telemetry::log::Throttle,
@@ -48,6 +48,9 @@ impl Exchange {
                 flight.handle_served(served, now);
             }
             flight.handle_headers(&headers, served.ok(), now);
+            if let Some(wait) = flight.queue_duration() {
+                changes.set(QUEUE_DURATION, wait.as_millis());
+            }
             let placement = flight.placement();
             for step in &placement.demand.policy.observers {
                 step.plugin

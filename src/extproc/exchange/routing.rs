@@ -59,6 +59,7 @@ impl Exchange {
             subset: self.subset.take(),
             bytes: bytes as u64,
             due_at: self.headers.first_token_objective().map(|time| self.arrived_at + time),
+            queue_ttl: self.headers.queue_ttl(),
             ..Application::new(&self.picker, demand, labels, Arc::clone(&self.headers) as _)
         };
         let (series, priority) = (Arc::clone(&application.series), application.priority);
@@ -160,7 +161,8 @@ impl Exchange {
 /// The changes that send a request to its endpoints, and the request's id.
 fn directions<'h>(in_flight: &InFlight, headers: &'h Headers) -> (Changes, Cow<'h, str>) {
     let placement = in_flight.placement();
-    let destination = headers::list([&in_flight.address()].into_iter().chain(&placement.fallbacks));
+    let fallbacks = if headers.is_from_nginx() { &[][..] } else { &placement.fallbacks };
+    let destination = headers::list([&in_flight.address()].into_iter().chain(fallbacks));
     let mut changes = Changes::default();
     changes.set(DESTINATION, &destination);
     changes.routing = Some(metadata::destination(destination, &placement.scores));

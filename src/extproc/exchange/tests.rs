@@ -1,7 +1,9 @@
 mod envoy;
 mod limits;
 mod queued;
+mod router_v1;
 mod strikes;
+mod unobserved;
 
 use envoy::*;
 use envoy_types::pb::envoy::extensions::filters::http::ext_proc::v3::processing_mode::BodySendMode as Mode;
@@ -410,6 +412,7 @@ proptest! {
             stream.send(in_modes(mode(modes.0), mode(modes.1), message));
         }
         drop(stream);
+        rig.0.settle_unobserved(Duration::ZERO, Instant::now());
         prop_assert_eq!(rig.in_flight(), [0, 0]);
     }
 }

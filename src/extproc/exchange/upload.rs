@@ -1,9 +1,13 @@
 //! The request's direction: collect it for routing, or pass it on unread.
 
-use std::{mem, sync::Arc, time::Instant};
+use std::{
+    mem,
+    sync::{Arc, Once},
+    time::Instant,
+};
 
 use envoy_types::pb::envoy::service::ext_proc::v3::{HttpBody, HttpHeaders};
-use tracing::warn;
+use tracing::{info, warn};
 
 use super::{
     Exchange,
@@ -75,20 +79,26 @@ impl Exchange {
         if is_upgrade {
             self.modes.check_upgrade()?;
         }
+        self.is_bare_gateway = self.headers.is_from_bare_gateway();
+        if self.headers.is_from_nginx() {
+            self.check_nginx_request()?;
+        }
         let (policy, is_inference) = (self.picker.policy(), has_body && !is_upgrade);
-        if is_inference && !policy.parsers.accepts(&self.headers.path()) {
+        let path = self.headers.path();
+        if is_inference && !policy.parsers.accepts(path.as_deref()) {
             return Err(Refusal::NoParser);
         }
         // A compressed body is the engine's to read.
         let is_readable = is_inference && !self.headers.is_compressed();
-        match policy.parsers.api_of(&self.headers.path()).filter(|_| is_readable) {
+        match policy.parsers.api_of(path.as_deref()).filter(|_| is_readable) {
             Some(_) if self.modes.request == RequestMode::None => self.warn_of_lost_rewrite(now),
             Some(api) => {
                 if self.modes.request == RequestMode::Buffered {
                     // The body comes only after this answer. Should none come, the client's own
-                    // destination must not stand.
+                    // destination must not stand, nor a host that it names for a sidecar.
                     let mut changes = Changes::default();
                     changes.remove(DESTINATION);
+                    self.headers.sidecar_headers().for_each(|name| changes.remove(name));
                     self.outbox.answer_headers(Side::Request, changes);
                 }
                 self.upload = Upload::Collecting { api: Some(api), body: Vec::new() };
@@ -175,15 +185,9 @@ impl Exchange {
         match mem::replace(&mut self.upload, Upload::Done) {
             Upload::Collecting { api, body } => {
                 self.upload = Upload::Inspecting { ends_in_trailers };
-                let (rewrite, hints) = (self.headers.model_rewrite(), self.headers.video_hints());
-                return Ok(Some(Inspection {
-                    picker: Arc::clone(&self.picker),
-                    api,
-                    body,
-                    rewrite,
-                    applies_rules: true,
-                    hints,
-                }));
+                let (picker, headers) = (Arc::clone(&self.picker), Arc::clone(&self.headers));
+                let may_rewrite = !headers.is_from_nginx();
+                return Ok(Some(Inspection { picker, api, body, headers, may_rewrite }));
             }
             Upload::Forwarding { bytes } => {
                 self.flight.iter().for_each(|flight| flight.record_request_size(bytes));
@@ -207,6 +211,21 @@ impl Exchange {
             }
             Err(refusal) => self.refuse(&refusal, &Summary::default(), now),
         }
+    }
+
+    /// NGINX would pass on a header that we remove, so a request with a dangerous one is refused.
+    fn check_nginx_request(&self) -> Result<(), Refusal> {
+        static SAID: Once = Once::new();
+        SAID.call_once(|| {
+            info!(
+                "NGINX Gateway Fabric takes only a destination from usher, so model rewrites, \
+                 fallback lists and disaggregation have no effect"
+            );
+        });
+        self.headers
+            .sidecar_headers()
+            .next()
+            .map_or(Ok(()), |name| Err(Refusal::ForbiddenHeader(name)))
     }
 
     fn warn_of_lost_rewrite(&self, now: Instant) {

@@ -26,6 +26,7 @@ impl Flight {
             outcome: match (self.has_failed(), is_complete) {
                 (true, _) => "failed",
                 (false, true) => "completed",
+                (false, false) if self.in_flight.is_unobserved => "unobserved",
                 (false, false) => "abandoned",
             },
             status: self.status,

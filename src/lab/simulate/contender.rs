@@ -62,7 +62,7 @@ impl Contender {
         let config_text = text::read_file(path, config::MAX_BYTES)
             .with_context(|| format!("cannot read {}", path.display()))?;
         let config =
-            check::load_strictly(&path.display().to_string(), &config_text, PolicyChoice::Config)?;
+            check::load_strictly(&path.display().to_string(), &config_text, Default::default())?;
         if config.policy.queueing.is_some() {
             eprintln!(
                 "{}: note: flow control is not simulated; nothing waits in the picker",

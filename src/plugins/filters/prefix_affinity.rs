@@ -1,6 +1,21 @@
 //! Keeps the endpoints that hold most of the prompt, unless they are far more loaded than the rest.
 
-use crate::plugins::prelude::*;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crate::{plugins::prelude::*, pool::Endpoint, schedule::Measure};
+
+/// Only `Sticky` drops candidates.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Decision {
+    NotApplicable,
+    NoMatch,
+    LoadOverride,
+    Exploration,
+    Sticky,
+}
+
+const OUTCOMES: [&str; 5] =
+    ["not_applicable", "no_match", "load_override", "exploration", "sticky"];
 
 #[derive(Debug)]
 struct PrefixAffinity {
@@ -10,6 +25,7 @@ struct PrefixAffinity {
     exploration: f64,
     /// How many more tokens may be in flight on a sticky endpoint; `None` for any number.
     tolerated_tokens: Option<f64>,
+    decisions: [AtomicU64; OUTCOMES.len()],
 }
 
 pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Built {
@@ -29,23 +45,54 @@ pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Built {
         threshold: parameters.number_or("affinityThreshold", -1.0..=1.0, 0.8),
         exploration: parameters.number_or("explorationProbability", SHARE, 0.0),
         tolerated_tokens: (penalty_ms > 0.0).then_some(penalty_ms / 1000.0 * tokens_per_second),
+        decisions: Default::default(),
     })
+}
+
+impl PrefixAffinity {
+    fn is_sticky(&self, ask: Ask, candidate: &Candidate) -> bool {
+        candidate.matched_share(ask, self.index) >= self.threshold
+    }
+
+    fn decide(&self, ask: Ask, candidates: &[Candidate], random: &mut Rng) -> Decision {
+        if candidates.len() == 1 || self.threshold <= 0.0 {
+            return Decision::NotApplicable;
+        }
+        let least_load = |sticky| {
+            let group = candidates.iter().filter(|c| self.is_sticky(ask, c) == sticky);
+            group.map(|candidate| candidate.tokens_in_flight(ask, self.load)).min()
+        };
+        let Some(sticky) = least_load(true) else { return Decision::NoMatch };
+        let Some(other) = least_load(false) else { return Decision::Sticky };
+        let excess = sticky.saturating_sub(other) as f64;
+        if self.tolerated_tokens.is_some_and(|tokens| excess > tokens) {
+            Decision::LoadOverride
+        } else if random.f64() < self.exploration {
+            Decision::Exploration
+        } else {
+            Decision::Sticky
+        }
+    }
 }
 
 impl Plugin for PrefixAffinity {
     fn filter(&self, ask: Ask, candidates: &mut Vec<Candidate>, random: &mut Rng) {
-        let is_sticky = |c: &Candidate| c.matched_share(ask, self.index) >= self.threshold;
-        let least_load = |sticky| {
-            let group = candidates.iter().filter(|candidate| is_sticky(candidate) == sticky);
-            group.map(|candidate| candidate.tokens_in_flight(ask, self.load)).min()
-        };
-        let Some((sticky, other)) = least_load(true).zip(least_load(false)) else { return };
-        let excess = sticky.saturating_sub(other) as f64;
-        if self.tolerated_tokens.is_none_or(|tokens| excess <= tokens)
-            && random.f64() >= self.exploration
-        {
-            candidates.retain(is_sticky);
+        let decision = self.decide(ask, candidates, random);
+        self.decisions[decision as usize].fetch_add(1, Relaxed);
+        if decision == Decision::Sticky {
+            candidates.retain(|candidate| self.is_sticky(ask, candidate));
         }
+    }
+
+    fn measures(&self, _: &[Arc<Endpoint>]) -> Vec<Measure> {
+        let measure = |(outcome, count): (&str, &AtomicU64)| Measure {
+            suffix: "prefix_cache_affinity_filter_decisions_total",
+            help: "What the affinity filter did with each request.",
+            labels: vec![("outcome", outcome.into())],
+            has_type_label: false,
+            value: count.into(),
+        };
+        OUTCOMES.into_iter().zip(&self.decisions).map(measure).collect()
     }
 }
 

@@ -5,14 +5,19 @@ use crate::{
     picker::Picker,
     telemetry::{
         Page, Value,
-        kv_events::{BREAKS, UNINDEXED},
+        kv_events::{BREAKS, KvEvents},
+        renders::{FAILURES, RESULTS},
     },
+    tokenizer::Tokenizer,
 };
 
 pub(super) fn write(page: &mut Page, shows_upstream: bool, picker: &Picker) {
     if let Some(tokenizer) = &*picker.tokenizer.load() {
         page.family("usher_tokenizer_up", "0 while requests do not wait for the tokenizer.")
             .add(&[], Value::Gauge((!tokenizer.is_down()).into()));
+        if shows_upstream {
+            write_renders(page, tokenizer);
+        }
     }
     if picker.policy().exact_index().is_none() {
         return;
@@ -54,7 +59,21 @@ pub(super) fn write(page: &mut Page, shows_upstream: bool, picker: &Picker) {
     let prefix = "llm_d_epp_kv_cache";
     for (suffix, help, value) in [
         ("events_active_subscribers", "Connected publishers.", Value::Gauge(subscribers as f64)),
-        ("events_messages_received_total", "Batches of events.", Value::from(&metrics.messages)),
+        (
+            "events_dedup_removed_hashes_forwarded_total",
+            "Removals of a last copy.",
+            Value::from(&metrics.removals_forwarded),
+        ),
+        (
+            "events_dedup_removed_hashes_suppressed_total",
+            "Removals that left a copy.",
+            Value::from(&metrics.removals_suppressed),
+        ),
+        (
+            "index_max_pod_hit_count_total",
+            "Blocks that the best candidates held.",
+            Value::from(&metrics.best_hits),
+        ),
         (
             "index_admissions_total",
             "Blocks that entered the index.",
@@ -70,9 +89,56 @@ pub(super) fn write(page: &mut Page, shows_upstream: bool, picker: &Picker) {
     ] {
         alpha(page, prefix, suffix, help).add(&[], value);
     }
-    alpha(page, prefix, "events_stores_skipped_total", "Events that were not indexed.").add_each(
-        "reason",
-        UNINDEXED,
-        &metrics.unindexed,
-    );
+    alpha(
+        page,
+        prefix,
+        "index_lookup_latency_seconds",
+        "Seconds of each pick that used the index.",
+    )
+    .add(&[], metrics.lookup_time.value());
+    for (what, counts) in
+        [("stores", &metrics.skipped_stores), ("removals", &metrics.skipped_removals)]
+    {
+        let suffix = format!("events_{what}_skipped_total");
+        for (&(kind, reason), &count) in counts.lock().iter() {
+            alpha(page, prefix, &suffix, "Events that were not indexed.")
+                .add(&[("cache_kind", kind), ("reason", reason)], Value::Counter(count));
+        }
+    }
+    write_publishers(page, metrics);
+}
+
+fn write_publishers(page: &mut Page, metrics: &KvEvents) {
+    let prefix = "llm_d_epp_kv_cache_events";
+    for (identifier, publisher) in metrics.publishers() {
+        let pod = ("pod_identifier", &*identifier);
+        alpha(page, prefix, "messages_received_total", "Batches of events.")
+            .add(&[pod], Value::from(&publisher.messages));
+        alpha(page, prefix, "subscriber_reconnections_total", "Attempts to subscribe again.")
+            .add(&[pod], Value::from(&publisher.reconnections));
+        for (&operation, &count) in publisher.errors.lock().iter() {
+            alpha(page, prefix, "zmq_errors_total", "Failures of a connection to a publisher.")
+                .add(&[pod, ("operation", operation)], Value::Counter(count));
+        }
+    }
+}
+
+fn write_renders(page: &mut Page, Tokenizer { spec, metrics, .. }: &Tokenizer) {
+    let prefix = "llm_d_epp_token_producer_render";
+    let with = |label| {
+        [
+            ("plugin_type", "token-producer"),
+            ("plugin_name", &*spec.name),
+            ("backend", "vllm"),
+            label,
+        ]
+    };
+    for (result, durations) in RESULTS.into_iter().zip(&metrics.durations) {
+        alpha(page, prefix, "duration_seconds", "Seconds of each call to the tokenizer.")
+            .add(&with(("result", result)), durations.value());
+    }
+    for (reason, count) in FAILURES.into_iter().zip(&metrics.failures) {
+        alpha(page, prefix, "failures_total", "Calls to the tokenizer that brought no tokens.")
+            .add(&with(("reason", reason)), Value::from(count));
+    }
 }

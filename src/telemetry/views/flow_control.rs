@@ -9,6 +9,7 @@ use super::{Era, alpha};
 use crate::{
     admit::{Limits, Load},
     picker::Picker,
+    pool::{DECODING_ROLES, PREFILLING_ROLES},
     telemetry::{Page, RequestSeries, Value},
 };
 
@@ -65,9 +66,20 @@ pub(super) fn write_gate(page: &mut Page, era: Era, pool: &str, picker: &Picker,
 
     if policy.detector.plugin.needs_live_gauges() {
         let members = picker.pool.members();
-        let stale = members.iter().filter(|member| member.snapshot().fresh(now).is_none()).count();
-        alpha(page, prefix, "stale_endpoints", "Endpoints that are judged without their metrics.")
-            .add(&[("detector", &policy.detector.name)], Value::Gauge(stale as f64));
+        let stages = [("prefill", PREFILLING_ROLES, false), ("decode", DECODING_ROLES, true)];
+        let help = "Endpoints that are judged without their metrics.";
+        let mut add = |stage, stale: usize| {
+            let labels = [("detector", &*policy.detector.name), ("stage", stage)];
+            alpha(page, prefix, "stale_endpoints", help).add(&labels, Value::Gauge(stale as f64));
+        };
+        for (stage, roles, or_none) in stages {
+            for member in members.iter().filter(|member| member.has_role(roles, or_none)) {
+                add(stage, member.snapshot().fresh(now).is_none().into());
+            }
+        }
+        if members.is_empty() {
+            add("", 0);
+        }
     }
     let mut add_use = |scope: &str, labels: &[_], load: Load, limits: Limits| {
         for (unit, used, limit) in

@@ -6,7 +6,7 @@ use super::{Era, alpha};
 use crate::{
     picker::Picker,
     schedule::Account,
-    telemetry::{Metrics, Page, Value, requests::DEFAULT_FLOW},
+    telemetry::{Metrics, Page, Value},
 };
 
 pub(super) fn write_in_flight(page: &mut Page, picker: &Picker) {
@@ -27,7 +27,8 @@ pub(super) fn write_in_flight(page: &mut Page, picker: &Picker) {
             }
         };
         // An idle endpoint has series too, so that no load can be told from no data.
-        policy.loads.iter().for_each(|load| add(&load.name, DEFAULT_FLOW, 0, [0, 0]));
+        let tenant = picker.metrics.requests.idle_tenant();
+        policy.loads.iter().for_each(|load| add(&load.name, tenant, 0, [0, 0]));
         for Account { producer, flow, requests, tokens } in accounts {
             flow.inspect(|flow| {
                 add(&producer, &flow.fairness_id, flow.priority, [requests, tokens])

@@ -20,9 +20,11 @@ pub(super) fn write(page: &mut Page, era: Era, picker: &Picker) {
     }
 
     for step in policy.observers.iter().filter(|_| era == Era::New) {
-        for Measure { suffix, help, labels, value } in step.plugin.measures(&picker.pool.members())
+        for Measure { suffix, help, labels, has_type_label, value } in
+            step.plugin.measures(&picker.pool.members())
         {
-            let mut all = vec![("plugin_name", &*step.name), ("plugin_type", step.kind)];
+            let mut all = vec![("plugin_name", &*step.name)];
+            all.extend(has_type_label.then_some(("plugin_type", step.kind)));
             all.extend(labels.iter().map(|(name, value)| (*name, &**value)));
             alpha(page, prefix, suffix, help).add(&all, value);
         }

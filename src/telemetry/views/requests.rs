@@ -3,7 +3,9 @@
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use super::{Generation, alpha};
-use crate::telemetry::{ErrorCode, Page, RequestSeries, Value, histogram::Histogram};
+use crate::telemetry::{
+    ErrorCode, Page, RequestSeries, Value, histogram::Histogram, is_newer_token_bound,
+};
 
 /// Dashboards and tests hold this one to the letter.
 const FIRST_INPUT_TOKENS_HELP: &str =
@@ -87,8 +89,12 @@ pub(super) fn write(page: &mut Page, generation: Generation, all: &[Arc<RequestS
                 (InferenceModel, "input_tokens") => FIRST_INPUT_TOKENS_HELP,
                 _ => help,
             };
+            // The older generations have 32778 alone, where the newest has 32768 too.
+            let has_older_bound = !std::ptr::eq(source(series), &series.request_bytes);
+            let is_newer =
+                |bound| generation != LlmDEpp && has_older_bound && is_newer_token_bound(bound);
             alpha(page, prefix, suffixes[generation as usize], help)
-                .add(&labels, source(series).value());
+                .add(&labels, source(series).value_without(is_newer));
         }
 
         if generation == LlmDEpp {

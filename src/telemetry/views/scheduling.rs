@@ -1,9 +1,11 @@
 //! The scheduler and prefix families.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::{Era, alpha};
 use crate::{
     picker::Picker,
-    telemetry::{Labels, Page, Value},
+    telemetry::{Labels, Page, Value, streams::CODES},
 };
 
 pub(super) fn write(page: &mut Page, era: Era, picker: &Picker) {
@@ -15,7 +17,7 @@ pub(super) fn write(page: &mut Page, era: Era, picker: &Picker) {
     alpha(page, prefix, "info", "The build that is running.").add(&build, Value::Gauge(1.0));
 
     alpha(page, prefix, "scheduler_e2e_duration_seconds", "Seconds to choose an endpoint.")
-        .add(&[], metrics.duration.value());
+        .add(&[], metrics.duration.value_without(|bound| era == Era::Old && bound > 0.1));
     let steps = alpha(page, prefix, "plugin_duration_seconds", "Seconds spent in each plugin.");
     for ((point, name, kind), durations) in metrics.steps.lock().iter() {
         let labels = [("extension_point", *point), ("plugin_name", name), ("plugin_type", kind)];
@@ -26,6 +28,8 @@ pub(super) fn write(page: &mut Page, era: Era, picker: &Picker) {
     write_rewrites(page, prefix, picker);
     write_indexes(page, era, prefix, picker);
     if era == Era::New {
+        write_predictions(page, picker);
+        write_streams(page, picker);
         let requests = &picker.metrics.requests;
         alpha(
             page,
@@ -97,10 +101,7 @@ fn write_rewrites(page: &mut Page, prefix: &str, picker: &Picker) {
 fn write_indexes(page: &mut Page, era: Era, prefix: &str, picker: &Picker) {
     let sizes = picker.scheduler().index_sizes();
     for (name, blocks) in sizes {
-        let is_exact = picker.policy().indexes.iter().any(|i| i.name == name && i.exact.is_some());
-        let kind =
-            if is_exact { "precise-prefix-cache-producer" } else { "approx-prefix-cache-producer" };
-        let producer = [("plugin_name", &*name), ("plugin_type", kind)];
+        let producer = producer_labels(picker, &name);
         let producer = era.choose(&[][..], &producer);
         alpha(page, prefix, "prefix_indexer_size", "Blocks in the prefix index.")
             .add(producer, Value::Gauge(blocks as f64));
@@ -121,4 +122,45 @@ fn write_indexes(page: &mut Page, era: Era, prefix: &str, picker: &Picker) {
             .add(producer, hits.bytes.value());
         }
     }
+}
+
+fn producer_labels<'a>(picker: &Picker, name: &'a str) -> [(&'static str, &'a str); 2] {
+    let is_exact = picker.policy().indexes.iter().any(|i| *i.name == *name && i.exact.is_some());
+    let kind =
+        if is_exact { "precise-prefix-cache-producer" } else { "approx-prefix-cache-producer" };
+    [("plugin_name", name), ("plugin_type", kind)]
+}
+
+fn write_predictions(page: &mut Page, picker: &Picker) {
+    for ((index, role, modalities), all) in picker.metrics.scheduling.predictions.lock().iter() {
+        let [name, kind] = producer_labels(picker, index);
+        let labels = [name, kind, ("endpoint_role", *role), ("modality", modalities.label())];
+        let (with_modality, without) = (&labels[..], &labels[..3]);
+        #[rustfmt::skip]
+        let families = [
+            ("prompt_tokens", "Tokens of each prompt that was looked up.", &all.prompt, with_modality),
+            ("predicted_cached_tokens", "Tokens that the pick holds.", &all.picked, with_modality),
+            ("best_predicted_cached_tokens", "The most that a candidate held after the filters.", &all.best_ranked, with_modality),
+            ("best_available_cached_tokens", "The most that any candidate held.", &all.best_available, with_modality),
+            ("mm_prompt_tokens", "Tokens of each prompt's media.", &all.media, without),
+            ("mm_predicted_cached_tokens", "Tokens of media that the pick holds.", &all.picked_media, without),
+        ];
+        for (suffix, help, histogram, labels) in families {
+            alpha(page, "llm_d_epp_prefix", suffix, help).add(labels, histogram.value());
+        }
+    }
+}
+
+fn write_streams(page: &mut Page, picker: &Picker) {
+    let Some(streams) = &picker.metrics.streams else { return };
+    let prefix = "llm_d_epp_extproc";
+    alpha(page, prefix, "streams_inflight", "Open gRPC streams.")
+        .add(&[], Value::Gauge(streams.open.load(Relaxed) as f64));
+    alpha(page, prefix, "streams_total", "gRPC streams that have ended.").add_each(
+        "code",
+        CODES,
+        &streams.ended,
+    );
+    alpha(page, prefix, "stream_duration_seconds", "Seconds for which each gRPC stream was open.")
+        .add(&[], streams.duration.value());
 }

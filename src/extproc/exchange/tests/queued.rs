@@ -146,3 +146,20 @@ fn a_pod_that_refuses_connections_is_waited_for_and_many_tenants_keep_the_model_
     rig.0.pool.members()[0].is_refusing.store(false, Relaxed);
     assert_eq!(streams[0].wait(Duration::ZERO)[0].destination(), FIRST);
 }
+
+#[test]
+fn a_requests_own_ttl_only_shortens_the_wait_for_room_on_an_endpoint() {
+    let rig = Rig::configured(ONE_AT_A_TIME, 0);
+    let [mut first, mut hasty, mut hopeful] = ["", "5s", "1h"].map(|ttl| {
+        let mut stream = rig.stream();
+        stream.request(CHAT, &[("x-llm-d-inference-ttl", ttl)], BODY);
+        stream
+    });
+    assert!(hasty.wait(Duration::from_secs(10)).is_empty());
+    rig.0.pool.replace([found(0)]);
+    assert_eq!(first.wait(Duration::from_secs(10))[0].destination(), FIRST);
+    assert!(hasty.wait(Duration::from_secs(4)).is_empty());
+    assert_eq!(reason(&hasty.wait(Duration::from_secs(2))), (429, "rejected-ttl-expired"));
+    assert!(hopeful.wait(Duration::from_secs(69)).is_empty());
+    assert_eq!(reason(&hopeful.wait(Duration::from_secs(2))), (429, "rejected-ttl-expired"));
+}
