@@ -11,7 +11,14 @@ from pathlib import Path
 
 from bench import cost, exact, placement, replicas
 from bench.table import Runs, print_table
-from measurement import add_common_arguments, chosen_among, peer_of, positive, run_to_the_end
+from measurement import (
+    add_common_arguments,
+    chosen_among,
+    peer_of,
+    positive,
+    program,
+    run_to_the_end,
+)
 
 USUAL = ["chat", "agent", "agent-tiny", "prompt", "idle"]
 TITLES = {
@@ -31,6 +38,14 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=f"default: {' '.join(USUAL)}")
     add_common_arguments(parser)
+    parser.add_argument(
+        "--before",
+        type=program,
+        action="append",
+        default=[],
+        metavar="BINARY",
+        help="an earlier usher, whose costs get a row under its file's name",
+    )
     parser.add_argument("--repeats", type=int, default=3, choices=range(1, 101), metavar="N")
     parser.add_argument("--seconds", type=positive, help="of each run; default: the shape's own")
     parser.add_argument("--page", type=Path, metavar="FILE", help="a saved scrape for the servers")
@@ -46,7 +61,9 @@ def main() -> None:
     results: dict[str, Runs] = {}
     for name in arguments.shapes or USUAL:
         if name in cost.SHAPES:
-            setting = cost.prepare(cost.SHAPES[name], peer, arguments.seconds, arguments.page)
+            setting = cost.prepare(
+                cost.SHAPES[name], peer, arguments.before, arguments.seconds, arguments.page
+            )
         elif name in exact.TITLES:
             setting = exact.prepare(name, peer, arguments.seconds)
         elif name == "replicas":

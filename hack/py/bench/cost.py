@@ -124,7 +124,7 @@ def with_added_latency(pickers: Pickers, baseline: Callable[[int], Figures]) -> 
 
 @contextmanager
 def prepare(
-    shape: Shape, peer: Program | None, seconds: float | None, page: Path | None
+    shape: Shape, peer: Program | None, before: list[str], seconds: float | None, page: Path | None
 ) -> Iterator[Pickers]:
     shape = replace(shape, seconds=seconds or shape.seconds)
     with ExitStack() as stack:
@@ -141,6 +141,7 @@ def prepare(
         pickers = {"usher": row(usher()), "usher, own": row(usher("--policy=usher"))}
         if shape in (replace(s, seconds=shape.seconds) for s in (CHAT, AGENT)):
             pickers["usher, no tokens"] = row(usher(), sees_tokens=False)
+        pickers |= {Path(old).name: row(replace(usher(), binary=old)) for old in before}
         if peer:
             pickers[PEER] = row(peer)
         if shape.clients:
