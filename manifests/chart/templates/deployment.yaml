@@ -6,10 +6,6 @@ kind: Deployment
 {{ include "usher.metadata" . }}
 spec:
   replicas: {{ .Values.replicas }}
-  {{- if not $isElected }}
-  # The gateway must hear of the new replica before the old one is told to stop.
-  minReadySeconds: 3
-  {{- end }}
   strategy:
     rollingUpdate:
       maxSurge: {{ ternary "100%" 1 (empty .Values.sharedState.url) }}
