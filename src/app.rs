@@ -2,12 +2,12 @@
 //!
 //! The calling thread runs discovery, scrapes, health and `/metrics`. Requests run on the workers.
 
-mod events;
+pub mod flags;
 mod health;
-mod pages;
 mod ports;
 mod reload;
 mod server;
+mod subscriptions;
 mod workers;
 
 use std::{
@@ -17,9 +17,9 @@ use std::{
     time::{Duration, Instant},
 };
 
+use crate::admin::Pages;
 use anyhow::{Context as _, ensure};
 use health::Health;
-use pages::Pages;
 use ports::Ports;
 use reload::{Applier, Source};
 use server::Server;
@@ -31,25 +31,23 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
-use crate::{
-    cli::{PoolFlags, Remarks, ServeFlags},
-    cluster::{Cluster, PoolSource, Reviewer, lease},
+use crate::core::pool::Pool;
+use crate::router::Picker;
+use crate::sources::{
     discovery::resolver::{self, Listed},
-    picker::Picker,
-    pool::Pool,
-    process::{Signal, Signals},
-    replica,
-    telemetry::{DecisionLog, Decisions, Metrics, Tracer},
+    kubernetes::{Cluster, PoolSource, Reviewer, lease},
+    replicas,
 };
+use crate::support::process::{Signal, Signals};
+use crate::telemetry::{DecisionLog, Decisions, Metrics, Tracer};
+use flags::{PoolFlags, ServeFlags};
 
 const FLUSH: Duration = Duration::from_secs(1);
 const DEFAULT_DRAIN: Duration = Duration::from_secs(30);
 /// How long the first requests may wait for the first endpoints and scrapes.
 const WARM_UP: Duration = Duration::from_millis(300);
 
-pub async fn serve(flags: ServeFlags, remarks: Remarks) -> anyhow::Result<()> {
-    flags.log.init();
-    remarks.log();
+pub async fn serve(flags: ServeFlags) -> anyhow::Result<()> {
     let mut signals = Signals::new()?;
     let mut app = App::start(&flags).await?;
     let signal = signals.next().await;
@@ -140,7 +138,7 @@ impl App {
         if let Some(store) = store {
             health.set_catching_up(true);
             let health = health.clone();
-            replica::start(picker.clone(), store, loading, move || health.set_catching_up(false))?;
+            replicas::start(picker.clone(), store, loading, move || health.set_catching_up(false))?;
         }
 
         let pages = Pages { picker: picker.clone(), view: flags.metrics_view(), reviewer };

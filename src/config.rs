@@ -6,13 +6,13 @@ mod declarations;
 mod describe;
 mod flow_control;
 mod handler;
-mod lacking;
 mod producers;
 mod profile;
 mod queueing;
 mod request_handler;
 #[cfg(test)]
 mod tests;
+mod unsupported;
 
 use std::sync::Arc;
 
@@ -20,13 +20,10 @@ pub use data_layer::EndpointsFile;
 use declarations::Declarations;
 pub use flow_control::FeatureGate;
 
-use crate::{
-    kvevents,
-    schedule::Policy,
-    scrape,
-    tokenizer::TokenizerSpec,
-    yaml::{Fields, Node, Report},
-};
+use crate::core::scheduler::Policy;
+use crate::router::tokenizer::TokenizerSpec;
+use crate::sources::{kv_events, scrape};
+use crate::support::yaml::{Fields, Node, Report};
 
 pub const MAX_BYTES: u64 = 1 << 20;
 
@@ -79,7 +76,7 @@ pub struct Config {
     pub scraping: Option<scrape::Overrides>,
     pub endpoints_file: Option<EndpointsFile>,
     pub tokenizer: Option<TokenizerSpec>,
-    pub events: Option<kvevents::Settings>,
+    pub events: Option<kv_events::Settings>,
 }
 
 impl Config {

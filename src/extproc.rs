@@ -1,16 +1,11 @@
 //! The ext_proc service: a short driver around one [`Exchange`] for each gRPC stream.
 
 mod batching;
-mod budget;
 mod codec;
 mod exchange;
-mod flight;
-mod headers;
-mod inspection;
 mod metadata;
 mod modes;
 mod outbox;
-mod refusal;
 #[cfg(any(test, feature = "internals"))]
 mod replay;
 mod shadow;
@@ -26,14 +21,11 @@ use std::{
 use axum::{Router, extract, routing::post};
 use batching::Presence;
 pub use batching::gather_tokens;
-pub use budget::Budget;
 use codec::{Codec, Inbound, Outbound};
 use envoy_types::pb::envoy::service::ext_proc::v3::external_processor_server::SERVICE_NAME;
 use exchange::Exchange;
 use futures_util::{FutureExt as _, Stream, StreamExt as _, future::BoxFuture, stream::BoxStream};
-use inspection::Inspected;
 pub use modes::{Modes, RequestMode, ResponseMode};
-use refusal::Refusal;
 #[cfg(any(test, feature = "internals"))]
 pub use replay::replay;
 use tokio::time::Sleep;
@@ -42,7 +34,8 @@ use tonic::{
     server::{Grpc, StreamingService},
 };
 
-use crate::{picker::Picker, telemetry::StreamTimer};
+use crate::router::{Budget, Picker, Refusal, parse::Inspected};
+use crate::telemetry::StreamTimer;
 
 /// Room for the fields around a `BUFFERED` body.
 const ENVELOPE_BYTES: usize = 1 << 20;

@@ -6,19 +6,17 @@
 mod connections;
 mod decision_log;
 mod decisions;
-mod histogram;
-mod kv_events;
-pub mod log;
-mod page;
+pub mod histogram;
+pub mod kv_events;
+pub mod page;
 mod queue;
-mod renders;
+pub mod renders;
 mod requests;
 mod scheduling;
-mod shadow;
-mod sharing;
-mod streams;
+pub mod shadow;
+pub mod sharing;
+pub mod streams;
 mod traces;
-mod views;
 
 use std::sync::{
     Arc,
@@ -39,7 +37,6 @@ pub use shadow::{Agreement, Comparison, summary as shadow_summary};
 pub use sharing::{Sharing, Skipped};
 pub use streams::StreamTimer;
 pub use traces::Tracer;
-pub use views::{Generation, View};
 
 #[derive(Debug)]
 pub struct Metrics {

@@ -4,12 +4,12 @@ use std::{fs, io::Write as _, path::Path, sync::Arc};
 
 use proptest::test_runner::{Config as Cases, RngSeed};
 
-use crate::{
-    config::{Config, PolicyChoice},
+use crate::config::{Config, PolicyChoice};
+use crate::core::{
     pool::{Discovered, Pool, Target},
-    schedule::Policy,
-    yaml::{Report, Severity},
+    scheduler::Policy,
 };
+use crate::support::yaml::{Report, Severity};
 
 pub fn seeded(cases: u32) -> Cases {
     Cases { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Cases::default() }

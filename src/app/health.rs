@@ -22,7 +22,7 @@ use tonic_health::pb::{
 };
 use tonic_prost::ProstCodec;
 
-use crate::cluster::lease::Leadership;
+use crate::sources::kubernetes::lease::Leadership;
 
 /// Newer than tonic-health's messages.
 #[derive(prost::Message)]

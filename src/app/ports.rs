@@ -5,17 +5,14 @@ use std::{io, net::SocketAddr, sync::Arc};
 use tokio::{net::TcpListener, task::JoinSet};
 
 use super::{
+    flags::{ListenFlags, ServeFlags},
     health::Health,
-    pages::Pages,
     server::{Protocol, Server},
     workers::Workers,
 };
-use crate::{
-    cli::{ListenFlags, ServeFlags},
-    extproc,
-    process::listen,
-    tls::ServerConfig,
-};
+use crate::admin::Pages;
+use crate::extproc;
+use crate::support::{process::listen, tls::ServerConfig};
 
 pub struct Ports {
     grpc: TcpListener,

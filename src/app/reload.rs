@@ -10,16 +10,16 @@ use tokio::{sync::watch, time::sleep};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{error, info, warn};
 
-use super::events::Subscriptions;
-use crate::{
-    cli::ConfigFlags,
-    config::{self, Config, EndpointsFile, Overrides},
+use super::{flags::ConfigFlags, subscriptions::Subscriptions};
+use crate::config::{self, Config, EndpointsFile, Overrides};
+use crate::core::scheduler::Policy;
+use crate::router::{Picker, tokenizer::Tokenizer};
+use crate::sources::{
     discovery::{self, resolver::Listed},
-    picker::Picker,
-    schedule::Policy,
     scrape,
+};
+use crate::support::{
     text::{self, Watch},
-    tokenizer::Tokenizer,
     yaml::Report,
 };
 

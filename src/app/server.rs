@@ -31,12 +31,12 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tracing::{debug, warn};
 
 use super::workers::Workers;
-use crate::{
+use crate::support::{
     http_client::root_cause,
     http2::Adapter,
-    telemetry::{ConnectionFault, PortErrors},
     tls::{ServerConfig, TlsStream},
 };
+use crate::telemetry::{ConnectionFault, PortErrors};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const READ_BYTES: usize = 64 << 10;

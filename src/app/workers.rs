@@ -8,7 +8,8 @@ use std::{io, num::NonZeroUsize, thread, time::Duration};
 use tokio::runtime::{Builder, Handle};
 use tokio_util::task::TaskTracker;
 
-use crate::{extproc::gather_tokens, process::run_on_own_thread};
+use crate::extproc::gather_tokens;
+use crate::support::process::run_on_own_thread;
 
 pub struct Workers(Vec<(Handle, TaskTracker)>);
 

@@ -10,12 +10,12 @@ use super::{
     producers::{Produced, Producers},
     profile,
 };
-use crate::{
+use crate::core::{
     payload::Parsers,
     plugins::Role,
-    schedule::{IndexSpec, LoadSpec, Policy, Step},
-    yaml::Fields,
+    scheduler::{IndexSpec, LoadSpec, Policy, Step},
 };
+use crate::support::yaml::Fields;
 
 /// The data layer is left for the caller to fill in.
 pub fn assemble(

@@ -3,10 +3,8 @@
 use std::path::PathBuf;
 
 use super::declarations::{Declaration, Declarations};
-use crate::{
-    scrape::{CustomEngine, Extraction, MetricSpec, Overrides, engine_names},
-    yaml::{Fields, suggestion},
-};
+use crate::sources::scrape::{CustomEngine, Extraction, MetricSpec, Overrides, engine_names};
+use crate::support::yaml::{Fields, suggestion};
 
 pub const SOURCE: &str = "metrics-data-source";
 pub const EXTRACTOR: &str = "core-metrics-extractor";

@@ -1,12 +1,11 @@
 //! The `plugins` list: what each name stands for.
 
 use super::{
-    PolicyChoice, data_layer, flow_control, handler, lacking, producers, queueing, request_handler,
+    PolicyChoice, data_layer, flow_control, handler, producers, queueing, request_handler,
+    unsupported,
 };
-use crate::{
-    plugins::{self, Kind, Role},
-    yaml::{Fields, Report, suggestion},
-};
+use crate::core::plugins::{self, Kind, Role};
+use crate::support::yaml::{Fields, Report, suggestion};
 
 #[derive(Clone, Copy)]
 pub enum Class {
@@ -176,7 +175,9 @@ fn is_displaced(kind: &str) -> bool {
             false
         }
         Some(known) => matches!(known.role, Role::Scorer | Role::Picker | Role::AffinityFilter),
-        None => kind.ends_with("-scorer") || kind.ends_with("-picker") || lacking::is_latency(kind),
+        None => {
+            kind.ends_with("-scorer") || kind.ends_with("-picker") || unsupported::is_latency(kind)
+        }
     }
 }
 
@@ -191,9 +192,9 @@ fn classify(kind: &str, line: u64, queues: bool, report: &Report) -> Class {
     if let Some(policy) = queue_policy.filter(|_| queues) {
         return Class::Support(policy);
     }
-    if !queues && (queue_policy.is_some() || lacking::is_queue_policy(kind)) {
+    if !queues && (queue_policy.is_some() || unsupported::is_queue_policy(kind)) {
         report.note(line, format!("{kind} has no effect without the flowControl feature gate"));
-    } else if let Some(advice) = lacking::advice(kind) {
+    } else if let Some(advice) = unsupported::advice(kind) {
         report.error(line, format!("usher lacks the plugin {kind}: {advice}"));
     } else {
         let scheduling = plugins::CATALOGUE.iter().map(|kind| kind.names[0]);

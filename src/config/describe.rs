@@ -5,12 +5,12 @@ use std::{fmt, time::Duration};
 use bytesize::ByteSize;
 
 use super::{Config, handler, queueing, request_handler};
-use crate::{
-    admit::{BandRules, Fairness, Limits, Ordering, Rules},
-    kvevents::Settings,
-    schedule::{Extent, Handler, IndexSpec, LoadSpec, OutputEstimate, Step},
-    tokenizer::TokenizerSpec,
+use crate::core::{
+    flow_control::{BandRules, Fairness, Limits, Ordering, Rules},
+    scheduler::{Extent, Handler, IndexSpec, LoadSpec, OutputEstimate, Step},
 };
+use crate::router::tokenizer::TokenizerSpec;
+use crate::sources::kv_events::Settings;
 
 impl fmt::Display for Config {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {

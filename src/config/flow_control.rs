@@ -6,11 +6,11 @@ use super::{
     declarations::{Declaration, Declarations},
     queueing,
 };
-use crate::{
-    admit::Rules,
+use crate::core::{
+    flow_control::Rules,
     plugins::{Role, UTILIZATION_DETECTOR},
-    yaml::{Fields, suggestion},
 };
+use crate::support::yaml::{Fields, suggestion};
 
 pub const AGENT_IDENTITY: &str = "agent-identity";
 

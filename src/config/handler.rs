@@ -1,11 +1,11 @@
 //! The profile handlers, which say what each profile is for.
 
 use super::declarations::{Class, Declarations};
-use crate::{
+use crate::core::{
     plugins::{PREFIX_DECIDER, Role},
-    schedule::{Handler, Handover, Stage, Step},
-    yaml::{Fields, suggestion},
+    scheduler::{Handler, Handover, Stage, Step},
 };
+use crate::support::yaml::{Fields, suggestion};
 
 pub const SINGLE: &str = "single-profile-handler";
 pub const DISAGGREGATED: &str = "disagg-profile-handler";

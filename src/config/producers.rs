@@ -7,17 +7,17 @@ mod media;
 use std::sync::Arc;
 
 use super::declarations::{Class, Declaration, Declarations};
-use crate::{
-    kvevents,
+use crate::core::{
     payload::MediaCosts,
     plugins::{Inputs, PRECISE_SCORER, PREFIX_SCORER},
-    schedule::{
+    scheduler::{
         Extent, IndexRef, IndexSpec, LoadRef, LoadSpec, MAX_BLOCK_TOKENS, MIN_BLOCK_TOKENS,
         OutputEstimate,
     },
-    tokenizer::TokenizerSpec,
-    yaml::{Fields, Report, suggestion},
 };
+use crate::router::tokenizer::TokenizerSpec;
+use crate::sources::kv_events;
+use crate::support::yaml::{Fields, Report, suggestion};
 
 pub const PREFIX: &str = "approx-prefix-cache-producer";
 pub const PRECISE: &str = "precise-prefix-cache-producer";
@@ -46,7 +46,7 @@ struct Index {
     name: String,
     line: u64,
     settings: IndexSettings,
-    events: Option<kvevents::Settings>,
+    events: Option<kv_events::Settings>,
 }
 
 /// What the policy reads, and the background work that feeds it.
@@ -57,7 +57,7 @@ pub struct Produced {
     pub backlog_index: Option<usize>,
     pub media: MediaCosts,
     pub tokenizer: Option<TokenizerSpec>,
-    pub events: Option<kvevents::Settings>,
+    pub events: Option<kv_events::Settings>,
 }
 
 pub struct Producers {

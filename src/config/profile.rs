@@ -5,11 +5,11 @@ use super::{
     declarations::{Declaration, Declarations},
     handler,
 };
-use crate::{
+use crate::core::{
     plugins::{COST_SCORER, MAX_SCORE_PICKER, Role},
-    schedule::{Profile, Stage, Step},
-    yaml::Fields,
+    scheduler::{Profile, Stage, Step},
 };
+use crate::support::yaml::Fields;
 
 /// A profile whose plugins are not built yet.
 pub struct Draft {

@@ -3,11 +3,8 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use super::declarations::{Class, Declaration, Declarations};
-use crate::{
-    admit::{BandRules, Fairness, Limits, Ordering, Rules, ServiceRule},
-    text,
-    yaml::Fields,
-};
+use crate::core::flow_control::{BandRules, Fairness, Limits, Ordering, Rules, ServiceRule};
+use crate::support::{text, yaml::Fields};
 
 pub const GLOBAL: &str = "global-strict-fairness-policy";
 pub const ROUND_ROBIN: &str = "round-robin-fairness-policy";

@@ -1,7 +1,8 @@
 //! The parsers, in their old and new places.
 
 use super::declarations::{Declaration, Declarations};
-use crate::{payload::Parsers, yaml::Fields};
+use crate::core::payload::Parsers;
+use crate::support::yaml::Fields;
 
 pub const OPENAI: &str = "openai-parser";
 pub const ANTHROPIC: &str = "anthropic-parser";

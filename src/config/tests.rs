@@ -3,12 +3,12 @@ mod upstream;
 use serde_json::json;
 
 use super::*;
-use crate::{
+use crate::core::{
     payload::{Api, MediaCosts, Request, VideoHints},
     pool::Reading,
-    schedule::{Demand, Extent, Profile},
-    testing::{PREAMBLE, policy, pool_of},
+    scheduler::{Demand, Extent, Profile},
 };
+use crate::testing::{PREAMBLE, policy, pool_of};
 
 /// The effective policy if there is one, and each problem as `line: severity: message`.
 fn check(text: &str, choice: PolicyChoice) -> (Option<String>, Vec<String>) {
@@ -314,7 +314,7 @@ fn an_unchanged_plugin_keeps_its_state_over_a_reload() {
 #[test]
 fn the_reference_page_lists_every_plugin() {
     let page = include_str!("../../docs/plugins.md");
-    for name in crate::plugins::CATALOGUE.iter().flat_map(|kind| kind.names) {
+    for name in crate::core::plugins::CATALOGUE.iter().flat_map(|kind| kind.names) {
         assert!(page.contains(&format!("`{name}`")), "{name}");
     }
 }

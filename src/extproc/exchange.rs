@@ -20,20 +20,21 @@ use tracing::{debug, error};
 use upload::Upload;
 
 use super::{
-    Modes, Refusal, ResponseMode, Settings,
-    budget::Claim,
+    Modes, ResponseMode, Settings,
     codec::{Chunk, Inbound, Outbound},
-    flight::Flight,
-    headers::{Headers, REQUEST_ID},
-    inspection::{Inspection, Summary},
     metadata,
     outbox::Outbox,
 };
-use crate::{
-    picker::Picker,
-    schedule::Subset,
-    telemetry::{Decision, Ending, Labels, log::Throttle},
+use crate::core::scheduler::Subset;
+use crate::router::{
+    Picker, Refusal,
+    budget::Claim,
+    headers::{Headers, REQUEST_ID},
+    parse::{Inspection, Summary},
+    response::Flight,
 };
+use crate::support::log::Throttle;
+use crate::telemetry::{Decision, Ending, Labels};
 
 /// How long a guessed full-duplex stream may go without a body before the guess counts as wrong.
 const GUESS_PATIENCE: Duration = Duration::from_secs(5);

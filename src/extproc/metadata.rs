@@ -5,8 +5,8 @@ use envoy_types::pb::{
     google::protobuf::{Struct, Value, value::Kind},
 };
 
-use super::headers::{DESTINATION, SERVED, SUBSET};
-use crate::schedule::{Scores, Subset};
+use crate::core::scheduler::{Scores, Subset};
+use crate::router::headers::{DESTINATION, SERVED, SUBSET};
 
 const LOAD_BALANCER: &str = "envoy.lb";
 const SCORES: &str = "x-gateway-destination-endpoint-scores";

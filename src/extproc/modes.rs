@@ -5,7 +5,7 @@ use envoy_types::pb::envoy::{
     service::ext_proc::v3::ProtocolConfiguration,
 };
 
-use super::Refusal;
+use crate::router::Refusal;
 
 /// `STREAMED` is missing because it sends the headers on before the body has been seen.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]

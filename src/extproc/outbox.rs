@@ -18,11 +18,8 @@ use envoy_types::pb::{
     google::protobuf::Struct,
 };
 
-use super::{
-    Refusal,
-    codec::{Chunk, Outbound, Side},
-    headers::DROPPED_REASON,
-};
+use super::codec::{Chunk, Outbound, Side};
+use crate::router::{Refusal, headers::DROPPED_REASON};
 
 /// A held body sent as one message would triple its memory and stall other streams' tokens.
 /// With its framing, a chunk stays within the 64 KiB that some gateways allow a message.

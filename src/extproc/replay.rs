@@ -7,7 +7,8 @@ use envoy_types::pb::envoy::service::ext_proc::v3::ProcessingResponse;
 use prost::Message as _;
 
 use super::{Exchange, Inbound};
-use crate::{cli::ServeFlags, picker::Picker};
+use crate::app::flags::ServeFlags;
+use crate::router::Picker;
 
 /// Returns how many bytes of the buffer budget are in use once the stream has closed.
 pub fn replay<'a>(

@@ -16,21 +16,20 @@ use futures_util::StreamExt as _;
 use tonic::{Status, Streaming};
 use tracing::{error, warn};
 
-use super::{
-    Settings,
-    budget::Claim,
-    codec::Inbound,
-    flight::Flight,
-    headers::{Headers, REQUEST_ID},
-    inspection::{Inspected, Inspection, Summary},
-    metadata,
-};
-use crate::{
+use super::{Settings, codec::Inbound, metadata};
+use crate::core::{
     payload::Api,
-    picker::{Application, Picker},
-    schedule::{Demand, Preview, Subset},
-    telemetry::{Agreement, Comparison, Decision, Ending, OpenDecision, log::Throttle},
+    scheduler::{Demand, Preview, Subset},
 };
+use crate::router::{
+    Application, Picker,
+    budget::Claim,
+    headers::{Headers, REQUEST_ID},
+    parse::{Inspected, Inspection, Summary},
+    response::Flight,
+};
+use crate::support::log::Throttle;
+use crate::telemetry::{Agreement, Comparison, Decision, Ending, OpenDecision};
 
 const NOT_OBSERVING: &str =
     "usher runs with --shadow, so its ext_proc filter needs observability_mode";

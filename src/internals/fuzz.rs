@@ -10,23 +10,27 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 use tokio::io::ReadBuf;
 
-use crate::{
-    config::{self, Config, PolicyChoice},
-    discovery::{self, HostPort},
-    extproc,
-    http2::{AuthorityFilter, Inbound, ResetWatcher},
-    kvevents,
-    lab::Trace,
+use crate::cmd::lab::Trace;
+use crate::config::{self, Config, PolicyChoice};
+use crate::core::{
+    index::hash_blocks,
     payload::{Api, Framing, MediaCosts, Rename, ReplyReader, Request},
-    picker::Picker,
     pool::Pool,
-    prefix::hash_blocks,
-    replica::{Moment, Peers},
-    schedule::{ExactSpec, Holdings, Subset},
+    scheduler::{ExactSpec, Holdings, Subset},
+};
+use crate::extproc;
+use crate::router::Picker;
+use crate::sources::{
+    discovery, kv_events,
+    replicas::{Moment, Peers},
     scrape::{self, MetricSpec, Renames},
-    telemetry::Metrics,
+};
+use crate::support::{
+    address::HostPort,
+    http2::{AuthorityFilter, Inbound, ResetWatcher},
     yaml::Report,
 };
+use crate::telemetry::Metrics;
 
 pub type Target = fn(&[u8]);
 
@@ -154,9 +158,9 @@ fn replica(entry: &[u8]) {
 
 /// Whatever a publisher has said, even twice, clearing it leaves nothing in the index.
 fn events(payload: &[u8]) {
-    let Some(batch) = kvevents::decode(payload) else { return };
+    let Some(batch) = kv_events::decode(payload) else { return };
     let spec = ExactSpec { block_tokens: 24, tiers: vec![("gpu".into(), 1.0)], speculation: None };
-    let (mut mirror, mut holdings) = (kvevents::Mirror::new(Arc::new(spec)), Holdings::default());
+    let (mut mirror, mut holdings) = (kv_events::Mirror::new(Arc::new(spec)), Holdings::default());
     batch.events.iter().chain(&batch.events).for_each(|event| _ = mirror.apply(event, 100));
     mirror.clear();
     mirror.changes.drain(..).for_each(|change| holdings.apply(change));

@@ -6,16 +6,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{
-    config::{self, Config, PolicyChoice},
-    lab::{Part, Words},
+use crate::cmd::lab::{Part, Words};
+use crate::config::{self, Config, PolicyChoice};
+use crate::core::{
     payload::{Api, Request},
-    picker::{Application, Picker},
     pool::{Pool, Reading},
-    schedule::{Demand, Outcome, Subset},
-    telemetry::Metrics,
-    yaml::Report,
+    scheduler::{Demand, Outcome, Subset},
 };
+use crate::router::{Application, Picker};
+use crate::support::yaml::Report;
+use crate::telemetry::Metrics;
 
 const STOCK: &str = include_str!("../../hack/peers/stock.yaml");
 const ROUNDS: u64 = 301;

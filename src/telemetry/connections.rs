@@ -11,7 +11,8 @@ use std::{
 
 use tracing::warn;
 
-use super::{Page, Value, log::Throttle};
+use super::{Page, Value};
+use crate::support::log::Throttle;
 
 #[derive(Clone, Copy, Debug)]
 pub enum ConnectionFault {
@@ -60,7 +61,7 @@ impl Default for ConnectionErrors {
 }
 
 impl ConnectionErrors {
-    pub(super) fn write(&self, page: &mut Page) {
+    pub fn write(&self, page: &mut Page) {
         let family = page.family(
             "usher_connection_errors_total",
             "Connections and streams that failed before they reached a service.",

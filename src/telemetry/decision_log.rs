@@ -15,7 +15,8 @@ use std::{
 
 use tracing::warn;
 
-use super::{Decision, log::Throttle};
+use super::Decision;
+use crate::support::log::Throttle;
 
 const MAX_WAITING: usize = 8192;
 const LINES_PER_WRITE: usize = 256;
@@ -48,7 +49,7 @@ impl DecisionLog {
         Ok(Self { lines, counts })
     }
 
-    pub(super) fn write(&self, decision: Arc<Decision>) {
+    pub fn write(&self, decision: Arc<Decision>) {
         self.counts.waiting.fetch_add(1, Relaxed);
         if self.lines.try_send(decision).is_err() {
             self.counts.waiting.fetch_sub(1, Relaxed);
@@ -56,7 +57,7 @@ impl DecisionLog {
         }
     }
 
-    pub(super) fn dropped(&self) -> u64 {
+    pub fn dropped(&self) -> u64 {
         self.counts.dropped.load(Relaxed)
     }
 

@@ -13,9 +13,9 @@ use super::{
     DecisionLog, Labels,
     traces::{Span, Tracer},
 };
-use crate::{
+use crate::core::{
     payload::Usage,
-    schedule::{HeaderLookup, Reasoning},
+    scheduler::{HeaderLookup, Reasoning},
 };
 
 const KEPT: usize = 500;

@@ -12,7 +12,7 @@ use std::{
 use parking_lot::Mutex;
 
 use super::histogram::{Histogram, bounds};
-use crate::schedule::KeyChange;
+use crate::core::scheduler::KeyChange;
 
 /// vLLM's kinds of KV-cache group. Any other counts as the first.
 const CACHE_KINDS: [&str; 10] = [
@@ -48,7 +48,7 @@ pub enum Break {
     Restarted,
 }
 
-pub(super) const BREAKS: [&str; 4] = ["replayed", "lost", "unreadable", "restarted"];
+pub const BREAKS: [&str; 4] = ["replayed", "lost", "unreadable", "restarted"];
 
 /// The connection to one publisher, or to all that call us.
 #[derive(Debug, Default)]
@@ -56,7 +56,7 @@ pub struct Publisher {
     pub messages: AtomicU64,
     pub reconnections: AtomicU64,
     /// By what was being done.
-    pub(super) errors: Mutex<BTreeMap<&'static str, u64>>,
+    pub errors: Mutex<BTreeMap<&'static str, u64>>,
 }
 
 impl Publisher {
@@ -66,7 +66,7 @@ impl Publisher {
 }
 
 /// Counts by the kind of cache and the reason.
-pub(super) type Skips = Mutex<BTreeMap<(&'static str, &'static str), u64>>;
+pub type Skips = Mutex<BTreeMap<(&'static str, &'static str), u64>>;
 
 #[derive(Debug)]
 pub struct KvEvents {
@@ -74,15 +74,15 @@ pub struct KvEvents {
     /// Hashes in removals that took a block's last copy, and in those that left another.
     pub removals_forwarded: AtomicU64,
     pub removals_suppressed: AtomicU64,
-    pub(super) admissions: AtomicU64,
-    pub(super) evictions: AtomicU64,
-    pub(super) lookups: AtomicU64,
-    pub(super) hits: AtomicU64,
-    pub(super) best_hits: AtomicU64,
-    pub(super) lookup_time: Histogram,
-    pub(super) skipped_stores: Skips,
-    pub(super) skipped_removals: Skips,
-    pub(super) breaks: [AtomicU64; BREAKS.len()],
+    pub admissions: AtomicU64,
+    pub evictions: AtomicU64,
+    pub lookups: AtomicU64,
+    pub hits: AtomicU64,
+    pub best_hits: AtomicU64,
+    pub lookup_time: Histogram,
+    pub skipped_stores: Skips,
+    pub skipped_removals: Skips,
+    pub breaks: [AtomicU64; BREAKS.len()],
     publishers: Mutex<BTreeMap<String, Weak<Publisher>>>,
 }
 
@@ -127,7 +127,7 @@ impl KvEvents {
         publisher
     }
 
-    pub(super) fn publishers(&self) -> Vec<(String, Arc<Publisher>)> {
+    pub fn publishers(&self) -> Vec<(String, Arc<Publisher>)> {
         let all = self.publishers.lock();
         all.iter()
             .filter_map(|(name, publisher)| Some((name.clone(), publisher.upgrade()?)))

@@ -9,7 +9,7 @@ use std::{
 use parking_lot::Mutex;
 
 use super::histogram::{Histogram, bounds};
-use crate::admit::Dropped;
+use crate::core::flow_control::Dropped;
 
 /// The variants' names are the label's values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -36,14 +36,14 @@ impl From<Dropped> for QueueOutcome {
     }
 }
 
-pub(super) type ByOutcome = Mutex<BTreeMap<QueueOutcome, Histogram>>;
+pub type ByOutcome = Mutex<BTreeMap<QueueOutcome, Histogram>>;
 
 #[derive(Debug, Default)]
 pub struct QueueSeries {
-    pub(super) requests: AtomicU64,
-    pub(super) bytes: AtomicU64,
-    pub(super) enqueues: ByOutcome,
-    pub(super) waits: ByOutcome,
+    pub requests: AtomicU64,
+    pub bytes: AtomicU64,
+    pub enqueues: ByOutcome,
+    pub waits: ByOutcome,
 }
 
 impl QueueSeries {
@@ -65,7 +65,7 @@ impl QueueSeries {
         observe(&self.waits, bounds::QUEUE, outcome, waited);
     }
 
-    pub(super) fn is_used(&self) -> bool {
+    pub fn is_used(&self) -> bool {
         !self.enqueues.lock().is_empty()
     }
 }

@@ -15,13 +15,13 @@ pub enum RenderFailure {
     Decode,
 }
 
-pub(super) const FAILURES: [&str; 4] = ["timeout", "status", "connection", "decode"];
-pub(super) const RESULTS: [&str; 3] = ["success", "timeout", "error"];
+pub const FAILURES: [&str; 4] = ["timeout", "status", "connection", "decode"];
+pub const RESULTS: [&str; 3] = ["success", "timeout", "error"];
 
 #[derive(Debug)]
 pub struct RenderMetrics {
-    pub(super) durations: [Histogram; RESULTS.len()],
-    pub(super) failures: [AtomicU64; FAILURES.len()],
+    pub durations: [Histogram; RESULTS.len()],
+    pub failures: [AtomicU64; FAILURES.len()],
 }
 
 impl Default for RenderMetrics {

@@ -176,7 +176,7 @@ impl RequestMetrics {
     }
 
     /// The `fairness_id` of the series that an idle endpoint has.
-    pub(super) fn idle_tenant(&self) -> &'static str {
+    pub fn idle_tenant(&self) -> &'static str {
         if self.max_tenants == Some(0) { OVERFLOW } else { DEFAULT_FLOW }
     }
 

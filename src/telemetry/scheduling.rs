@@ -5,9 +5,9 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use parking_lot::Mutex;
 
 use super::histogram::{Histogram, bounds};
-use crate::{
+use crate::core::{
     payload::{BYTES_PER_TOKEN, Modalities},
-    schedule::{Placement, Policy, Stage, Step},
+    scheduler::{Placement, Policy, Stage, Step},
 };
 
 /// A plugin's extension point, name and type.
@@ -43,15 +43,15 @@ impl Default for Predictions {
 
 #[derive(Debug)]
 pub struct SchedulingMetrics {
-    pub(super) duration: Histogram,
-    pub(super) steps: Mutex<BTreeMap<StepKey, Histogram>>,
+    pub duration: Histogram,
+    pub steps: Mutex<BTreeMap<StepKey, Histogram>>,
     /// By index.
-    pub(super) hits: Mutex<BTreeMap<Arc<str>, Hits>>,
-    pub(super) predictions: Mutex<BTreeMap<PredictionKey, Predictions>>,
+    pub hits: Mutex<BTreeMap<Arc<str>, Hits>>,
+    pub predictions: Mutex<BTreeMap<PredictionKey, Predictions>>,
     /// By target model.
-    pub(super) failures: Mutex<BTreeMap<Arc<str>, u64>>,
+    pub failures: Mutex<BTreeMap<Arc<str>, u64>>,
     /// By target model, and the stages that were handed over.
-    pub(super) splits: Mutex<BTreeMap<(Arc<str>, &'static str), u64>>,
+    pub splits: Mutex<BTreeMap<(Arc<str>, &'static str), u64>>,
 }
 
 impl Default for SchedulingMetrics {

@@ -17,7 +17,7 @@ pub enum Agreement {
     Unknown,
 }
 
-pub(super) const CHOICES: [&str; 4] = ["same", "tie", "other", "unknown"];
+pub const CHOICES: [&str; 4] = ["same", "tie", "other", "unknown"];
 
 #[derive(Clone, Copy, Debug)]
 pub struct Comparison {
@@ -29,10 +29,10 @@ pub struct Comparison {
 
 #[derive(Debug, Default)]
 pub struct ShadowSeries {
-    pub(super) choices: [AtomicU64; CHOICES.len()],
-    pub(super) prompt_tokens: AtomicU64,
-    pub(super) gained: AtomicU64,
-    pub(super) lost: AtomicU64,
+    pub choices: [AtomicU64; CHOICES.len()],
+    pub prompt_tokens: AtomicU64,
+    pub gained: AtomicU64,
+    pub lost: AtomicU64,
 }
 
 impl ShadowSeries {
@@ -42,7 +42,7 @@ impl ShadowSeries {
         self.choices[agreement as usize].fetch_add(1, Relaxed);
     }
 
-    pub(super) fn is_used(&self) -> bool {
+    pub fn is_used(&self) -> bool {
         self.choices.iter().any(|count| count.load(Relaxed) > 0)
     }
 }

@@ -10,8 +10,7 @@ pub enum Skipped {
     UnknownPrefix,
 }
 
-pub(super) const REASONS: [&str; 4] =
-    ["malformed", "newer_version", "unknown_endpoint", "unknown_prefix"];
+pub const REASONS: [&str; 4] = ["malformed", "newer_version", "unknown_endpoint", "unknown_prefix"];
 
 #[derive(Debug, Default)]
 pub struct Sharing {
@@ -22,7 +21,7 @@ pub struct Sharing {
     pub dropped: AtomicU64,
     pub applied: AtomicU64,
     pub peer_requests: AtomicU64,
-    pub(super) skipped: [AtomicU64; REASONS.len()],
+    pub skipped: [AtomicU64; REASONS.len()],
 }
 
 impl Sharing {

@@ -11,13 +11,13 @@ use std::{
 use super::histogram::{Histogram, bounds};
 
 /// The gRPC code of a stream that ended cleanly, and of one that was reset or lost.
-pub(super) const CODES: [&str; 2] = ["OK", "Canceled"];
+pub const CODES: [&str; 2] = ["OK", "Canceled"];
 
 #[derive(Debug)]
 pub struct StreamMetrics {
-    pub(super) open: AtomicU64,
-    pub(super) ended: [AtomicU64; CODES.len()],
-    pub(super) duration: Histogram,
+    pub open: AtomicU64,
+    pub ended: [AtomicU64; CODES.len()],
+    pub duration: Histogram,
 }
 
 impl Default for StreamMetrics {

@@ -21,7 +21,7 @@ use opentelemetry_sdk::{
 use tracing::info;
 
 use super::Decision;
-use crate::schedule::HeaderLookup;
+use crate::core::scheduler::HeaderLookup;
 
 /// As in the Go picker.
 const SAMPLED_SHARE: f64 = 0.1;
@@ -76,7 +76,7 @@ impl Tracer {
         Ok(Some(Self { tracer: provider.tracer("usher"), provider }))
     }
 
-    pub(super) fn start(&self, arrived_at: SystemTime, headers: &dyn HeaderLookup) -> Span {
+    pub fn start(&self, arrived_at: SystemTime, headers: &dyn HeaderLookup) -> Span {
         let found = |name: &str| Some((name.to_owned(), headers.header(name)?.into_owned()));
         let caller: HashMap<_, _> =
             ["traceparent", "tracestate"].into_iter().filter_map(found).collect();
@@ -97,7 +97,7 @@ impl Tracer {
 }
 
 #[derive(Debug)]
-pub(super) struct Span(Context);
+pub struct Span(Context);
 
 impl Span {
     pub fn headers(&self) -> Vec<(String, String)> {

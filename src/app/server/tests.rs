@@ -9,14 +9,12 @@ use futures_util::stream;
 use tokio::sync::mpsc;
 
 use super::*;
-use crate::{
-    cli::ServeFlags,
-    extproc,
-    picker::Picker,
-    schedule::{Ask, Candidate, Plugin, Step},
-    telemetry::Metrics,
-    testing::{policy, pool_of},
-};
+use crate::app::flags::ServeFlags;
+use crate::core::scheduler::{Ask, Candidate, Plugin, Step};
+use crate::extproc;
+use crate::router::Picker;
+use crate::telemetry::Metrics;
+use crate::testing::{policy, pool_of};
 
 fn server(routes: Router) -> Arc<Server> {
     Arc::new(Server::new(routes, Protocol::Grpc, &PortErrors::new("test")))

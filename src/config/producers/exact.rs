@@ -6,14 +6,10 @@ use std::{
     time::Duration,
 };
 
-use crate::{
-    http_client,
-    kvevents::Settings,
-    schedule::{ExactSpec, MAX_BLOCK_TOKENS, MAX_TIERS},
-    text,
-    tokenizer::TokenizerSpec,
-    yaml::Fields,
-};
+use crate::core::scheduler::{ExactSpec, MAX_BLOCK_TOKENS, MAX_TIERS};
+use crate::router::tokenizer::TokenizerSpec;
+use crate::sources::kv_events::Settings;
+use crate::support::{http_client, text, yaml::Fields};
 
 const OWN_MEMORY: &str = "the index is in usher's memory, within --prefix-index-memory";
 

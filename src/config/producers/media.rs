@@ -1,9 +1,7 @@
 //! The `token-producer`, whose estimates say what an image or a video costs.
 
-use crate::{
-    payload::{FrameCost, MediaCosts, Sampling, VideoCost},
-    yaml::Fields,
-};
+use crate::core::payload::{FrameCost, MediaCosts, Sampling, VideoCost};
+use crate::support::yaml::Fields;
 
 pub fn read(parameters: &mut Fields) -> MediaCosts {
     let usual = MediaCosts::default();

@@ -14,16 +14,16 @@ use envoy_types::pb::envoy::service::ext_proc::v3::HttpHeaders;
 use tracing::{error, warn};
 
 use super::{Exchange, Upload};
-use crate::{
-    extproc::{
-        ResponseMode,
-        codec::{Chunk, Side},
-        flight::Flight,
-        headers::{Headers, QUEUE_DURATION},
-        outbox::Changes,
-    },
-    telemetry::log::Throttle,
+use crate::extproc::{
+    ResponseMode,
+    codec::{Chunk, Side},
+    outbox::Changes,
 };
+use crate::router::{
+    headers::{Headers, QUEUE_DURATION},
+    response::Flight,
+};
+use crate::support::log::Throttle;
 
 impl Exchange {
     pub(super) fn response_headers(

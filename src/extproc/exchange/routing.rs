@@ -12,21 +12,16 @@ use futures_util::FutureExt as _;
 use tracing::debug;
 
 use super::{Exchange, Upload};
-use crate::{
-    extproc::{
-        Refusal, RequestMode,
-        budget::Claim,
-        codec::Side,
-        flight::Flight,
-        headers::{self, DESTINATION, Headers, REQUEST_ID},
-        inspection::Summary,
-        metadata,
-        outbox::Changes,
-    },
-    picker::{Admission, Application, InFlight, Ticket, Verdict},
-    schedule::Demand,
-    telemetry::RequestSeries,
+use crate::core::scheduler::Demand;
+use crate::extproc::{RequestMode, codec::Side, metadata, outbox::Changes};
+use crate::router::{
+    Admission, Application, InFlight, Refusal, Ticket, Verdict,
+    budget::Claim,
+    headers::{self, DESTINATION, Headers, REQUEST_ID},
+    parse::Summary,
+    response::Flight,
 };
+use crate::telemetry::RequestSeries;
 
 /// What of the request usher holds while it is routed.
 #[derive(Debug)]

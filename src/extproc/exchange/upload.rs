@@ -13,19 +13,14 @@ use super::{
     Exchange,
     routing::{Applicant, Held},
 };
-use crate::{
-    extproc::{
-        Refusal, RequestMode,
-        codec::Side,
-        headers::DESTINATION,
-        inspection::{Inspected, Inspection, Summary},
-        outbox::Changes,
-    },
-    payload::Api,
-    picker::Ticket,
-    schedule::Demand,
-    telemetry::log::Throttle,
+use crate::core::{payload::Api, scheduler::Demand};
+use crate::extproc::{RequestMode, codec::Side, outbox::Changes};
+use crate::router::{
+    Refusal, Ticket,
+    headers::DESTINATION,
+    parse::{Inspected, Inspection, Summary},
 };
+use crate::support::log::Throttle;
 
 /// An upload that is too large is read to its end first, because some clients cannot see a reply
 /// while they write. This much more of it is enough.

@@ -23,7 +23,7 @@ use tokio::{runtime::Handle, time::timeout};
 use tracing::{info, warn};
 
 use super::otlp_variable;
-use crate::{
+use crate::support::{
     http_client::{self, HttpClient},
     process::{run_on_own_thread, single_threaded_runtime},
     text,

@@ -21,17 +21,15 @@ use envoy_types::pb::{
 };
 use prost::Message as _;
 
-use crate::{
-    cli::ServeFlags,
-    extproc::{
-        Budget, Exchange, Settings,
-        codec::{Inbound, Outbound},
-        metadata,
-    },
-    picker::Picker,
-    telemetry::Metrics,
-    testing::{policy, pool_of},
+use crate::app::flags::ServeFlags;
+use crate::extproc::{
+    Exchange, Settings,
+    codec::{Inbound, Outbound},
+    metadata,
 };
+use crate::router::{Budget, Picker};
+use crate::telemetry::Metrics;
+use crate::testing::{policy, pool_of};
 
 pub const MAX_BODY: usize = 1 << 20;
 pub const MAX_LABEL_SETS: usize = 10;

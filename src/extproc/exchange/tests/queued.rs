@@ -1,10 +1,8 @@
 //! Requests that flow control holds.
 
 use super::*;
-use crate::{
-    pool::Reading,
-    testing::{found, policy},
-};
+use crate::core::pool::Reading;
+use crate::testing::{found, policy};
 
 const ONE_AT_A_TIME: &str = "featureGates: [flowControl]
 plugins: [{type: concurrency-detector, parameters: {maxConcurrency: 1}}]

@@ -1,7 +1,7 @@
 //! Requests from a gateway that shows no reply.
 
 use super::*;
-use crate::pool::Reading;
+use crate::core::pool::Reading;
 
 const LONGEST: Duration = Duration::from_secs(300);
 

@@ -1,0 +1,106 @@
+//! The routes of the metrics port, which all need the same right.
+
+mod metrics;
+mod status;
+
+use std::{sync::Arc, time::Instant};
+
+use axum::{
+    Router,
+    extract::{Query, Request, State},
+    http::{HeaderMap, StatusCode, header},
+    middleware::{self, Next},
+    response::{Html, IntoResponse as _, Response},
+    routing::get,
+};
+use base64::{Engine as _, engine::general_purpose::STANDARD as BASE64};
+pub use metrics::{Generation, View};
+
+use crate::router::Picker;
+use crate::sources::kubernetes::{Reviewer, Verdict};
+use crate::telemetry::CONTENT_TYPE;
+use status::Selection;
+
+pub struct Pages {
+    pub picker: Arc<Picker>,
+    pub view: View,
+    /// Without one, the routes are open.
+    pub reviewer: Option<Reviewer>,
+}
+
+type Shared = State<Arc<Pages>>;
+
+impl Pages {
+    pub fn into_router(self) -> Router {
+        let pages = Arc::new(self);
+        let page = async || {
+            ([(header::CONTENT_SECURITY_POLICY, status::CONTENT_POLICY)], Html(status::PAGE))
+        };
+        Router::new()
+            .route("/metrics", get(metrics))
+            .route("/status", get(page))
+            .route("/status.json", get(status_data))
+            .route_layer(middleware::from_fn_with_state(Arc::clone(&pages), authorize))
+            .with_state(pages)
+    }
+}
+
+async fn metrics(State(pages): Shared) -> Response {
+    render(CONTENT_TYPE, move || pages.view.render(&pages.picker, Instant::now())).await
+}
+
+async fn status_data(State(pages): Shared, Query(selection): Query<Selection>) -> Response {
+    let data =
+        move || status::data(&pages.picker, &pages.view, &selection, Instant::now()).to_string();
+    render("application/json", data).await
+}
+
+/// A page with thousands of series would otherwise hold up the scrapes.
+async fn render(
+    content_type: &'static str,
+    write: impl FnOnce() -> String + Send + 'static,
+) -> Response {
+    let headers = [(header::CONTENT_TYPE, content_type), (header::CACHE_CONTROL, "no-store")];
+    match tokio::task::spawn_blocking(write).await {
+        Ok(text) => (headers, text).into_response(),
+        Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
+    }
+}
+
+async fn authorize(State(pages): Shared, request: Request, next: Next) -> Response {
+    let verdict = match &pages.reviewer {
+        Some(reviewer) => reviewer.judge(&token(request.headers()).unwrap_or_default()).await,
+        None => Verdict::Allowed,
+    };
+    match verdict {
+        Verdict::Allowed => next.run(request).await,
+        Verdict::Unauthenticated => {
+            let (scheme, text) = match request.uri().path() {
+                "/metrics" => ("Bearer", "a valid bearer token is needed\n"),
+                _ => (
+                    "Basic realm=\"usher\"",
+                    "a valid token is needed, as the bearer or as the password\n",
+                ),
+            };
+            (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, scheme)], text).into_response()
+        }
+        Verdict::Forbidden => {
+            (StatusCode::FORBIDDEN, "this token may not get /metrics\n").into_response()
+        }
+        Verdict::Unknown => {
+            let text = "the token could not be checked; usher's log says why\n";
+            (StatusCode::INTERNAL_SERVER_ERROR, text).into_response()
+        }
+    }
+}
+
+/// A browser can give one only as a password.
+fn token(headers: &HeaderMap) -> Option<String> {
+    let (scheme, value) =
+        headers.get(header::AUTHORIZATION)?.to_str().ok()?.trim().split_once(' ')?;
+    if scheme.eq_ignore_ascii_case("basic") {
+        let pair = String::from_utf8(BASE64.decode(value.trim()).ok()?).ok()?;
+        return Some(pair.split_once(':')?.1.trim().to_owned());
+    }
+    scheme.eq_ignore_ascii_case("bearer").then(|| value.trim().to_owned())
+}

@@ -1,0 +1,87 @@
+//! Shows the recorded facts under the names that each generation of the Go picker used.
+
+mod exact;
+mod flow_control;
+mod operations;
+mod plugins;
+mod pool;
+mod requests;
+mod scheduling;
+mod shadow;
+mod sharing;
+
+use std::time::Instant;
+
+use crate::router::Picker;
+use crate::telemetry::{Page, page::Family};
+
+/// Named after the prefix of its request metrics.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[value(rename_all = "snake_case")]
+pub enum Generation {
+    InferenceModel,
+    InferenceObjective,
+    LlmDEpp,
+}
+
+#[derive(Clone, Debug)]
+pub struct View {
+    pub generations: Vec<Generation>,
+    pub pool_name: String,
+    /// It then shows none of the names that the picker in use does, lest they be added up.
+    pub is_shadow: bool,
+}
+
+impl View {
+    pub fn render(&self, picker: &Picker, now: Instant) -> String {
+        let mut page = Page::default();
+        let shows = |generation| self.generations.contains(&generation) && !self.is_shadow;
+        let series = picker.metrics.requests.used();
+        for &generation in clap::ValueEnum::value_variants().iter().filter(|&&g| shows(g)) {
+            requests::write(&mut page, generation, &series);
+        }
+        match self.is_shadow {
+            true => shadow::write(&mut page, &series),
+            false => requests::write_own(&mut page, &series),
+        }
+
+        let shows_old = shows(Generation::InferenceModel) || shows(Generation::InferenceObjective);
+        for (era, is_shown) in [(Era::Old, shows_old), (Era::New, shows(Generation::LlmDEpp))] {
+            if is_shown {
+                pool::write(&mut page, era, &self.pool_name, &picker.pool.members(), now);
+                scheduling::write(&mut page, era, picker);
+                plugins::write(&mut page, era, picker);
+                flow_control::write_queues(&mut page, era, &self.pool_name, &series);
+                flow_control::write_gate(&mut page, era, &self.pool_name, picker, now);
+                operations::write_scrape_errors(&mut page, era, &picker.metrics);
+            }
+        }
+        if shows(Generation::LlmDEpp) {
+            operations::write_in_flight(&mut page, picker);
+        }
+        operations::write_ejections(&mut page, picker, now);
+        operations::write_reloads(&mut page, &picker.metrics);
+        picker.metrics.connection_errors.write(&mut page);
+        exact::write(&mut page, shows(Generation::LlmDEpp), picker);
+        operations::write_decision_log(&mut page, &picker.metrics);
+        sharing::write(&mut page, &picker.metrics.sharing);
+        page.into_text()
+    }
+}
+
+/// The two older generations share their pool and scheduler metrics.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Era {
+    Old,
+    New,
+}
+
+impl Era {
+    fn choose<T>(self, old: T, new: T) -> T {
+        if self == Self::Old { old } else { new }
+    }
+}
+
+fn alpha<'a>(page: &'a mut Page, prefix: &str, suffix: &str, help: &str) -> &'a mut Family {
+    page.family(format!("{prefix}_{suffix}"), format!("[ALPHA] {help}"))
+}

@@ -1,0 +1,120 @@
+//! The flow-control families.
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Instant,
+};
+
+use super::{Era, alpha};
+use crate::core::{
+    flow_control::{Limits, Load},
+    pool::{DECODING_ROLES, PREFILLING_ROLES},
+};
+use crate::router::Picker;
+use crate::telemetry::{Page, RequestSeries, Value};
+
+/// Clients choose the ids, so only the latest have series.
+const MAX_PROGRAM_SERIES: usize = 1000;
+
+pub(super) fn write_queues(page: &mut Page, era: Era, pool: &str, all: &[Arc<RequestSeries>]) {
+    let prefix = era.choose("inference_extension_flow_control", "llm_d_epp_flow_control");
+    for RequestSeries { labels, queue, .. } in
+        all.iter().map(|s| &**s).filter(|s| s.queue.is_used())
+    {
+        let priority = labels.priority.to_string();
+        let (pool, priority) = (("inference_pool", pool), ("priority", &*priority));
+        let tenant = ("fairness_id", &*labels.fairness_id);
+        let models = [("model_name", &*labels.model), ("target_model_name", &labels.target_model)];
+        let labels = [&models[..], &[pool, priority, tenant]].concat();
+        alpha(page, prefix, "queue_size", "Requests that wait in the picker.")
+            .add(&labels, Value::Gauge(queue.requests.load(Relaxed) as f64));
+        alpha(page, prefix, "queue_bytes", "Bytes of the requests that wait in the picker.")
+            .add(&labels, Value::Gauge(queue.bytes.load(Relaxed) as f64));
+        for (outcome, times) in queue.enqueues.lock().iter() {
+            alpha(page, prefix, "request_enqueue_duration_seconds", "Seconds to join the queue.")
+                .add(&[tenant, priority, ("outcome", &format!("{outcome:?}"))], times.value());
+        }
+        for (outcome, times) in queue.waits.lock().iter() {
+            let outcome = ("outcome", &*format!("{outcome:?}"));
+            alpha(page, prefix, "request_queue_duration_seconds", "Seconds spent in the queue.")
+                .add(&[&labels[..], &[outcome]].concat(), times.value());
+            if era == Era::New {
+                alpha(page, prefix, "requests_total", "Requests that flow control has dealt with.")
+                    .add(&[outcome, priority, pool], Value::Counter(times.counts().sum()));
+            }
+        }
+    }
+}
+
+pub(super) fn write_gate(page: &mut Page, era: Era, pool: &str, picker: &Picker, now: Instant) {
+    let prefix = era.choose("inference_extension_flow_control", "llm_d_epp_flow_control");
+    let (policy, pool) = (picker.policy(), ("inference_pool", pool));
+    let Some(rules) = &policy.queueing else { return };
+    alpha(page, prefix, "dispatch_cycle_duration_seconds", "Seconds to let one request go.")
+        .add(&[], picker.metrics.dispatch_cycle.value());
+    let found = picker.scheduler().saturation(&policy, now);
+    let effective = found.effective.or(Some(1.0));
+    for (stage, value) in
+        [("prefill", found.prefill), ("decode", found.decode), ("effective", effective)]
+    {
+        alpha(page, prefix, "pool_saturation", "1 or more while the pool has no room.")
+            .add(&[pool, ("stage", stage)], value.map(Value::Gauge));
+    }
+    if era == Era::Old {
+        return;
+    }
+
+    if policy.detector.plugin.needs_live_gauges() {
+        let members = picker.pool.members();
+        let stages = [("prefill", PREFILLING_ROLES, false), ("decode", DECODING_ROLES, true)];
+        let help = "Endpoints that are judged without their metrics.";
+        let mut add = |stage, stale: usize| {
+            let labels = [("detector", &*policy.detector.name), ("stage", stage)];
+            alpha(page, prefix, "stale_endpoints", help).add(&labels, Value::Gauge(stale as f64));
+        };
+        for (stage, roles, or_none) in stages {
+            for member in members.iter().filter(|member| member.has_role(roles, or_none)) {
+                add(stage, member.snapshot().fresh(now).is_none().into());
+            }
+        }
+        if members.is_empty() {
+            add("", 0);
+        }
+    }
+    let mut add_use = |scope: &str, labels: &[_], load: Load, limits: Limits| {
+        for (unit, used, limit) in
+            [("requests", load.requests, limits.requests), ("bytes", load.bytes, limits.bytes)]
+        {
+            let suffix = format!("{scope}capacity_utilization_{unit}");
+            alpha(page, prefix, &suffix, &format!("The share of the queue's {unit} in use."))
+                .add(labels, limit.map(|limit| Value::Gauge(used as f64 / limit as f64)));
+        }
+    };
+    let (total, bands) = picker.gate.loads();
+    let bands: Vec<_> =
+        bands.into_iter().map(|(p, load)| (p.to_string(), rules.band(p), load)).collect();
+    add_use("global_", &[pool], total, rules.limits);
+    for (priority, band, load) in &bands {
+        add_use("", &[pool, ("priority", priority)], *load, band.limits);
+    }
+    write_programs(page, picker, now);
+}
+
+fn write_programs(page: &mut Page, picker: &Picker, now: Instant) {
+    let prefix = "llm_d_epp_program_aware";
+    let programs: Vec<_> =
+        picker.gate.programs.lock().reports(now).take(MAX_PROGRAM_SERIES).collect();
+    let (mut sum, mut squares) = (0.0, 0.0);
+    for program in &programs {
+        let (labels, wait) =
+            ([("program_id", &*program.id)], program.mean_wait.as_secs_f64() * 1e3);
+        (sum, squares) = (sum + wait, squares + wait * wait);
+        alpha(page, prefix, "avg_wait_time_milliseconds", "Each program's mean wait in the queue.")
+            .add(&labels, Value::Gauge(wait));
+        alpha(page, prefix, "attained_service_tokens", "Each program's recent tokens.")
+            .add(&labels, Value::Gauge(program.service_tokens));
+    }
+    let index = if squares > 0.0 { sum * sum / (programs.len() as f64 * squares) } else { 1.0 };
+    alpha(page, prefix, "jains_fairness_index", "1 if all programs wait equally long.")
+        .add(&[], (!programs.is_empty()).then_some(Value::Gauge(index)));
+}

@@ -1,0 +1,75 @@
+//! The gauges that autoscalers read, and what tells of failing endpoints, scrapes and reloads.
+
+use std::{sync::atomic::Ordering::Relaxed, time::Instant};
+
+use super::{Era, alpha};
+use crate::core::scheduler::Account;
+use crate::router::Picker;
+use crate::telemetry::{Metrics, Page, Value};
+
+pub(super) fn write_in_flight(page: &mut Page, picker: &Picker) {
+    let (policy, accounts) = (picker.policy(), picker.scheduler().accounts());
+    for (endpoint, accounts) in accounts {
+        let mut add = |producer: &str, fairness_id: &str, priority: i32, counts: [u64; 2]| {
+            let labels = [
+                ("endpoint_name", &*endpoint.target.name),
+                ("namespace", &endpoint.target.namespace),
+                ("producer_name", producer),
+                ("fairness_id", fairness_id),
+                ("priority", &priority.to_string()),
+            ];
+            for (what, count) in ["requests", "tokens"].into_iter().zip(counts) {
+                let help = format!("This replica's {what} in flight on each endpoint.");
+                alpha(page, "llm_d_epp", &format!("inflight_{what}"), &help)
+                    .add(&labels, Value::Gauge(count as f64));
+            }
+        };
+        // An idle endpoint has series too, so that no load can be told from no data.
+        let tenant = picker.metrics.requests.idle_tenant();
+        policy.loads.iter().for_each(|load| add(&load.name, tenant, 0, [0, 0]));
+        for Account { producer, flow, requests, tokens } in accounts {
+            flow.inspect(|flow| {
+                add(&producer, &flow.fairness_id, flow.priority, [requests, tokens])
+            });
+        }
+    }
+}
+
+pub(super) fn write_scrape_errors(page: &mut Page, era: Era, metrics: &Metrics) {
+    let prefix = era.choose("llm_d_inference_scheduler", "llm_d_epp");
+    let source = ("source_type", "metrics-data-source");
+    let extractor = ("extractor_type", "core-metrics-extractor");
+
+    alpha(page, prefix, "datalayer_poll_errors_total", "Scrapes that brought no page.")
+        .add(&[source], Value::from(&metrics.scrapes.unfetched));
+    alpha(page, prefix, "datalayer_extract_errors_total", "Scraped pages with no known metric.")
+        .add(&[source, extractor], Value::from(&metrics.scrapes.unrecognised));
+}
+
+pub(super) fn write_ejections(page: &mut Page, picker: &Picker, now: Instant) {
+    let ejections = picker.scheduler().ejections(now);
+    let gauges = page.family("usher_endpoint_ejected", "1 while an endpoint is out of use.");
+    for (endpoint, is_out) in ejections {
+        let labels =
+            [("endpoint_name", &*endpoint.target.name), ("namespace", &endpoint.target.namespace)];
+        gauges.add(&labels, Value::Gauge(f64::from(is_out)));
+    }
+    page.family("usher_ejections_total", "Times that failed replies ejected an endpoint.")
+        .add(&[], Value::from(&picker.metrics.ejections));
+}
+
+pub(super) fn write_reloads(page: &mut Page, Metrics { reloads, .. }: &Metrics) {
+    let counts = page.family("usher_config_reloads_total", "Changes to the config file.");
+    counts.add(&[("result", "success")], Value::from(&reloads.successes));
+    counts.add(&[("result", "failure")], Value::from(&reloads.failures));
+    page.family(
+        "usher_config_last_reload_successful",
+        "0 while the config file is not the one in force.",
+    )
+    .add(&[], Value::Gauge(f64::from(!reloads.is_failing.load(Relaxed))));
+}
+
+pub(super) fn write_decision_log(page: &mut Page, metrics: &Metrics) {
+    page.family("usher_decision_log_dropped_total", "Records that the decision log did not take.")
+        .add(&[], metrics.decisions.log.as_ref().map(|log| Value::Counter(log.dropped())));
+}

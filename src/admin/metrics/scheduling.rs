@@ -1,0 +1,164 @@
+//! The scheduler and prefix families.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::{Era, alpha};
+use crate::router::Picker;
+use crate::telemetry::{Labels, Page, Value, streams::CODES};
+
+pub(super) fn write(page: &mut Page, era: Era, picker: &Picker) {
+    let prefix = era.choose("inference_extension", "llm_d_epp");
+    let metrics = &picker.metrics.scheduling;
+
+    let commit = option_env!("USHER_COMMIT").unwrap_or_default();
+    let build = [("commit", commit), ("build_ref", concat!("usher-", env!("CARGO_PKG_VERSION")))];
+    alpha(page, prefix, "info", "The build that is running.").add(&build, Value::Gauge(1.0));
+
+    alpha(page, prefix, "scheduler_e2e_duration_seconds", "Seconds to choose an endpoint.")
+        .add(&[], metrics.duration.value_without(|bound| era == Era::Old && bound > 0.1));
+    let steps = alpha(page, prefix, "plugin_duration_seconds", "Seconds spent in each plugin.");
+    for ((point, name, kind), durations) in metrics.steps.lock().iter() {
+        let labels = [("extension_point", *point), ("plugin_name", name), ("plugin_type", kind)];
+        steps.add(&labels, durations.value());
+    }
+
+    write_attempts(page, era, prefix, picker);
+    write_rewrites(page, prefix, picker);
+    write_indexes(page, era, prefix, picker);
+    if era == Era::New {
+        write_predictions(page, picker);
+        write_streams(page, picker);
+        let requests = &picker.metrics.requests;
+        alpha(
+            page,
+            prefix,
+            "request_processing_duration_seconds",
+            "Seconds from arrival to routing.",
+        )
+        .add(&[], requests.request_processing.value());
+        alpha(
+            page,
+            prefix,
+            "response_processing_duration_seconds",
+            "Seconds of work on each reply.",
+        )
+        .add(&[], requests.response_processing.value());
+    }
+}
+
+fn write_attempts(page: &mut Page, era: Era, prefix: &str, picker: &Picker) {
+    let attempts =
+        alpha(page, prefix, "scheduler_attempts_total", "Attempts to choose an endpoint.");
+    let mut add_attempts = |status, model: &str, [name, namespace, port]: [&str; 3], count| {
+        let labels = [
+            ("status", status),
+            ("target_model_name", model),
+            (era.choose("pod_name", "endpoint_name"), name),
+            ("namespace", namespace),
+            ("port", port),
+        ];
+        attempts.add(&labels, Value::Counter(count));
+    };
+    for (model, count) in picker.metrics.scheduling.failures.lock().clone() {
+        add_attempts("failure", &model, [""; 3], count);
+    }
+    for endpoint in picker.pool.members().iter() {
+        let port = endpoint.target.address.port().to_string();
+        let picks = endpoint.picks.lock().clone();
+        for (model, count) in picks {
+            add_attempts(
+                "success",
+                &model,
+                [&endpoint.target.name, &endpoint.target.namespace, &port],
+                count,
+            );
+        }
+    }
+}
+
+fn write_rewrites(page: &mut Page, prefix: &str, picker: &Picker) {
+    let rewrites = alpha(
+        page,
+        prefix,
+        "model_rewrite_decisions_total",
+        "Requests that a rewrite rule matched.",
+    );
+    for series in picker.metrics.requests.used() {
+        let Labels { model, target_model, .. } = &series.labels;
+        for (rule, count) in series.rewrites.lock().iter() {
+            let labels = [
+                ("model_rewrite_name", &**rule),
+                ("model_name", model),
+                ("target_model", target_model),
+            ];
+            rewrites.add(&labels, Value::Counter(*count));
+        }
+    }
+}
+
+fn write_indexes(page: &mut Page, era: Era, prefix: &str, picker: &Picker) {
+    let sizes = picker.scheduler().index_sizes();
+    for (name, blocks) in sizes {
+        let producer = producer_labels(picker, &name);
+        let producer = era.choose(&[][..], &producer);
+        alpha(page, prefix, "prefix_indexer_size", "Blocks in the prefix index.")
+            .add(producer, Value::Gauge(blocks as f64));
+        if let Some(hits) = picker.metrics.scheduling.hits.lock().get(&name) {
+            alpha(
+                page,
+                prefix,
+                "prefix_indexer_hit_ratio",
+                "Share of each prompt that the pick holds.",
+            )
+            .add(producer, hits.ratio.value());
+            alpha(
+                page,
+                prefix,
+                "prefix_indexer_hit_bytes",
+                "Bytes of each prompt that the pick holds.",
+            )
+            .add(producer, hits.bytes.value());
+        }
+    }
+}
+
+fn producer_labels<'a>(picker: &Picker, name: &'a str) -> [(&'static str, &'a str); 2] {
+    let is_exact = picker.policy().indexes.iter().any(|i| *i.name == *name && i.exact.is_some());
+    let kind =
+        if is_exact { "precise-prefix-cache-producer" } else { "approx-prefix-cache-producer" };
+    [("plugin_name", name), ("plugin_type", kind)]
+}
+
+fn write_predictions(page: &mut Page, picker: &Picker) {
+    for ((index, role, modalities), all) in picker.metrics.scheduling.predictions.lock().iter() {
+        let [name, kind] = producer_labels(picker, index);
+        let labels = [name, kind, ("endpoint_role", *role), ("modality", modalities.label())];
+        let (with_modality, without) = (&labels[..], &labels[..3]);
+        #[rustfmt::skip]
+        let families = [
+            ("prompt_tokens", "Tokens of each prompt that was looked up.", &all.prompt, with_modality),
+            ("predicted_cached_tokens", "Tokens that the pick holds.", &all.picked, with_modality),
+            ("best_predicted_cached_tokens", "The most that a candidate held after the filters.", &all.best_ranked, with_modality),
+            ("best_available_cached_tokens", "The most that any candidate held.", &all.best_available, with_modality),
+            ("mm_prompt_tokens", "Tokens of each prompt's media.", &all.media, without),
+            ("mm_predicted_cached_tokens", "Tokens of media that the pick holds.", &all.picked_media, without),
+        ];
+        for (suffix, help, histogram, labels) in families {
+            alpha(page, "llm_d_epp_prefix", suffix, help).add(labels, histogram.value());
+        }
+    }
+}
+
+fn write_streams(page: &mut Page, picker: &Picker) {
+    let Some(streams) = &picker.metrics.streams else { return };
+    let prefix = "llm_d_epp_extproc";
+    alpha(page, prefix, "streams_inflight", "Open gRPC streams.")
+        .add(&[], Value::Gauge(streams.open.load(Relaxed) as f64));
+    alpha(page, prefix, "streams_total", "gRPC streams that have ended.").add_each(
+        "code",
+        CODES,
+        &streams.ended,
+    );
+    alpha(page, prefix, "stream_duration_seconds", "Seconds for which each gRPC stream was open.")
+        .add(&[], streams.duration.value());
+}

@@ -1,0 +1,143 @@
+//! The status page, and the data that it shows. Nothing here runs unless someone looks.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Instant,
+};
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::View;
+use crate::core::scheduler::{Contender, Overview, Reasoning};
+use crate::router::Picker;
+use crate::telemetry::{self, Decision, RequestSeries};
+
+pub const PAGE: &str = concat!(
+    include_str!("status/page.html"),
+    "<style>\n",
+    include_str!("status/style.css"),
+    "</style>\n<script>\n",
+    include_str!("status/script.js"),
+    "</script>\n"
+);
+
+/// The page loads nothing but its own data.
+pub const CONTENT_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; \
+    style-src 'unsafe-inline'; img-src data:; connect-src 'self'; frame-ancestors 'none'";
+
+/// Which of the recent picks to show.
+#[derive(Debug, Deserialize)]
+pub struct Selection {
+    /// Part of an id.
+    #[serde(default)]
+    request_id: String,
+    /// How many at most.
+    picks: Option<usize>,
+}
+
+pub fn data(picker: &Picker, view: &View, selection: &Selection, now: Instant) -> Value {
+    let (overview, series) = (picker.scheduler().overview(now), picker.metrics.requests.used());
+    let saturation = picker.scheduler().saturation(&picker.policy(), now).effective;
+    let recent = picker.metrics.decisions.recent();
+    let wanted = Decision::kept_part_of(selection.request_id.trim());
+    let picks = recent.iter().filter(|decision| decision.request_id.contains(wanted));
+    json!({
+        "pool": view.pool_name,
+        "version": env!("CARGO_PKG_VERSION"),
+        "shadow": view.is_shadow.then(|| telemetry::shadow_summary(&series)),
+        "endpoints": Vec::from_iter(overview.iter().map(|overview| endpoint(overview, now))),
+        "models": models(&series),
+        "saturation": saturation,
+        "flow_control": flow_control(picker),
+        "config": *picker.config_description.lock(),
+        "config_reload_failed": picker.metrics.reloads.is_failing.load(Relaxed),
+        "picks": Vec::from_iter(picks.take(selection.picks.unwrap_or(usize::MAX)).map(|d| pick(d))),
+    })
+}
+
+/// So that JSON shows no float's noise.
+fn rounded(value: f64) -> f64 {
+    (value * 1e4).round() / 1e4
+}
+
+fn endpoint(overview: &Overview, now: Instant) -> Value {
+    let Overview { endpoint, trouble, .. } = overview;
+    let (snapshot, scraping) = (endpoint.snapshot(), endpoint.scraping.lock().clone());
+    let reading = snapshot.fresh(now);
+    let (health, reason) = match (trouble, reading) {
+        (Some((state, reason)), _) => (*state, reason.clone()),
+        (None, Some(_)) => ("healthy", String::new()),
+        (None, None) => {
+            let fault = scraping.fault.as_deref().unwrap_or("it has no fresh metrics");
+            ("unmeasured", format!("in use, but its load is unknown: {fault}"))
+        }
+    };
+    json!({
+        "name": endpoint.target.name,
+        "address": endpoint.target.address,
+        "role": endpoint.labels.load().get(crate::core::pool::ROLE),
+        "engine": scraping.engine,
+        "health": health,
+        "reason": reason,
+        "waiting": reading.and_then(|reading| reading.waiting),
+        "running": reading.and_then(|reading| reading.running),
+        "kv_usage": reading.and_then(|reading| reading.kv_usage).map(rounded),
+        "in_flight": endpoint.in_flight.load(Relaxed),
+        "picks": endpoint.picks.lock().values().sum::<u64>(),
+        "predicted_hit_rate": overview.predicted_hit_rate.map(rounded),
+        "reported_hit_rate": overview.reported_hit_rate.map(rounded),
+        "prefill_tokens_per_second": overview.tokens_per_second.map(f64::round),
+        "relative_speed": rounded(1.0 / overview.slowness),
+    })
+}
+
+fn models(all: &[Arc<RequestSeries>]) -> Vec<Value> {
+    let mut bounds = telemetry::TOKEN_BOUNDS.to_vec();
+    bounds.retain(|&bound| !telemetry::is_newer_token_bound(bound));
+    let mut models: BTreeMap<_, (u64, Vec<u64>)> = BTreeMap::new();
+    for series in all {
+        let (requests, counts) =
+            models.entry((&*series.labels.model, &*series.labels.target_model)).or_default();
+        *requests += series.requests.load(Relaxed);
+        counts.resize(bounds.len() + 1, 0);
+        if let Some(telemetry::Value::Histogram { counts: more, .. }) =
+            series.input_tokens.value_without(telemetry::is_newer_token_bound)
+        {
+            counts.iter_mut().zip(more).for_each(|(sum, count)| *sum += count);
+        }
+    }
+    let describe = |((model, target_model), (requests, counts))| {
+        let input_tokens = json!({"upper_bounds": bounds, "counts": counts});
+        json!({"model": model, "target_model": target_model, "requests": requests, "input_tokens": input_tokens})
+    };
+    models.into_iter().map(describe).collect()
+}
+
+fn flow_control(picker: &Picker) -> Option<Value> {
+    let policy = picker.policy();
+    let rules = policy.queueing.as_ref()?;
+    let queues = picker.gate.loads().1.into_iter().map(|(priority, load)| {
+        let most = rules.band(priority).limits.requests;
+        json!({"priority": priority, "requests": load.requests, "bytes": load.bytes, "max_requests": most})
+    });
+    Some(json!({"ceiling": rules.ceiling, "queues": Vec::from_iter(queues)}))
+}
+
+fn pick(decision: &Decision) -> Value {
+    let profile = |Reasoning { profile, reason, ranked, contenders, term_names }: &Reasoning| {
+        let candidate = |Contender { endpoint, score, matched_tokens, terms }: &Contender| {
+            let terms = term_names.iter().zip(terms).map(|(name, &n)| (name, rounded(n.into())));
+            json!({
+                "endpoint": endpoint.target.name, "score": rounded(*score),
+                "matched_tokens": matched_tokens, "terms": Vec::from_iter(terms),
+            })
+        };
+        let candidates = Vec::from_iter(contenders.iter().map(candidate));
+        json!({"profile": &**profile, "reason": reason, "ranked": ranked, "candidates": candidates})
+    };
+    let mut pick = decision.to_json();
+    pick["profiles"] = decision.picks.iter().map(profile).collect();
+    pick
+}

@@ -1,0 +1,50 @@
+//! The flags for sharing state between replicas.
+
+use std::{fmt, path::PathBuf};
+
+use anyhow::ensure;
+
+use super::{PoolFlags, values};
+use crate::sources::replicas::{Credentials, Store};
+
+const PASSWORD_VARIABLE: &str = "USHER_SHARED_STATE_PASSWORD";
+
+#[derive(clap::Args)]
+pub struct SharingFlags {
+    /// Share placements with the pool's other replicas through this Valkey or Redis, given as
+    /// redis://HOST:PORT or rediss://HOST:PORT
+    #[arg(long, value_name = "URL")]
+    shared_state: Option<String>,
+    /// A file with its password [default: the variable USHER_SHARED_STATE_PASSWORD]
+    #[arg(long, value_name = "FILE", requires = "shared_state")]
+    shared_state_password_file: Option<PathBuf>,
+    /// The authority that signed its certificate [default: the system's]
+    #[arg(long, value_name = "FILE", requires = "shared_state")]
+    shared_state_ca_file: Option<PathBuf>,
+    /// How much history the pool's stream keeps for a replica that starts
+    #[arg(long, value_name = "SIZE", default_value = "32MiB", value_parser = values::size)]
+    shared_state_size: usize,
+}
+
+impl SharingFlags {
+    pub fn store(&self, pool: &PoolFlags) -> anyhow::Result<Option<Store>> {
+        let Some(url) = self.shared_state.as_deref().filter(|url| !url.is_empty()) else {
+            return Ok(None);
+        };
+        ensure!(self.shared_state_size >= 64 << 10, "--shared-state-size must be at least 64KiB");
+        let credentials = Credentials {
+            password: std::env::var(PASSWORD_VARIABLE).ok(),
+            password_file: self.shared_state_password_file.clone(),
+            ca_file: self.shared_state_ca_file.clone(),
+        };
+        let key = format!("usher:{}/{}", pool.namespace(), pool.name());
+        Store::new(url, credentials, key, self.shared_state_size as u64).map(Some)
+    }
+}
+
+/// The URL may hold a password.
+impl fmt::Debug for SharingFlags {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("SharingFlags").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,58 @@
+//! Runs the subscriptions to KV-cache events that the config in force asks for.
+
+use std::{net::TcpListener, sync::Arc};
+
+use tokio::{runtime::Handle, task::JoinSet};
+
+use crate::router::Picker;
+use crate::sources::kv_events::{self, Settings};
+use crate::support::process::{listen, run_on_own_thread, single_threaded_runtime};
+
+#[derive(Default)]
+pub struct Subscriptions {
+    settings: Option<Settings>,
+    /// Kept across reloads, since its port could not be bound again at once.
+    listener: Option<TcpListener>,
+    /// A thread of their own, so that a flood of events delays no scrape.
+    runtime: Option<Handle>,
+    _tasks: JoinSet<()>,
+}
+
+impl Subscriptions {
+    /// Changes nothing if it fails.
+    pub fn apply(
+        &mut self,
+        picker: &Arc<Picker>,
+        settings: Option<Settings>,
+    ) -> anyhow::Result<()> {
+        let is_kept = settings
+            .as_ref()
+            .zip(self.settings.as_ref())
+            .is_some_and(|(new, old)| new.subscribes_as(old));
+        if is_kept || settings == self.settings {
+            return Ok(());
+        }
+        let address_of = |settings: &Option<Settings>| settings.as_ref().and_then(|s| s.listener);
+        let listener = match (address_of(&settings), &self.listener) {
+            (same, Some(open)) if same == address_of(&self.settings) => Some(open.try_clone()?),
+            (Some((ip, port)), _) => Some(listen::bind(ip, port, "zmqEndpoint")?.into_std()?),
+            (None, _) => None,
+        };
+        let runtime = match self.runtime.clone() {
+            Some(runtime) => runtime,
+            None => run_on_own_thread("usher-kv-events".into(), single_threaded_runtime()?)?,
+        };
+        let mut tasks = JoinSet::new();
+        if let Some(settings) = settings.clone().map(Arc::new) {
+            if let Some(listener) = listener.as_ref().map(TcpListener::try_clone).transpose()? {
+                let serve = kv_events::serve_publishers(picker.clone(), settings.clone(), listener);
+                tasks.spawn_on(serve, &runtime);
+            }
+            if let Some(port) = settings.pod_port {
+                tasks.spawn_on(kv_events::follow_pods(picker.clone(), settings, port), &runtime);
+            }
+        }
+        *self = Self { settings, listener, runtime: Some(runtime), _tasks: tasks };
+        Ok(())
+    }
+}

@@ -1,0 +1,258 @@
+//! `usher mock`: an OpenAI-style server that runs the engine model in real time.
+
+mod events;
+mod metrics;
+mod replies;
+
+use std::{
+    convert::Infallible,
+    io::{self, Write as _},
+    net::{IpAddr, Ipv4Addr},
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::Context as _;
+use axum::{
+    Json, Router,
+    body::{Body, Bytes},
+    extract::{DefaultBodyLimit, State},
+    http::{StatusCode, Uri, header::CONTENT_TYPE},
+    response::{IntoResponse, Response},
+    routing::get,
+    serve::ListenerExt as _,
+};
+use events::{Blocks, Publisher};
+use futures_util::{Stream, StreamExt as _, stream};
+use parking_lot::Mutex;
+use replies::Reply;
+use serde_json::json;
+use tokio::sync::{Notify, mpsc};
+
+use super::{
+    engine::{Engine, Job, Spec, Stats, Token},
+    number_in,
+};
+use crate::app::flags::values;
+use crate::core::{
+    index::hash_blocks,
+    payload::{Api, MediaCosts, Parsers, Request},
+};
+use crate::sources::scrape::MAX_PAGE_BYTES;
+use crate::support::{
+    process::{Signals, listen},
+    text,
+};
+
+#[derive(Debug, clap::Args)]
+#[command(args_override_self = true)]
+pub struct Args {
+    /// The port to serve on; 0 takes a free one
+    #[arg(long, default_value_t = 8000)]
+    port: u16,
+    /// The address to listen on
+    #[arg(long, value_name = "IP", default_value_t = Ipv4Addr::LOCALHOST.into())]
+    bind_address: IpAddr,
+    /// The model to list in /v1/models. Requests may name any
+    #[arg(long, value_name = "NAME", default_value = "mock")]
+    model: String,
+    /// The size of the KV cache
+    #[arg(long, value_name = "N", default_value_t = 400_000)]
+    #[arg(value_parser = clap::value_parser!(u32).range(64..=1 << 28))]
+    kv_tokens: u32,
+    /// 1 is roughly an 8B model on an H100; 0.5 takes twice as long
+    #[arg(long, value_name = "FACTOR", default_value_t = 1.0, value_parser = number_in(0.001..=1e6))]
+    speed: f64,
+    /// Keep no prefix cache
+    #[arg(long)]
+    no_prefix_caching: bool,
+    /// Leave the engine model out: answer at once, with tokens this far apart
+    #[arg(long, value_name = "DURATION", value_parser = values::duration)]
+    #[arg(conflicts_with_all = ["speed", "no_prefix_caching", "kv_tokens"])]
+    token_interval: Option<Duration>,
+    /// Serve this saved scrape on /metrics, whole, whatever the load or the query
+    #[arg(long, value_name = "FILE")]
+    metrics_file: Option<PathBuf>,
+    /// Publish KV-cache events on this port, as vLLM does
+    #[arg(long, value_name = "PORT", conflicts_with_all = ["token_interval", "no_prefix_caching"])]
+    kv_events_port: Option<u16>,
+    /// Replay missed events on this port
+    #[arg(long, value_name = "PORT", requires = "kv_events_port")]
+    kv_replay_port: Option<u16>,
+}
+
+const BLOCK_TOKENS: u32 = 16;
+const DEFAULT_OUTPUT_TOKENS: u32 = 16;
+
+struct Listener {
+    tokens: mpsc::UnboundedSender<Token>,
+    /// Only if events are published.
+    blocks: Option<Blocks>,
+}
+
+struct Mock {
+    model: String,
+    spec: Spec,
+    engine: Mutex<Engine<Listener>>,
+    /// As in vLLM, the gauges move only when a step ends.
+    published: Mutex<Stats>,
+    has_work: Notify,
+    token_interval: Option<Duration>,
+    saved_page: Option<Bytes>,
+    publisher: Option<Arc<Publisher>>,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let mut signals = Signals::new()?;
+    let listener = listen::bind(Some(args.bind_address), args.port, "--port")?;
+    let spec = Spec {
+        kv_tokens: args.kv_tokens,
+        block_tokens: BLOCK_TOKENS,
+        speed: args.speed,
+        caches_prefixes: !args.no_prefix_caching,
+    };
+    let read = |path: PathBuf| {
+        let page = text::read_file(&path, MAX_PAGE_BYTES as u64);
+        page.map(Bytes::from).with_context(|| format!("--metrics-file {path:?}"))
+    };
+    let bind = |port: Option<u16>, flag| {
+        port.map(|port| listen::bind(Some(args.bind_address), port, flag)).transpose()
+    };
+    let (live, replay) = (
+        bind(args.kv_events_port, "--kv-events-port")?,
+        bind(args.kv_replay_port, "--kv-replay-port")?,
+    );
+    let topic = format!("kv@{}@{}", listener.local_addr()?, args.model);
+    let mock = Arc::new(Mock {
+        publisher: live.map(|live| Publisher::start(topic, live, replay)),
+        model: args.model,
+        spec,
+        engine: Mutex::new(Engine::new(spec)),
+        published: Mutex::default(),
+        has_work: Notify::new(),
+        token_interval: args.token_interval,
+        saved_page: args.metrics_file.map(read).transpose()?,
+    });
+    let router = Router::new()
+        .route("/health", get(async || ()))
+        .route("/metrics", get(metrics::page))
+        .route("/metrics/", get(metrics::page))
+        .route("/v1/models", get(list_models))
+        .fallback(infer)
+        .layer(DefaultBodyLimit::max(128 << 20))
+        .with_state(Arc::clone(&mock));
+    writeln!(io::stdout(), "simulated model server at http://{}", listener.local_addr()?)?;
+    let listener = listener.tap_io(|socket| _ = socket.set_nodelay(true));
+    tokio::select! {
+        result = axum::serve(listener, router) => result?,
+        () = run_engine(&mock) => {}
+        _ = signals.next() => {}
+    }
+    Ok(())
+}
+
+async fn run_engine(mock: &Mock) {
+    let mut due = tokio::time::Instant::now();
+    loop {
+        if mock.engine.lock().is_idle() {
+            mock.has_work.notified().await;
+            due = tokio::time::Instant::now();
+        }
+        let (mut tokens, mut stored) = (Vec::new(), Vec::new());
+        mock.engine.lock().abort(|listener| listener.tokens.is_closed());
+        due += mock.engine.lock().step(|listener, token| {
+            tokens.push((listener.tokens.clone(), token));
+            let blocks = listener.blocks.as_ref().filter(|_| token.index == 0);
+            stored.extend(blocks.and_then(|blocks| blocks.stored_after(token.cached_tokens)));
+        });
+        if let Some(publisher) = &mock.publisher {
+            publisher.publish(stored, mock.engine.lock().take_evictions());
+        }
+        tokio::time::sleep_until(due).await;
+        *mock.published.lock() = mock.engine.lock().stats();
+        // A client that has left is aborted before the next step.
+        tokens.into_iter().for_each(|(listener, token)| _ = listener.send(token));
+    }
+}
+
+async fn list_models(State(mock): State<Arc<Mock>>) -> Json<serde_json::Value> {
+    let model = json!({"id": mock.model, "object": "model", "created": 0, "owned_by": "usher"});
+    Json(json!({"object": "list", "data": [model]}))
+}
+
+async fn infer(State(mock): State<Arc<Mock>>, uri: Uri, body: Bytes) -> Response {
+    let Some(api) = Parsers::ALL.api_of(Some(uri.path())).filter(Reply::is_simulated) else {
+        return error(StatusCode::NOT_FOUND, format!("{} is not simulated", uri.path()));
+    };
+    let request = match Request::scan(api, &body, &MediaCosts::default()) {
+        Ok(request) => request,
+        Err(problem) => return error(StatusCode::BAD_REQUEST, problem.locate(&body).to_string()),
+    };
+    let prompt_tokens = request.prompt.tokens();
+    let output_tokens = match api {
+        Api::Embeddings => 1,
+        _ => request.max_tokens.unwrap_or(DEFAULT_OUTPUT_TOKENS).max(1),
+    };
+    let limit = Engine::<Listener>::max_length(mock.spec);
+    if prompt_tokens == 0 {
+        return error(StatusCode::BAD_REQUEST, "the request has no prompt".into());
+    } else if prompt_tokens.saturating_add(output_tokens) > limit {
+        return error(StatusCode::BAD_REQUEST, format!("the context holds only {limit} tokens"));
+    }
+    if uri.path().ends_with("/render") {
+        let rendered = json!({"token_ids": events::tokens_of(&request.prompt)});
+        return Json(if api == Api::Chat { rendered } else { json!([rendered]) }).into_response();
+    }
+    let mut tokens = match mock.token_interval {
+        Some(interval) => paced_tokens(interval, output_tokens).boxed(),
+        None => modelled_tokens(&mock, &request, output_tokens).boxed(),
+    };
+
+    let model = if request.model.is_empty() { &mock.model } else { &request.model };
+    let reply = Reply::new(api, model, prompt_tokens, &body);
+    if request.stream && api != Api::Embeddings {
+        let events = tokens.map(move |token| Ok::<_, Infallible>(reply.events(token)));
+        return ([(CONTENT_TYPE, "text/event-stream")], Body::from_stream(events)).into_response();
+    }
+    while let Some(token) = tokens.next().await {
+        if token.is_last {
+            return Json(reply.document(token)).into_response();
+        }
+    }
+    error(StatusCode::SERVICE_UNAVAILABLE, "the server is stopping".into())
+}
+
+fn modelled_tokens(
+    mock: &Mock,
+    Request { prompt, model, cache_salt, .. }: &Request,
+    count: u32,
+) -> impl Stream<Item = Token> + use<> {
+    let whole_blocks = (prompt.tokens() / BLOCK_TOKENS) as usize;
+    let blocks = hash_blocks(prompt, model, cache_salt, BLOCK_TOKENS, whole_blocks);
+    let (sender, mut tokens) = mpsc::unbounded_channel();
+    let announced = mock.publisher.is_some().then(|| Blocks {
+        tokens: events::tokens_of(prompt),
+        hashes: blocks.clone(),
+        salt: String::from_utf8_lossy(cache_salt).into_owned(),
+    });
+    let listener = Listener { tokens: sender, blocks: announced };
+    mock.engine.lock().submit(Job::new(listener, prompt.tokens(), blocks, count));
+    mock.has_work.notify_one();
+    stream::poll_fn(move |cx| tokens.poll_recv(cx))
+}
+
+fn paced_tokens(interval: Duration, count: u32) -> impl Stream<Item = Token> {
+    stream::iter(0..count).then(move |index| async move {
+        if index > 0 && !interval.is_zero() {
+            tokio::time::sleep(interval).await;
+        }
+        Token { index, is_last: index + 1 == count, cached_tokens: 0 }
+    })
+}
+
+fn error(status: StatusCode, message: String) -> Response {
+    let error =
+        json!({"message": message, "type": "invalid_request_error", "code": status.as_u16()});
+    (status, Json(json!({"error": error}))).into_response()
+}

@@ -1,0 +1,193 @@
+//! Flow control's queue: priority bands, and within each a line for every tenant.
+//!
+//! There is no I/O and no clock here, and it does not know when the pool has room.
+
+mod band;
+mod programs;
+mod rules;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use band::Band;
+pub use programs::Programs;
+pub use rules::{BandRules, Fairness, Limits, Ordering, Rules, ServiceRule};
+
+use crate::core::scheduler::Flow;
+
+/// Why a request left the queue without an endpoint, or never joined it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dropped {
+    Full { has_endpoints: bool },
+    Expired { has_endpoints: bool },
+    ShuttingDown,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
+pub struct Load {
+    pub requests: u64,
+    pub bytes: u64,
+}
+
+impl Load {
+    fn add(&mut self, bytes: u64) {
+        *self = Self { requests: self.requests + 1, bytes: self.bytes + bytes };
+    }
+
+    fn remove(&mut self, bytes: u64) {
+        *self = Self { requests: self.requests - 1, bytes: self.bytes - bytes };
+    }
+}
+
+#[derive(Debug)]
+pub struct Item<T> {
+    pub flow: Flow,
+    pub bytes: u64,
+    pub enqueued_at: Instant,
+    /// When its client wants a first token.
+    pub due_at: Option<Instant>,
+    /// Its client's own limit on the wait for room, which can only shorten its band's.
+    pub ttl: Option<Duration>,
+    pub payload: T,
+}
+
+impl<T> Item<T> {
+    /// `None` while the pool is empty, since `ttl` does not limit the wait for a first endpoint.
+    fn own_expiry(&self, served_since: Option<Instant>) -> Option<Instant> {
+        Some(served_since?.max(self.enqueued_at) + self.ttl?)
+    }
+}
+
+/// Names a request while it waits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Spot {
+    priority: i32,
+    number: u64,
+}
+
+#[derive(Debug)]
+pub struct Queue<T> {
+    rules: Arc<Rules>,
+    /// Only those with requests.
+    bands: BTreeMap<i32, Band<T>>,
+    load: Load,
+    arrivals: u64,
+    /// Since when the pool has had endpoints.
+    served_since: Option<Instant>,
+    /// When each request that has a TTL of its own expires.
+    own_expiries: BTreeSet<(Instant, Spot)>,
+}
+
+impl<T> Queue<T> {
+    pub fn new(rules: Arc<Rules>) -> Self {
+        Self {
+            rules,
+            bands: BTreeMap::new(),
+            load: Load::default(),
+            arrivals: 0,
+            served_since: None,
+            own_expiries: BTreeSet::new(),
+        }
+    }
+
+    pub fn rules(&self) -> &Arc<Rules> {
+        &self.rules
+    }
+
+    /// Those that wait stay, even past a new limit.
+    pub fn set_rules(&mut self, rules: Arc<Rules>) {
+        self.bands.iter_mut().for_each(|(&priority, band)| band.set_rules(*rules.band(priority)));
+        self.rules = rules;
+    }
+
+    pub fn note_endpoints(&mut self, has_endpoints: bool, now: Instant) {
+        if has_endpoints == self.served_since.is_some() {
+            return;
+        }
+        self.served_since = has_endpoints.then_some(now);
+        self.own_expiries.clear();
+        for (&priority, band) in &self.bands {
+            self.own_expiries.extend(band.items().filter_map(|(number, item)| {
+                Some((item.own_expiry(self.served_since)?, Spot { priority, number }))
+            }));
+        }
+    }
+
+    pub fn load(&self) -> Load {
+        self.load
+    }
+
+    /// Each priority that has requests or a band of its own, highest first.
+    pub fn band_loads(&self) -> Vec<(i32, Load)> {
+        let mut loads: BTreeMap<_, _> =
+            self.rules.bands.keys().map(|&p| (p, Load::default())).collect();
+        loads.extend(self.bands.iter().map(|(&priority, band)| (priority, band.load)));
+        loads.into_iter().rev().collect()
+    }
+
+    pub fn has_room(&self, flow: &Flow, bytes: u64) -> bool {
+        let (rules, band) = (self.rules.band(flow.priority), self.bands.get(&flow.priority));
+        let own = band.map(|band| band.load_of(&flow.fairness_id)).unwrap_or_default();
+        self.rules.limits.take(self.load, bytes)
+            && rules.limits.take(band.map(|band| band.load).unwrap_or_default(), bytes)
+            && rules.flow_limits.take(own, bytes)
+    }
+
+    pub fn push(&mut self, item: Item<T>) -> Spot {
+        self.arrivals += 1;
+        self.load.add(item.bytes);
+        let spot = Spot { priority: item.flow.priority, number: self.arrivals };
+        self.own_expiries.extend(item.own_expiry(self.served_since).map(|at| (at, spot)));
+        let open = || Band::new(*self.rules.band(spot.priority));
+        self.bands.entry(spot.priority).or_insert_with(open).push(spot.number, item);
+        spot
+    }
+
+    pub fn remove(&mut self, spot @ Spot { priority, number }: Spot) -> Option<Item<T>> {
+        let band = self.bands.get_mut(&priority)?;
+        let item = band.remove(number)?;
+        if band.load.requests == 0 {
+            self.bands.remove(&priority);
+        }
+        if let Some(at) = item.own_expiry(self.served_since) {
+            self.own_expiries.remove(&(at, spot));
+        }
+        self.load.remove(item.bytes);
+        Some(item)
+    }
+
+    /// The request whose turn it is.
+    pub fn pop(&mut self, programs: &Programs, now: Instant) -> Option<Item<T>> {
+        let (&priority, band) = self.bands.iter_mut().next_back()?;
+        let number = band.take_turn(programs, now)?;
+        self.remove(Spot { priority, number })
+    }
+
+    pub fn pop_expired(&mut self, now: Instant) -> Option<Item<T>> {
+        let (_, spot) = self.first_to_expire().filter(|&(at, _)| at <= now)?;
+        self.remove(spot)
+    }
+
+    pub fn next_expiry(&self) -> Option<Instant> {
+        self.first_to_expire().map(|(at, _)| at)
+    }
+
+    /// The wait for a first endpoint does not count against the wait for room on it.
+    fn first_to_expire(&self) -> Option<(Instant, Spot)> {
+        let oldest = |(&priority, band): (&i32, &Band<T>)| {
+            let (number, &Item { enqueued_at, .. }) = band.items().next()?;
+            let ttl = self.rules.band(priority).ttl;
+            let (from, ttl): (_, Duration) = match self.served_since {
+                Some(since) => (since.max(enqueued_at), ttl),
+                None => (enqueued_at, self.rules.no_endpoint_ttl.unwrap_or(ttl)),
+            };
+            (!ttl.is_zero()).then_some((from + ttl, Spot { priority, number }))
+        };
+        self.bands.iter().filter_map(oldest).chain(self.own_expiries.first().copied()).min()
+    }
+}

@@ -1,0 +1,312 @@
+//! Tells an endpoint that fails from requests that fail anywhere, and says who may be picked.
+//!
+//! A failed reply is a strike, and a success clears them. An endpoint is ejected when its strikes
+//! are too many to be chance, given how the others fare.
+
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
+
+use fastrand::Rng;
+
+use crate::core::pool::EndpointId;
+
+const LEAST_STRIKES: f64 = 3.0;
+const MOST_STRIKES: f64 = 30.0;
+/// How likely a run of strikes may be at the others' rate of failures, and still eject.
+const CHANCE: f64 = 1e-5;
+/// A peer's strikes excuse an endpoint's only while they are this recent.
+const PEER_MEMORY: Duration = Duration::from_secs(3);
+/// Strikes lapse after this long, and a request that failed may try the same endpoint again.
+const OWN_MEMORY: Duration = Duration::from_secs(10);
+const REMEMBERED_REQUESTS: usize = 16;
+const REMEMBERED_PARTNERS: usize = 64;
+const FIRST_BACKOFF: Duration = Duration::from_secs(1);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(8);
+/// After a good probe, an endpoint's chance of being considered rises from this to 1.
+const FIRST_SHARE: f64 = 0.25;
+const RAMP: Duration = Duration::from_secs(5);
+
+/// A request goes to the best standing that any candidate has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Standing {
+    Good,
+    /// It is coming back gradually, seems hung, or has just failed this same request.
+    Doubtful,
+    Ejected,
+    Unreachable,
+}
+
+impl Standing {
+    pub const ALL: [Self; 4] = [Self::Good, Self::Doubtful, Self::Ejected, Self::Unreachable];
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+enum State {
+    #[default]
+    Sound,
+    Ejected {
+        since: Instant,
+        probe_at: Instant,
+    },
+    Returning {
+        since: Instant,
+    },
+}
+
+#[derive(Debug, Default)]
+pub struct Health {
+    state: State,
+    strikes: u32,
+    /// How many of them each other endpoint was involved in.
+    shared: Vec<(EndpointId, u32)>,
+    /// The last one involved none.
+    has_failed_alone: bool,
+    /// The fingerprints of the requests that failed lately, newest last.
+    failed: VecDeque<(u64, Instant)>,
+    /// Ejections and probes since it was last sound.
+    relapses: u32,
+    /// It reported a fault itself, so no peer's failure excuses it.
+    has_confessed: bool,
+    record: Record,
+}
+
+/// Replies of an endpoint that worked. The failures among them were the requests' own.
+#[derive(Clone, Copy, Debug, Default)]
+struct Record {
+    failures: f64,
+    successes: f64,
+}
+
+/// What the endpoints that are in use say of the requests.
+#[derive(Debug, Default)]
+pub struct Peers {
+    record: Record,
+    /// The two lowest counts of recent strikes, with their endpoints' places.
+    cleanest: Vec<(u32, usize)>,
+}
+
+impl Peers {
+    pub fn among<'a>(all: impl Iterator<Item = (usize, &'a Health)>, now: Instant) -> Self {
+        let mut peers = Self::default();
+        for (place, health) in all.filter(|(_, health)| !health.is_ejected()) {
+            peers.record.failures += health.record.failures;
+            peers.record.successes += health.record.successes;
+            let is_recent = health.has_failed_within(PEER_MEMORY, now);
+            peers.cleanest.push((if is_recent { health.strikes } else { 0 }, place));
+            peers.cleanest.sort_unstable();
+            peers.cleanest.truncate(2);
+        }
+        peers
+    }
+
+    /// Stands in a peer that has not failed, if the endpoint at `place` has none.
+    pub fn or_clean_one(mut self, place: usize) -> Self {
+        if self.cleanest.iter().all(|&(_, other)| other == place) {
+            self.cleanest.push((0, usize::MAX));
+        }
+        self
+    }
+
+    /// With no other endpoint to compare it with, none is to blame.
+    fn blame(&self, place: usize, health: &Health) -> bool {
+        let Some((least, _)) = self.cleanest.iter().find(|(_, other)| *other != place) else {
+            return false;
+        };
+        let own = if health.is_ejected() { Record::default() } else { health.record };
+        let failures = (self.record.failures - own.failures).max(0.0);
+        let rate = failures / (failures + (self.record.successes - own.successes).max(0.0) + 1.0);
+        let unlikely_run = (CHANCE.ln() / rate.ln()).clamp(LEAST_STRIKES, MOST_STRIKES);
+        f64::from(health.strikes) >= unlikely_run + 2.0 * f64::from(*least)
+    }
+}
+
+impl Health {
+    pub fn is_ejected(&self) -> bool {
+        matches!(self.state, State::Ejected { .. })
+    }
+
+    /// Its state and the reason for it, unless it is sound.
+    pub fn trouble(&self, now: Instant) -> Option<(&'static str, String)> {
+        match self.state {
+            State::Ejected { .. } if self.has_confessed => {
+                Some(("ejected", "it has lost its device".into()))
+            }
+            State::Ejected { .. } => Some((
+                "ejected",
+                format!("{} replies in a row failed, and its peers' did not", self.strikes),
+            )),
+            State::Returning { since } if now - since < RAMP => {
+                Some(("returning", "a probe succeeded, and its share is rising".into()))
+            }
+            _ => None,
+        }
+    }
+
+    /// Only a request with a `fingerprint` has a reply that is judged, so only it can be a probe.
+    pub fn standing(&self, fingerprint: Option<u64>, now: Instant, random: &mut Rng) -> Standing {
+        let is_repeat = fingerprint.is_some_and(|request| self.remembers(request, now));
+        match self.state {
+            State::Ejected { probe_at, .. } if now < probe_at || fingerprint.is_none() => {
+                Standing::Ejected
+            }
+            State::Returning { since } if random.f64() >= share_after(now - since) => {
+                Standing::Doubtful
+            }
+            _ if is_repeat => Standing::Doubtful,
+            _ => Standing::Good,
+        }
+    }
+
+    /// A probe has gone out, so the next one must wait longer, whether or not this is answered.
+    pub fn note_dispatch(&mut self, now: Instant) {
+        if let State::Ejected { since, probe_at } = self.state
+            && probe_at <= now
+        {
+            self.relapses += 1;
+            self.state = State::Ejected { since, probe_at: now + self.backoff() };
+        }
+    }
+
+    /// True if this ends an ejection.
+    pub fn note_success(&mut self, dispatched_at: Instant, now: Instant) -> bool {
+        let was_ejected = self.is_ejected();
+        match self.state {
+            State::Ejected { since, .. } if dispatched_at < since => return false,
+            State::Ejected { .. } => self.state = State::Returning { since: now },
+            State::Returning { since } if now - since < RAMP => {}
+            _ => {
+                self.record.failures += f64::from(self.strikes);
+                (self.state, self.relapses) = (State::Sound, 0);
+            }
+        }
+        self.record.successes += 1.0;
+        self.has_confessed = false;
+        self.clear_strikes();
+        was_ejected
+    }
+
+    /// True if this is a strike: a client's retries of one request are only one.
+    pub fn note_failure(&mut self, fingerprint: u64, dispatched_at: Instant, now: Instant) -> bool {
+        match self.state {
+            State::Ejected { since, .. } if dispatched_at < since => return false,
+            State::Ejected { .. } => {}
+            _ if !self.has_failed_within(OWN_MEMORY, now) => self.clear_strikes(),
+            _ => {}
+        }
+        let is_strike = !self.remembers(fingerprint, now);
+        if is_strike {
+            self.strikes += 1;
+            self.has_failed_alone = true;
+            if self.failed.len() == REMEMBERED_REQUESTS {
+                self.failed.pop_front();
+            }
+            self.failed.push_back((fingerprint, now));
+        }
+        is_strike
+    }
+
+    pub fn strikes(&self) -> u32 {
+        self.strikes
+    }
+
+    /// `other` was involved in the last strike.
+    pub fn share_strike(&mut self, other: EndpointId) {
+        self.has_failed_alone = false;
+        match self.shared.iter().position(|&(id, _)| id == other) {
+            Some(place) => self.shared[place].1 += 1,
+            None if self.shared.len() < REMEMBERED_PARTNERS => self.shared.push((other, 1)),
+            None => {}
+        }
+    }
+
+    /// Whether others that have not succeeded since can account for all of its failures.
+    pub fn may_be_victim(&self, strikes_of: impl Fn(EndpointId) -> u32, is_helper: bool) -> bool {
+        let accounted = self.shared.iter().map(|&(id, count)| count.min(strikes_of(id)));
+        // A destination can be tried alone, so several helpers together may excuse it.
+        let accounted = if is_helper { accounted.max().unwrap_or(0) } else { accounted.sum() };
+        !self.has_failed_alone && accounted >= self.strikes
+    }
+
+    /// Only a request with no helpers can show whose the failures are.
+    pub fn must_try_alone(&self, now: Instant) -> bool {
+        f64::from(self.strikes) >= LEAST_STRIKES
+            && !self.has_failed_alone
+            && self.has_failed_within(OWN_MEMORY, now)
+    }
+
+    pub fn fails_only_with(&self, other: EndpointId, now: Instant) -> bool {
+        self.strikes > 1
+            && self.shared.contains(&(other, self.strikes))
+            && self.has_failed_within(OWN_MEMORY, now)
+    }
+
+    /// Takes back the strikes that `culprit` was involved in.
+    pub fn forgive(&mut self, culprit: EndpointId) {
+        if let Some(place) = self.shared.iter().position(|&(id, _)| id == culprit) {
+            self.strikes = self.strikes.saturating_sub(self.shared.swap_remove(place).1);
+            self.shared.iter_mut().for_each(|(_, count)| *count = self.strikes.min(*count));
+        }
+    }
+
+    /// True if this ejects it.
+    pub fn eject_if_to_blame(&mut self, place: usize, peers: &Peers, now: Instant) -> bool {
+        let ejects = !self.is_ejected() && peers.blame(place, self);
+        if ejects {
+            self.eject(now);
+        }
+        ejects
+    }
+
+    /// Failures that moved on to the others, once this one was out, were the requests' own.
+    /// True if this ends an ejection.
+    pub fn pardon_if_excused(&mut self, place: usize, peers: &Peers) -> bool {
+        let is_accused = self.is_ejected() && !self.has_confessed;
+        let pardons = is_accused && !peers.cleanest.is_empty() && !peers.blame(place, self);
+        if pardons {
+            (self.state, self.relapses) = (State::Sound, 0);
+        }
+        pardons
+    }
+
+    pub fn note_device_loss(&mut self, now: Instant) {
+        self.has_confessed = true;
+        self.eject(now);
+    }
+
+    pub fn fade(&mut self, kept: f64) {
+        self.record.failures *= kept;
+        self.record.successes *= kept;
+    }
+
+    fn clear_strikes(&mut self) {
+        self.strikes = 0;
+        self.shared.clear();
+    }
+
+    fn eject(&mut self, now: Instant) {
+        self.relapses += 1;
+        self.state = State::Ejected { since: now, probe_at: now + self.backoff() };
+    }
+
+    fn backoff(&self) -> Duration {
+        (FIRST_BACKOFF * (1 << self.relapses.saturating_sub(1).min(16))).min(LONGEST_BACKOFF)
+    }
+
+    fn remembers(&self, fingerprint: u64, now: Instant) -> bool {
+        let mut lately = self.failed.iter().rev().take_while(|(_, at)| now - *at < OWN_MEMORY);
+        lately.any(|(request, _)| *request == fingerprint)
+    }
+
+    fn has_failed_within(&self, time: Duration, now: Instant) -> bool {
+        self.failed.back().is_some_and(|(_, at)| now - *at < time)
+    }
+}
+
+fn share_after(time: Duration) -> f64 {
+    FIRST_SHARE + (1.0 - FIRST_SHARE) * time.div_duration_f64(RAMP)
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,112 @@
+//! The exact index: what one endpoint's engine says that it holds.
+
+use std::{
+    collections::{VecDeque, hash_map::Entry},
+    sync::Arc,
+    time::Instant,
+};
+
+use foldhash::HashMap;
+
+use super::{BlockCache, Pinned};
+
+pub const MAX_TIERS: usize = 6;
+pub const CPU_TIER: usize = 1;
+
+/// How many copies each tier has.
+pub type Copies = [u16; MAX_TIERS];
+
+/// A prompt as the exact index sees it.
+#[derive(Clone, Debug)]
+pub struct TokenKeys {
+    pub block_tokens: u32,
+    pub keys: Arc<[u64]>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct KeyChange {
+    pub key: u64,
+    pub tier: usize,
+    pub is_stored: bool,
+}
+
+#[derive(Debug)]
+pub struct Holdings {
+    /// The connected publishers. With none, the approximate index stands in.
+    pub feeds: u32,
+    /// Those of whose blocks some are unknown, because events were lost.
+    pub partial_feeds: u32,
+    /// How many keys make one of the engine's blocks, which it reuses only whole.
+    pub keys_per_block: usize,
+    held: HashMap<u64, Copies>,
+    expected: BlockCache,
+    expiries: VecDeque<(Instant, Pinned)>,
+}
+
+impl Default for Holdings {
+    fn default() -> Self {
+        let (held, expiries) = Default::default();
+        Self {
+            feeds: 0,
+            partial_feeds: 0,
+            keys_per_block: 1,
+            held,
+            expected: BlockCache::new(0),
+            expiries,
+        }
+    }
+}
+
+impl Holdings {
+    pub fn len(&self) -> usize {
+        self.held.len()
+    }
+
+    pub fn apply(&mut self, KeyChange { key, tier, is_stored }: KeyChange) {
+        if is_stored {
+            let copies = self.held.entry(key).or_default();
+            copies[tier] = copies[tier].saturating_add(1);
+        } else if let Entry::Occupied(mut entry) = self.held.entry(key) {
+            entry.get_mut()[tier] = entry.get()[tier].saturating_sub(1);
+            if *entry.get() == Copies::default() {
+                entry.remove();
+            }
+        }
+    }
+
+    pub fn expect(&mut self, keys: &[u64], until: Instant, most_blocks: usize) {
+        self.expected.resize(0, most_blocks);
+        self.expiries.push_back((until, self.expected.pin(keys)));
+    }
+
+    pub fn expire(&mut self, now: Instant) {
+        while let Some((_, pinned)) = self.expiries.pop_front_if(|(until, _)| *until <= now) {
+            self.expected.withdraw(pinned);
+        }
+    }
+
+    /// The leading blocks that are expected, and the worth of those that are held after them.
+    pub fn matched(&self, keys: &[u64], stride: usize, worth: impl Fn(&Copies) -> f64) -> usize {
+        let expected = self.expected.matched(keys, 0) / self.keys_per_block * self.keys_per_block;
+        expected + self.held_run(&keys[expected..], stride, worth)
+    }
+
+    /// The worth of the leading blocks, up to the first that has none. Of every `stride` blocks, only
+    /// the last is looked up unless it is missing.
+    pub fn held_run(&self, keys: &[u64], stride: usize, worth: impl Fn(&Copies) -> f64) -> usize {
+        let worth_of = |key: &u64| self.held.get(key).map(&worth).filter(|&worth| worth > 0.0);
+        let (size, mut total) = (self.keys_per_block, 0.0);
+        let runs = keys[..keys.len() / size * size].chunks(stride.next_multiple_of(size));
+        for run in keys.first().and_then(worth_of).iter().flat_map(|_| runs.clone()) {
+            match run.last().and_then(worth_of) {
+                Some(worth) => total += worth * run.len() as f64,
+                None => {
+                    let blocks = run.chunks(size).map_while(|block| worth_of(block.last()?));
+                    total += blocks.sum::<f64>() * size as f64;
+                    break;
+                }
+            }
+        }
+        total.round() as usize
+    }
+}

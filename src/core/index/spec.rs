@@ -1,0 +1,126 @@
+//! What a config says of the prefix indexes, and of how load is counted.
+
+use std::{sync::Arc, time::Duration};
+
+use super::exact::CPU_TIER;
+use crate::core::{
+    pool::{Endpoint, Reading},
+    scheduler::{Copies, Demand, MAX_TIERS},
+};
+
+/// Smaller blocks would cost much memory for little gain in matching.
+pub const MIN_BLOCK_TOKENS: u32 = 64;
+pub const MAX_BLOCK_TOKENS: u32 = 1 << 16;
+
+/// One prefix index.
+#[derive(Clone, Debug, PartialEq)]
+pub struct IndexSpec {
+    pub name: Arc<str>,
+    pub block_tokens: u32,
+    pub follows_engine_blocks: bool,
+    pub follows_engine_capacity: bool,
+    /// Matches count for less on an endpoint that reports far fewer hits than were predicted.
+    pub follows_engine_hits: bool,
+    /// For each endpoint, where the engine's is not followed or not known.
+    pub capacity: Extent,
+    /// How much of a prompt is hashed.
+    pub reach: Option<Extent>,
+    /// With this, the rest describes what stands in where events or tokens are missing.
+    pub exact: Option<Arc<ExactSpec>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Extent {
+    Tokens(u64),
+    Blocks(u64),
+}
+
+impl Extent {
+    pub fn blocks(self, block_tokens: u32) -> usize {
+        match self {
+            Self::Tokens(tokens) => (tokens / u64::from(block_tokens)).max(1) as usize,
+            Self::Blocks(blocks) => blocks as usize,
+        }
+    }
+}
+
+impl IndexSpec {
+    pub fn exact_block_tokens(&self) -> Option<u32> {
+        self.exact.as_ref().map(|exact| exact.block_tokens)
+    }
+
+    /// Whether blocks that were hashed for one can be found in the other.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        self.name == other.name && self.block_tokens == other.block_tokens
+    }
+
+    pub fn block_tokens_in(&self, members: &[Arc<Endpoint>]) -> u32 {
+        let mut reported = members.iter().filter_map(|m| m.snapshot().reading.block_tokens);
+        match self.follows_engine_blocks.then(|| reported.next()).flatten() {
+            Some(tokens) => tokens.clamp(MIN_BLOCK_TOKENS.into(), MAX_BLOCK_TOKENS.into()) as u32,
+            None => self.block_tokens,
+        }
+    }
+
+    pub fn capacity_blocks(&self, reading: &Reading, block_tokens: u32) -> usize {
+        let reported = reading.capacity_tokens.filter(|_| self.follows_engine_capacity);
+        reported.map_or(self.capacity, Extent::Tokens).blocks(block_tokens)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ExactSpec {
+    pub block_tokens: u32,
+    /// Each with the worth of a block in it: `gpu`, `cpu`, and any others that the config names.
+    /// An unnamed one takes the last of [`MAX_TIERS`], and is worth 1.
+    pub tiers: Vec<(String, f64)>,
+    /// How long a dispatched prompt counts as held, before the engine confirms it.
+    pub speculation: Option<Duration>,
+}
+
+impl ExactSpec {
+    pub fn tier_of(&self, medium: Option<&str>) -> usize {
+        let Some(medium) = medium.map(str::to_lowercase) else { return 0 };
+        let named = self.tiers.iter().position(|(name, _)| *name == medium);
+        named.unwrap_or(if medium.starts_with("cpu") { CPU_TIER } else { MAX_TIERS - 1 })
+    }
+
+    pub fn worth(&self, copies: &Copies) -> f64 {
+        let held = (0..MAX_TIERS).filter(|&tier| copies[tier] > 0);
+        held.map(|tier| self.tiers.get(tier).map_or(1.0, |&(_, worth)| worth)).fold(0.0, f64::max)
+    }
+}
+
+/// One way to count the tokens in flight.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LoadSpec {
+    pub name: Arc<str>,
+    /// The index whose matches do not count.
+    pub index: Option<usize>,
+    /// With this, tokens count until the reply ends; without it, until its first token.
+    pub output: Option<OutputEstimate>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct OutputEstimate {
+    /// Output tokens for each of the prompt's. Without one, `outlen-bucket` gives the estimate.
+    pub ratio: Option<f64>,
+    pub cap: Option<u64>,
+}
+
+impl LoadSpec {
+    /// `matched` holds the matched blocks in each index.
+    pub fn tokens_of(&self, demand: &Demand, matched: &[usize]) -> u64 {
+        let output = self.output.map_or(0, |OutputEstimate { ratio, cap }| {
+            let (estimate, asked) = match ratio {
+                Some(ratio) => {
+                    let tokens = (f64::from(demand.prompt_tokens) * ratio).round() as u32;
+                    (tokens.into(), demand.max_tokens)
+                }
+                None => (demand.output_length.tokens(), demand.max_tokens.filter(|&most| most > 0)),
+            };
+            [asked.map(u64::from), cap].into_iter().flatten().fold(estimate, u64::min)
+        });
+        u64::from(demand.uncached_tokens(self.index, matched)) + output
+    }
+}

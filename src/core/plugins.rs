@@ -1,0 +1,157 @@
+//! The filters, scorers and pickers that a config can name.
+//!
+//! To add one, write a file with a `build` function, and give it a line in [`CATALOGUE`].
+
+mod cache_source;
+mod deciders;
+mod filters;
+mod label_query;
+mod pickers;
+mod rollout;
+mod saturation;
+mod scorers;
+mod served_verifier;
+mod session;
+
+use std::sync::Arc;
+
+use crate::core::scheduler::{IndexRef, LoadRef, Plugin};
+use crate::support::yaml::Fields;
+
+pub const COST_SCORER: &str = "usher-cost-scorer";
+pub const PREFIX_SCORER: &str = "prefix-cache-scorer";
+pub const PRECISE_SCORER: &str = "precise-prefix-cache-scorer";
+pub const MAX_SCORE_PICKER: &str = "max-score-picker";
+pub const PREFIX_DECIDER: &str = "prefix-based-pd-decider";
+pub const UTILIZATION_DETECTOR: &str = "utilization-detector";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Filter,
+    /// A filter that expresses a preference, which usher's own policy replaces.
+    AffinityFilter,
+    Scorer,
+    FilterAndScorer,
+    Picker,
+    /// Tells when the pool is saturated, and can also filter.
+    Detector,
+    /// May refuse a request with a negative priority.
+    Admitter,
+    /// Narrows the candidates of every profile.
+    Screener,
+    Decider,
+    CacheSource,
+    /// Has no part in the choice.
+    Observer,
+}
+
+/// Hands a plugin the data that its parameters name, and so marks that data as needed.
+pub trait Inputs {
+    fn prefix(&mut self, parameters: &mut Fields) -> IndexRef;
+    fn load(&mut self, parameters: &mut Fields) -> LoadRef;
+    /// The exact index, or the usual one if there is none.
+    fn exact_prefix(&mut self, parameters: &mut Fields) -> IndexRef;
+    /// The named index, or else as `exact_prefix`. What it leaves out takes usher's default.
+    fn backlog_prefix(&mut self, parameters: &mut Fields) -> IndexRef;
+}
+
+pub type Built = Arc<dyn Plugin>;
+
+pub struct Kind {
+    /// The type's name, then its older names.
+    pub names: &'static [&'static str],
+    pub role: Role,
+    pub build: fn(&mut Fields, &mut dyn Inputs) -> Built,
+}
+
+const fn kind(
+    names: &'static [&'static str],
+    role: Role,
+    build: fn(&mut Fields, &mut dyn Inputs) -> Built,
+) -> Kind {
+    Kind { names, role, build }
+}
+
+#[rustfmt::skip]
+pub const CATALOGUE: &[Kind] = {
+    use {Role::*, filters::*, scorers::*};
+    &[
+        kind(&[COST_SCORER], Scorer, cost::build),
+        kind(&["queue-scorer"], Scorer, queue::build_waiting),
+        kind(&["running-requests-size-scorer"], Scorer, queue::build_running),
+        kind(&["load-aware-scorer"], Scorer, load_aware::build),
+        kind(&["kv-cache-utilization-scorer", "kv-cache-scorer"], Scorer, kv_cache::build),
+        kind(&[PREFIX_SCORER], Scorer, prefix_cache::build),
+        kind(&[PRECISE_SCORER], Scorer, prefix_cache::build_precise),
+        kind(&["no-hit-lru-scorer"], Scorer, no_hit_lru::build),
+        kind(&["active-request-scorer"], Scorer, active_request::build),
+        kind(&["token-load-scorer"], Scorer, token_load::build),
+        kind(&["lora-affinity-scorer"], Scorer, lora::build),
+        kind(&["header-label-affinity-scorer"], Scorer, header_label::build),
+        kind(&["session-affinity-scorer"], Scorer, session::build),
+        kind(&["context-length-aware"], FilterAndScorer, context_length::build),
+        kind(&["session-affinity-filter"], Filter, session::build),
+        kind(&["prefix-cache-affinity-filter"], AffinityFilter, prefix_affinity::build),
+        kind(&["decode-filter"], Filter, labels::build_decode),
+        kind(&["prefill-filter"], Filter, labels::build_prefill),
+        kind(&["encode-filter"], Filter, labels::build_encode),
+        kind(&["by-label"], Filter, labels::build_by_label),
+        kind(&["label-selector-filter", "by-label-selector"], Filter, labels::build_selector),
+        kind(&["utilization-filter"], Filter, utilization::build),
+        kind(&["header-based-testing-filter"], Filter, testing_header::build),
+        kind(&[UTILIZATION_DETECTOR], Detector, saturation::build_utilization),
+        kind(&["concurrency-detector"], Detector, saturation::build_concurrency),
+        kind(&["probabilistic-admitter"], Admitter, saturation::build_admitter),
+        kind(&["disaggregatedset-rollout-screener"], Screener, rollout::build),
+        kind(&["p2p-source-producer"], CacheSource, cache_source::build),
+        kind(&[PREFIX_DECIDER], Decider, deciders::build_prefix_based),
+        kind(&["always-disagg-pd-decider"], Decider, deciders::build_always),
+        kind(&["always-disagg-multimodal-decider"], Decider, deciders::build_multimodal),
+        kind(&[MAX_SCORE_PICKER], Picker, pickers::build_max_score),
+        kind(&["weighted-random-picker"], Picker, pickers::build_weighted_random),
+        kind(&["random-picker"], Picker, pickers::build_random),
+        kind(&["destination-endpoint-served-verifier"], Observer, served_verifier::build),
+    ]
+};
+
+pub fn find(name: &str) -> Option<&'static Kind> {
+    CATALOGUE.iter().find(|kind| kind.names.contains(&name))
+}
+
+/// For a name that is a constant of this module.
+pub fn kind_of(name: &str) -> &'static Kind {
+    find(name).expect("the catalogue has it")
+}
+
+/// What a plugin's file needs.
+mod prelude {
+    pub use std::{ops::RangeInclusive, sync::Arc};
+
+    pub use fastrand::Rng;
+
+    pub use super::{Built, Inputs};
+    pub use crate::{
+        core::scheduler::{Ask, Candidate, IndexRef, LoadRef, Member, Plugin, Served},
+        support::yaml::Fields,
+    };
+
+    pub const SHARE: RangeInclusive<f64> = 0.0..=1.0;
+    pub const NOT_NEGATIVE: RangeInclusive<f64> = 0.0..=f64::MAX;
+    pub const POSITIVE: RangeInclusive<f64> = f64::MIN_POSITIVE..=f64::MAX;
+
+    /// Scores each candidate by itself. One whose score is unknown gets 0.
+    pub fn score_each(
+        candidates: &[Candidate],
+        scores: &mut [f64],
+        score: impl Fn(&Candidate) -> Option<f64>,
+    ) {
+        scores.iter_mut().zip(candidates).for_each(|(slot, c)| *slot = score(c).unwrap_or(0.0));
+    }
+
+    /// Keeps the candidates that pass, or all of them if none does.
+    pub fn prefer(candidates: &mut Vec<Candidate>, passes: impl Fn(&Candidate) -> bool) {
+        if candidates.iter().any(&passes) {
+            candidates.retain(passes);
+        }
+    }
+}

@@ -1,0 +1,43 @@
+//! Lets the conformance suite, and so any client, choose the endpoints with a header.
+
+use crate::core::{plugins::prelude::*, scheduler::Subset};
+
+const HEADER: &str = "test-epp-endpoint-selection";
+
+#[derive(Debug)]
+struct TestingHeader {
+    requires_header: bool,
+}
+
+pub fn build(parameters: &mut Fields, _: &mut dyn Inputs) -> Built {
+    Arc::new(TestingHeader { requires_header: parameters.flag_or("requireHeader", true) })
+}
+
+impl Plugin for TestingHeader {
+    fn filter(&self, ask: Ask, candidates: &mut Vec<Candidate>, _: &mut Rng) {
+        let mut allowed = Subset::default();
+        match ask.headers.header(HEADER).filter(|list| !list.trim().is_empty()) {
+            Some(list) => allowed.add(&list),
+            None if self.requires_header && ask.demand.has_body => {}
+            None => return,
+        }
+        candidates.retain(|candidate| allowed.allows(candidate.endpoint().target.address));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::core::scheduler::test_support::*;
+
+    #[test]
+    fn a_worked_example() {
+        let mut bench = Bench::new("[{type: header-based-testing-filter}]", 3);
+        assert!(bench.kept(prompt(1, 0, 0)).is_empty());
+        for (list, kept) in
+            [("127.0.0.1:8000, 127.0.0.1:8002,192.0.2.1", &[0, 2][..]), ("127.0.0.1", &[0, 1, 2])]
+        {
+            bench.headers = vec![(super::HEADER, list)];
+            assert_eq!(bench.kept(prompt(1, 0, 0)), kept);
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! Drops the endpoints that are above any of several caps.
+
+use crate::core::plugins::prelude::*;
+
+type Measure = fn(&Candidate) -> f64;
+
+/// Where a request gauge is unknown, our own count stands in.
+fn gauge_or_own_count(candidate: &Candidate, gauge: Option<u64>) -> f64 {
+    gauge.unwrap_or(candidate.in_flight().into()) as f64
+}
+
+const METRICS: [(&str, (Measure, f64)); 4] = [
+    ("active-requests", (|c| c.in_flight().into(), f64::MAX)),
+    ("running-requests", (|c| gauge_or_own_count(c, c.reading.and_then(|r| r.running)), f64::MAX)),
+    ("waiting-queue", (|c| gauge_or_own_count(c, c.reading.and_then(|r| r.waiting)), f64::MAX)),
+    ("kv-cache-utilization", (|c| c.reading.and_then(|r| r.kv_usage).unwrap_or(0.0), 1.0)),
+];
+
+#[derive(Debug)]
+struct Utilization {
+    caps: Vec<(Measure, f64)>,
+    falls_back: bool,
+}
+
+pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Built {
+    inputs.load(parameters);
+    parameters.require("conditions");
+    let caps = parameters.sections("conditions", |condition| {
+        condition.require("metric");
+        condition.require("maxValue");
+        let (measure, highest) = condition.choice("metric", &METRICS)?;
+        Some((measure, condition.number("maxValue", 0.0..=highest)?))
+    });
+    Arc::new(Utilization { caps, falls_back: parameters.flag_or("fallbackOnEmpty", false) })
+}
+
+impl Plugin for Utilization {
+    fn limits_load(&self) -> bool {
+        true
+    }
+
+    fn needs_live_gauges(&self) -> bool {
+        true
+    }
+
+    fn filter(&self, _: Ask, candidates: &mut Vec<Candidate>, _: &mut Rng) {
+        let passes = |c: &Candidate| self.caps.iter().all(|(measure, cap)| measure(c) <= *cap);
+        if self.falls_back { prefer(candidates, passes) } else { candidates.retain(passes) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::core::{
+        pool::Reading,
+        scheduler::{Unplaced, test_support::*},
+    };
+
+    fn bench(parameters: &str) -> Bench {
+        let plugin = format!("{{type: utilization-filter, parameters: {{{parameters}}}}}");
+        let full = Reading { kv_usage: Some(0.95), ..waiting(1) };
+        let mut bench = Bench::reading(&plugin, [waiting(2), waiting(3), full, Reading::default()]);
+        bench.occupy(&[0, 0, 0, 3]);
+        bench
+    }
+
+    #[test]
+    fn a_worked_example() {
+        let caps = "conditions: [{metric: waiting-queue, maxValue: 2}, \
+                    {metric: kv-cache-utilization, maxValue: 0.9}]";
+        assert_eq!(bench(caps).kept(prompt(1, 0, 0)), [0]);
+
+        let none = "conditions: [{metric: waiting-queue, maxValue: 0}]";
+        assert_eq!(bench(none).try_send(prompt(1, 0, 0)).unwrap_err(), Unplaced::FilteredOut);
+        assert_eq!(bench(&format!("{none}, fallbackOnEmpty: true")).kept(prompt(1, 0, 0)).len(), 4);
+    }
+}

@@ -1,0 +1,207 @@
+//! The two detectors, which say how near the pool is to saturation and can also filter,
+//! and the admitter that sheds more as saturation grows.
+
+use std::time::Duration;
+
+use super::prelude::*;
+
+#[derive(Debug)]
+struct Utilization {
+    queue_limit: f64,
+    kv_limit: f64,
+    staleness: Duration,
+    headroom: f64,
+}
+
+pub fn build_utilization(parameters: &mut Fields, _: &mut dyn Inputs) -> Built {
+    let limits = Utilization::read(parameters);
+    Arc::new(Utilization {
+        staleness: parameters.duration("metricsStalenessThreshold").unwrap_or(limits.staleness),
+        headroom: parameters.number_or("headroom", NOT_NEGATIVE, 0.0),
+        ..limits
+    })
+}
+
+impl Utilization {
+    fn read(parameters: &mut Fields) -> Self {
+        Self {
+            queue_limit: parameters.number_or("queueDepthThreshold", POSITIVE, 5.0),
+            kv_limit: parameters.number_or("kvCacheUtilThreshold", f64::MIN_POSITIVE..=1.0, 0.8),
+            staleness: Duration::from_millis(200),
+            headroom: 0.0,
+        }
+    }
+
+    /// 1 at either limit. Where the queue is unknown, our own count stands in for it.
+    fn of(&self, ask: Ask, candidate: &Candidate) -> f64 {
+        let reading = candidate.reading_within(self.staleness, ask);
+        // Otherwise flow control would let its whole queue go between two scrapes.
+        let unseen = if ask.demand.policy.queueing.is_some() { candidate.growth() } else { 0 };
+        let waiting = reading.and_then(|r| r.waiting).map(|n| n.saturating_add_signed(unseen));
+        let queue = waiting.unwrap_or(candidate.in_flight().into());
+        let kv_usage = reading.and_then(|r| r.kv_usage).unwrap_or(0.0);
+        (queue as f64 / self.queue_limit).max(kv_usage / self.kv_limit)
+    }
+}
+
+impl Plugin for Utilization {
+    fn needs_live_gauges(&self) -> bool {
+        true
+    }
+
+    fn saturation(&self, ask: Ask, candidates: &[Candidate]) -> f64 {
+        mean(candidates, |candidate| self.of(ask, candidate))
+    }
+
+    fn filter(&self, ask: Ask, candidates: &mut Vec<Candidate>, _: &mut Rng) {
+        prefer(candidates, |candidate| {
+            candidate.reading_within(self.staleness, ask).is_some()
+                && self.of(ask, candidate) < 1.0 + self.headroom
+        });
+    }
+}
+
+#[derive(Debug)]
+struct Admitter {
+    detector: Utilization,
+    power: f64,
+    factor: f64,
+}
+
+pub fn build_admitter(parameters: &mut Fields, _: &mut dyn Inputs) -> Built {
+    Arc::new(Admitter {
+        detector: Utilization::read(parameters),
+        power: parameters.number_or("power", POSITIVE, 5.0),
+        factor: parameters.number_or("k", POSITIVE, 300.0),
+    })
+}
+
+impl Plugin for Admitter {
+    fn admits(&self, ask: Ask, candidates: &[Candidate], random: &mut Rng) -> bool {
+        random.f64() >= self.factor * self.detector.saturation(ask, candidates).powf(self.power)
+    }
+}
+
+#[derive(Debug)]
+struct Concurrency {
+    load: LoadRef,
+    /// Infinite where the mode leaves them out.
+    request_limit: f64,
+    token_limit: f64,
+    headroom: f64,
+}
+
+pub fn build_concurrency(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Built {
+    let modes = [("requests", (true, false)), ("tokens", (false, true)), ("hybrid", (true, true))];
+    let (by_requests, by_tokens) =
+        parameters.choice("concurrencyMode", &modes).unwrap_or(modes[0].1);
+    let mut limit = |key, default, applies| {
+        let limit = parameters.number_or(key, 1.0..=f64::MAX, default);
+        if applies { limit } else { f64::INFINITY }
+    };
+    Arc::new(Concurrency {
+        request_limit: limit("maxConcurrency", 100.0, by_requests),
+        token_limit: limit("maxTokenConcurrency", 1e6, by_tokens),
+        headroom: parameters.number_or("headroom", NOT_NEGATIVE, 0.0),
+        load: inputs.load(parameters),
+    })
+}
+
+impl Concurrency {
+    fn of(&self, ask: Ask, candidate: &Candidate, headroom: f64) -> f64 {
+        let share = |count: f64, limit: f64| count / (limit * (1.0 + headroom)).floor();
+        let tokens = candidate.tokens_in_flight(ask, self.load) as f64;
+        share(candidate.in_flight().into(), self.request_limit).max(share(tokens, self.token_limit))
+    }
+}
+
+impl Plugin for Concurrency {
+    fn limits_load(&self) -> bool {
+        true
+    }
+
+    fn saturation(&self, ask: Ask, candidates: &[Candidate]) -> f64 {
+        mean(candidates, |candidate| self.of(ask, candidate, 0.0))
+    }
+
+    fn filter(&self, ask: Ask, candidates: &mut Vec<Candidate>, _: &mut Rng) {
+        candidates.retain(|candidate| self.of(ask, candidate, self.headroom) < 1.0);
+    }
+}
+
+fn mean(candidates: &[Candidate], value: impl Fn(&Candidate) -> f64) -> f64 {
+    // Rounded, so that shares which add up to exactly 1 are not a hair below it.
+    (candidates.iter().map(value).sum::<f64>() / candidates.len() as f64 * 1e9).round() / 1e9
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use crate::core::{
+        pool::Reading,
+        scheduler::{Unplaced, test_support::*},
+    };
+    use crate::testing::policy;
+
+    fn is_shed(bench: &mut Bench, priority: i32) -> bool {
+        bench.priority = priority;
+        let result = bench.try_send(prompt(1, 0, 0));
+        result.map(|placement| bench.scheduler.finish(placement, RAN)) == Err(Unplaced::Shed)
+    }
+
+    fn filtering(detector: &str, endpoints: usize) -> Bench {
+        let config = format!(
+            "plugins: [{{name: d, {detector}}}]\nsaturationDetector: {{pluginRef: d}}\n\
+             schedulingProfiles: [{{name: p, plugins: [{{pluginRef: d}}]}}]"
+        );
+        Bench { policy: policy(&config), ..Bench::new("[]", endpoints) }
+    }
+
+    #[test]
+    fn only_negative_priorities_are_shed_and_only_at_saturation() {
+        let kv = |usage| Reading { kv_usage: Some(usage), ..waiting(0) };
+        // (8 / 5 + 0.32 / 0.8) / 2 = 1
+        let mut bench = Bench::reading("", [waiting(8), kv(0.32)]);
+        assert_eq!([-1, 0].map(|priority| is_shed(&mut bench, priority)), [true, false]);
+        bench.report(1, kv(0.31));
+        assert!(!is_shed(&mut bench, -1));
+    }
+
+    #[test]
+    fn a_stale_endpoint_is_judged_by_our_own_count() {
+        let mut bench = Bench::reading("", [waiting(100)]);
+        bench.now += Duration::from_millis(201);
+        bench.occupy(&[4]);
+        assert!(!is_shed(&mut bench, -1));
+        bench.occupy(&[1]);
+        assert!(is_shed(&mut bench, -1));
+    }
+
+    #[test]
+    fn utilization_keeps_fresh_endpoints_under_the_limits_or_else_all() {
+        let mut bench = filtering("type: utilization-detector, parameters: {headroom: 0.2}", 3);
+        bench.now += Duration::from_secs(1);
+        assert_eq!(bench.kept(prompt(1, 0, 0)), [0, 1, 2]);
+        bench.report(0, waiting(5));
+        bench.report(1, waiting(6));
+        assert_eq!(bench.kept(prompt(1, 0, 0)), [0]);
+    }
+
+    #[test]
+    fn concurrency_counts_requests_tokens_or_both() {
+        for (mode, kept, is_saturated) in
+            [("requests", &[0, 1][..], false), ("tokens", &[0], true), ("hybrid", &[0], true)]
+        {
+            let limits =
+                format!("maxConcurrency: 3, maxTokenConcurrency: 128, concurrencyMode: {mode}");
+            let mut bench =
+                filtering(&format!("type: concurrency-detector, parameters: {{{limits}}}"), 3);
+            bench.occupy(&[1, 2, 3]);
+            assert_eq!(
+                (&bench.kept(prompt(1, 0, 0))[..], is_shed(&mut bench, -1)),
+                (kept, is_saturated)
+            );
+        }
+    }
+}

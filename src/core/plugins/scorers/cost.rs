@@ -1,0 +1,112 @@
+//! usher's own policy: the delay, in tokens, that a request would suffer and cause.
+
+use crate::core::{plugins::prelude::*, scheduler::Stage};
+
+/// How much the request's own wait weighs against the delay that it causes each neighbour.
+const OWN_WAIT_WEIGHT: f64 = 4.0;
+/// Reading a context while decoding costs about this share of prefilling it.
+const DECODE_SHARE: f64 = 1.0 / 3.0;
+
+/// A miss on a prefill endpoint delays later requests too, and evicts another prefix.
+const MISS_WEIGHT: f64 = 5.0;
+/// A request costs a decode step as much as this many tokens of context do.
+const REQUEST_TOKENS: f64 = 500.0;
+/// A decode endpoint must fetch and find room for what it does not hold.
+const FETCH_WEIGHT: f64 = 4.0;
+
+#[derive(Debug)]
+struct Cost(IndexRef);
+
+pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Built {
+    Arc::new(Cost(inputs.backlog_prefix(parameters)))
+}
+
+impl Cost {
+    /// The backlog is not multiplied by the batch, so a brief queue does not scatter prefixes.
+    /// A cache hit is never free, so a hot prefix spreads.
+    fn of(&self, ask: Ask, candidate: &Candidate) -> f64 {
+        let uncached = f64::from(candidate.uncached_tokens(ask, self.0).max(1));
+        let (prompt, backlog) =
+            (f64::from(ask.demand.prompt_tokens), candidate.backlog_tokens() as f64);
+        let batch = f64::from(candidate.in_flight()) + candidate.foreign as f64 + 1.0;
+        let drag = fullness(candidate.reading.and_then(|r| r.kv_usage)) * candidate.slowness;
+        let tokens = match ask.profile.stage {
+            Stage::Whole => {
+                OWN_WAIT_WEIGHT * (backlog + uncached) + batch * (uncached + prompt * DECODE_SHARE)
+            }
+            Stage::Prefill => {
+                // Dragging the miss too would idle a slow endpoint until the fast ones are swamped.
+                let wait = backlog + (1.0 + candidate.foreign as f64) * uncached;
+                return drag * wait + MISS_WEIGHT * uncached;
+            }
+            Stage::Decode => {
+                let context = candidate.context_tokens() as f64 + candidate.foreign as f64 * prompt;
+                OWN_WAIT_WEIGHT * backlog
+                    + context
+                    + batch * REQUEST_TOKENS
+                    + FETCH_WEIGHT * uncached
+            }
+            Stage::Encode => batch,
+        };
+        drag * tokens
+    }
+}
+
+/// 1 up to a half-full cache and 4 at a full one: a guard against memory that we cannot see.
+fn fullness(kv_usage: Option<f64>) -> f64 {
+    let past_half = (2.0 * kv_usage.unwrap_or(0.0) - 1.0).max(0.0);
+    1.0 + 3.0 * past_half * past_half
+}
+
+impl Plugin for Cost {
+    fn terms(&self, ask: Ask, candidate: &Candidate) -> Option<Vec<(&'static str, f64)>> {
+        let mut terms = vec![
+            ("Cost", self.of(ask, candidate)),
+            ("Uncached u", candidate.uncached_tokens(ask, self.0).max(1).into()),
+            ("Backlog W", candidate.backlog_tokens() as f64),
+            ("Requests n", f64::from(candidate.in_flight()) + candidate.foreign as f64),
+            ("full", fullness(candidate.reading.and_then(|reading| reading.kv_usage))),
+            ("slow", candidate.slowness),
+        ];
+        if ask.profile.stage == Stage::Decode {
+            terms.push(("Context C", candidate.context_tokens() as f64));
+        }
+        Some(terms)
+    }
+
+    fn score(&self, ask: Ask, candidates: &[Candidate], scores: &mut [f64]) {
+        score_each(candidates, scores, |candidate| Some(self.of(ask, candidate)));
+        let lowest = scores.iter().copied().fold(f64::INFINITY, f64::min);
+        scores.iter_mut().for_each(|score| *score = lowest / *score);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::core::{pool::Reading, scheduler::test_support::*};
+    use crate::testing::found;
+
+    #[test]
+    fn a_hampered_prefiller_takes_a_miss_before_the_others_are_swamped() {
+        let config = "[{type: header-profile-handler, parameters: {defaultProfile: p}}, \
+            {type: prefill-filter, name: f}, {type: usher-cost-scorer, name: s}]\n\
+            schedulingProfiles: [{name: p, plugins: [{pluginRef: f}, {pluginRef: s}]}]";
+        let mut bench = Bench::new(config, 2);
+        bench.pool.replace([0, 1].map(|index| found(index).in_role("prefill")));
+        bench.report(1, Reading { kv_usage: Some(0.75), ..waiting(0) });
+        bench.occupy(&[2, 0]);
+        // 128 + 64 + 5 * 64 = 512; 1.75 * 64 + 5 * 64 = 432.
+        assert_eq!(bench.scores(prompt(1, 0, 1)), [0.844, 1.0]);
+    }
+
+    #[test]
+    fn a_worked_example() {
+        let three_quarters_full = Reading { kv_usage: Some(0.75), ..waiting(0) };
+        let readings = [waiting(2), waiting(0), three_quarters_full];
+        let mut bench = Bench::reading("{type: usher-cost-scorer}", readings);
+        bench.warm(0, prompt(1, 2, 0));
+        bench.occupy(&[0, 1, 0]);
+        // 4 * 64 + 3 * (64 + 64) = 640; 4 * (64 + 192) + 2 * 256 = 1536; 1.75 * 1024 = 1792.
+        assert_eq!(bench.scores(prompt(1, 2, 1)), [1.0, 0.417, 0.357]);
+    }
+}

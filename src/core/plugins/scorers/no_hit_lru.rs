@@ -1,0 +1,68 @@
+//! Takes turns with the requests whose prompts no endpoint holds, so that new prefixes spread.
+
+use std::num::NonZeroUsize;
+
+use foldhash::HashMap;
+use lru::LruCache;
+use parking_lot::Mutex;
+
+use crate::core::{plugins::prelude::*, pool::EndpointId};
+
+#[derive(Debug)]
+struct NoHitLru {
+    index: IndexRef,
+    cold_picks: Mutex<LruCache<EndpointId, ()>>,
+}
+
+pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Built {
+    for key in ["prefixPluginType", "prefixPluginName"] {
+        parameters.no_effect(key, "prefixMatchInfoProducerName names the index");
+    }
+    let size = NonZeroUsize::new(parameters.positive_or("lruSize", 1024) as usize);
+    let cold_picks = Mutex::new(LruCache::sparse(size.unwrap_or(NonZeroUsize::MIN)));
+    Arc::new(NoHitLru { index: inputs.prefix(parameters), cold_picks })
+}
+
+impl NoHitLru {
+    fn is_cold(&self, ask: Ask, candidates: &[Candidate]) -> bool {
+        candidates.iter().all(|candidate| candidate.matched_tokens(ask, self.index) == 0)
+    }
+}
+
+impl Plugin for NoHitLru {
+    fn score(&self, ask: Ask, candidates: &[Candidate], scores: &mut [f64]) {
+        if !self.is_cold(ask, candidates) {
+            return scores.fill(0.5);
+        }
+        // Only candidates are ranked, so endpoints that have left do not push the rest to zero.
+        let ages: HashMap<_, _> =
+            self.cold_picks.lock().iter().rev().map(|(id, ())| *id).zip(0..).collect();
+        let mut order: Vec<_> = (0..candidates.len()).collect();
+        order.sort_by_key(|&place| ages.get(&candidates[place].endpoint().id).copied());
+        let last_rank = (candidates.len() - 1).max(1) as f64;
+        for (rank, place) in order.into_iter().enumerate() {
+            scores[place] = 1.0 - rank as f64 / last_rank;
+        }
+    }
+
+    fn picked(&self, ask: Ask, candidates: &[Candidate], chosen: &Candidate) {
+        if ask.demand.has_body && self.is_cold(ask, candidates) {
+            self.cold_picks.lock().put(chosen.endpoint().id, ());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::core::scheduler::test_support::*;
+
+    #[test]
+    fn a_worked_example() {
+        let mut bench = Bench::new("[{type: no-hit-lru-scorer}]", 3);
+        assert_eq!([1, 2].map(|group| bench.serve(prompt(group, 2, 0))), [0, 1]);
+        assert_eq!(bench.scores(prompt(3, 2, 0)), [0.5, 0.0, 1.0]);
+        assert_eq!(bench.scores(prompt(1, 2, 1)), [0.5; 3]);
+        bench.serve(prompt(1, 2, 1));
+        assert_eq!([3, 4, 5].map(|group| bench.serve(prompt(group, 2, 0))), [2, 0, 1]);
+    }
+}

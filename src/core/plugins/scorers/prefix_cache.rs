@@ -1,0 +1,57 @@
+//! Prefers the endpoint that holds most of the prompt.
+
+use crate::core::plugins::prelude::*;
+
+#[derive(Debug)]
+struct PrefixCache {
+    index: IndexRef,
+    length_weight: f64,
+    length_scale: f64,
+}
+
+pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Built {
+    Arc::new(PrefixCache {
+        index: inputs.prefix(parameters),
+        length_weight: parameters.number_or("matchLengthWeight", SHARE, 0.0),
+        length_scale: parameters.positive_or("matchLengthScaleTokens", 8192) as f64,
+    })
+}
+
+/// The older form, which declares the exact index as well.
+pub fn build_precise(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Built {
+    Arc::new(PrefixCache {
+        index: inputs.exact_prefix(parameters),
+        length_weight: 0.0,
+        length_scale: 1.0,
+    })
+}
+
+impl Plugin for PrefixCache {
+    fn score(&self, ask: Ask, candidates: &[Candidate], scores: &mut [f64]) {
+        score_each(candidates, scores, |candidate| {
+            let length =
+                (candidate.matched_tokens(ask, self.index) as f64 / self.length_scale).min(1.0);
+            let share = candidate.matched_share(ask, self.index);
+            Some((1.0 - self.length_weight) * share + self.length_weight * length * length)
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::core::scheduler::test_support::*;
+
+    #[test]
+    fn a_worked_example() {
+        for (parameters, expected) in [
+            ("{}", [0.8, 0.4, 0.0]),
+            ("{matchLengthWeight: 0.5, matchLengthScaleTokens: 512}", [0.9, 0.325, 0.0]),
+        ] {
+            let plugins = format!("[{{type: prefix-cache-scorer, parameters: {parameters}}}]");
+            let mut bench = Bench::new(&plugins, 3);
+            bench.warm(0, prompt(1, 8, 0));
+            bench.warm(1, prompt(1, 4, 0));
+            assert_eq!(bench.scores(prompt(1, 9, 1)), expected);
+        }
+    }
+}

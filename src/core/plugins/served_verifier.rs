@@ -1,0 +1,18 @@
+//! Echoes the gateway's served-endpoint report, for the conformance suite.
+
+use super::prelude::*;
+use crate::core::scheduler::Placement;
+
+#[derive(Debug)]
+struct ServedVerifier;
+
+pub fn build(_: &mut Fields, _: &mut dyn Inputs) -> Built {
+    Arc::new(ServedVerifier)
+}
+
+impl Plugin for ServedVerifier {
+    fn reply_headers(&self, _: &Placement, served: Served, add: &mut dyn FnMut(&str, &str)) {
+        let value = served.map_or_else(|reason| format!("fail: {reason}"), str::to_owned);
+        add("x-conformance-test-served-endpoint", &value);
+    }
+}

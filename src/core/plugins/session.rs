@@ -1,0 +1,191 @@
+//! Session affinity, as a scorer or a filter: by a token that names the endpoint, or by a session
+//! id that usher remembers.
+
+use std::{
+    hash::{BuildHasher as _, RandomState},
+    num::NonZeroUsize,
+    time::{Duration, Instant},
+};
+
+use base64::{Engine as _, engine::general_purpose::STANDARD as BASE64};
+use lru::LruCache;
+use parking_lot::Mutex;
+
+use super::prelude::*;
+use crate::core::{
+    pool::{EndpointId, Target},
+    scheduler::{Demand, Placement, Stage},
+};
+
+/// Clients choose the ids, so only their hashes are kept, and only this many.
+const MAX_SESSIONS: NonZeroUsize = NonZeroUsize::new(200_000).unwrap();
+
+#[derive(Debug)]
+struct Session {
+    strategy: Strategy,
+    /// The profile whose picks it follows, if that is not the one that picks the destination.
+    profile: Option<String>,
+}
+
+#[derive(Debug)]
+enum Strategy {
+    Token { header: String },
+    Id(Bindings),
+}
+
+#[derive(Debug)]
+struct Bindings {
+    headers: Vec<String>,
+    lifetime: Duration,
+    hasher: RandomState,
+    bound: Mutex<LruCache<u64, (EndpointId, Instant)>>,
+}
+
+pub fn build(parameters: &mut Fields, _: &mut dyn Inputs) -> Built {
+    Arc::new(Session {
+        profile: parameters.text("profileName"),
+        strategy: read_strategy(parameters),
+    })
+}
+
+fn read_strategy(parameters: &mut Fields) -> Strategy {
+    let strategies = [("encoded_endpoint_header", false), ("session_id", true)];
+    if parameters.choice("strategy", &strategies) == Some(true) {
+        parameters.no_effect("encodedEndpointHeaderConfig", "the strategy is session_id");
+        return Strategy::Id(parameters.section("sessionIdConfig", read_bindings));
+    }
+    parameters.no_effect("sessionIdConfig", "the strategy is not session_id");
+    let header = parameters.section("encodedEndpointHeaderConfig", |c| c.header_name("header"));
+    Strategy::Token { header: header.unwrap_or("x-session-token".into()) }
+}
+
+fn read_bindings(config: &mut Fields) -> Bindings {
+    let mut headers = config.sections("sources", |source| {
+        if source.has("attribute") | source.has("producer") {
+            source.error("attribute", "needs a producer that usher lacks; name a header instead");
+            return None;
+        }
+        source.required_text("header")
+    });
+    if headers.is_empty() {
+        headers.push("x-session-id".into());
+    }
+    config.no_effect("evictionSweepSeconds", "a session expires at exactly its lifetime");
+    let seconds =
+        config.number("evictionTtlSeconds", 0.0..=1e9).filter(|&s| s > 0.0).unwrap_or(300.0);
+    Bindings {
+        headers,
+        lifetime: Duration::from_secs_f64(seconds),
+        hasher: RandomState::new(),
+        bound: Mutex::new(LruCache::sparse(MAX_SESSIONS)),
+    }
+}
+
+impl Bindings {
+    fn key(&self, ask: Ask) -> Option<u64> {
+        let mut ids = self.headers.iter().filter_map(|name| ask.headers.header(name.trim()));
+        Some(self.hasher.hash_one(ids.find(|id| !id.trim().is_empty())?.trim()))
+    }
+}
+
+impl Session {
+    fn helper_stage(&self, demand: &Demand) -> Option<Stage> {
+        demand.policy.helper_stage(self.profile.as_ref()?)
+    }
+
+    /// The session's endpoint, if it is among the candidates.
+    fn home(&self, ask: Ask, candidates: &[Candidate]) -> Option<EndpointId> {
+        let mut endpoints = candidates.iter().map(Candidate::endpoint);
+        let found = match &self.strategy {
+            Strategy::Token { header } => {
+                let token =
+                    String::from_utf8(BASE64.decode(&*ask.headers.header(header)?).ok()?).ok()?;
+                let (namespace, name) = token.split_once('/')?;
+                endpoints.find(|e| e.target.name == name && e.target.namespace == namespace)
+            }
+            Strategy::Id(bindings) => {
+                let (id, last_seen) = *bindings.bound.lock().peek(&bindings.key(ask)?)?;
+                endpoints.find(|e| e.id == id).filter(|_| ask.now <= last_seen + bindings.lifetime)
+            }
+        };
+        found.map(|endpoint| endpoint.id)
+    }
+}
+
+impl Plugin for Session {
+    fn filter(&self, ask: Ask, candidates: &mut Vec<Candidate>, _: &mut Rng) {
+        if let Some(home) = self.home(ask, candidates) {
+            candidates.retain(|candidate| candidate.endpoint().id == home);
+        }
+    }
+
+    fn score(&self, ask: Ask, candidates: &[Candidate], scores: &mut [f64]) {
+        let home = self.home(ask, candidates);
+        score_each(candidates, scores, |c| Some(f64::from(Some(c.endpoint().id) == home)));
+    }
+
+    /// A session that another scorer outvoted keeps its home. One whose home has gone moves.
+    fn picked(&self, ask: Ask, candidates: &[Candidate], chosen: &Candidate) {
+        let chosen = chosen.endpoint().id;
+        let follows = self.helper_stage(ask.demand);
+        if let Strategy::Id(bindings) = &self.strategy
+            && follows == ask.demand.policy.helper_stage(&ask.profile.name)
+            && let Some(key) = bindings.key(ask)
+            && self.home(ask, candidates).is_none_or(|home| home == chosen)
+        {
+            bindings.bound.lock().put(key, (chosen, ask.now));
+        }
+    }
+
+    fn reply_headers(&self, placement: &Placement, _: Served, add: &mut dyn FnMut(&str, &str)) {
+        let Strategy::Token { header } = &self.strategy else { return };
+        let followed = match self.helper_stage(&placement.demand) {
+            Some(stage) => placement.helpers.iter().find(|helper| helper.stage == stage),
+            None => Some(placement),
+        };
+        if let Some(Target { namespace, name, .. }) = followed.map(|part| &part.endpoint.target) {
+            add(header, &BASE64.encode(format!("{namespace}/{name}")));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::scheduler::test_support::*;
+    use crate::testing::found;
+
+    #[test]
+    fn a_token_leads_back_to_its_endpoint() {
+        let mut scorer = Bench::new("[{type: session-affinity-scorer}]", 3);
+        let mut filter = Bench::new("[{type: session-affinity-filter}]", 3);
+        let (placement, mut token) = (scorer.send_to(1, prompt(9, 0, 0)), String::new());
+        let session = &scorer.policy.observers[0].plugin;
+        session.reply_headers(&placement, Err(""), &mut |_, value| token = value.into());
+        assert_eq!(BASE64.decode(&token).unwrap(), b"default/127.0.0.1:8001");
+        for (token, scores, kept) in
+            [(&*token.leak(), [0.0, 1.0, 0.0], &[1][..]), ("!", [0.0; 3], &[0, 1, 2])]
+        {
+            scorer.headers = vec![("x-session-token", token)];
+            filter.headers = scorer.headers.clone();
+            assert_eq!(scorer.scores(prompt(1, 0, 0)), scores);
+            assert_eq!(filter.kept(prompt(1, 0, 0)), kept);
+        }
+    }
+
+    #[test]
+    fn an_id_is_bound_until_its_endpoint_leaves_or_it_expires() {
+        let mut bench =
+            Bench::new("[{type: session-affinity-filter, parameters: {strategy: session_id}}]", 3);
+        bench.headers = vec![("x-session-id", "s")];
+        let home = bench.serve(prompt(1, 0, 0));
+        assert_eq!(bench.kept(prompt(1, 0, 0)), [home]);
+
+        bench.pool.replace((0..3).filter(|&index| index != home).map(found));
+        let new_home = bench.serve(prompt(1, 0, 0));
+        bench.now += Duration::from_secs(299);
+        assert!((0..10).all(|_| bench.serve(prompt(1, 0, 0)) == new_home));
+        bench.now += Duration::from_secs(301);
+        assert_eq!(bench.kept(prompt(1, 0, 0)).len(), 2);
+    }
+}

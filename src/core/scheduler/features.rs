@@ -1,0 +1,184 @@
+//! What a request asks of an endpoint.
+
+use std::{ops::Range, sync::Arc};
+
+use super::{IndexSpec, Policy, TokenKeys};
+use crate::core::{
+    index::hash_blocks,
+    payload::{Modalities, OutputLength, Request},
+    pool::Endpoint,
+};
+
+/// A pick looks up about this many keys of the exact index at most, and steps over the rest.
+const MAX_LOOKUPS: usize = 32_768;
+
+/// A prompt as one index sees it.
+#[derive(Clone, Debug, Default)]
+pub struct Chain {
+    pub block_tokens: u32,
+    pub hashes: Vec<u64>,
+    /// If there are these, matches are counted in their blocks.
+    pub exact: Option<TokenKeys>,
+}
+
+impl Chain {
+    pub fn new(block_tokens: u32, hashes: Vec<u64>) -> Self {
+        Self { block_tokens, hashes, exact: None }
+    }
+
+    /// The size of the blocks in which matches are counted.
+    pub fn unit_tokens(&self) -> u32 {
+        self.exact.as_ref().map_or(self.block_tokens, |exact| exact.block_tokens)
+    }
+
+    pub(super) fn stride_among(&self, endpoints: usize) -> usize {
+        (self.units() * endpoints).div_ceil(MAX_LOOKUPS).max(1)
+    }
+
+    pub fn units(&self) -> usize {
+        self.exact.as_ref().map_or(self.hashes.len(), |exact| exact.keys.len())
+    }
+}
+
+/// What a tokenizer made of a prompt.
+#[derive(Clone, Debug, Default)]
+pub struct Tokenized {
+    pub count: u32,
+    pub keys: Option<TokenKeys>,
+    pub media_spans: Vec<Range<u32>>,
+}
+
+/// Whose request it is. The queue is given the real tenant, and the scheduler its metric label.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Flow {
+    pub fairness_id: Arc<str>,
+    pub priority: i32,
+}
+
+#[derive(Debug)]
+pub struct Demand {
+    /// A reload changes this only while the request is queued.
+    pub policy: Arc<Policy>,
+    pub has_body: bool,
+    pub modalities: Modalities,
+    /// Where the media stand among the tokens, if a tokenizer has said.
+    pub media_spans: Vec<Range<u32>>,
+    /// The same for a request and its retries. Without one, the reply says nothing about health.
+    pub fingerprint: Option<u64>,
+    pub target_model: String,
+    pub prompt_tokens: u32,
+    /// Real tokens for each one that was estimated from the text; 1 with no tokenizer.
+    pub token_ratio: f64,
+    pub max_tokens: Option<u32>,
+    pub output_length: OutputLength,
+    /// One for each of the policy's indexes.
+    pub chains: Vec<Chain>,
+}
+
+impl Demand {
+    /// A request of which nothing is known, and whose reply says nothing about health.
+    pub fn unjudged(policy: Arc<Policy>, has_body: bool) -> Self {
+        let chains = policy.indexes.iter().map(|_| Chain::default()).collect();
+        Self {
+            policy,
+            has_body,
+            modalities: Modalities::default(),
+            media_spans: Vec::new(),
+            fingerprint: None,
+            target_model: String::new(),
+            prompt_tokens: 0,
+            token_ratio: 1.0,
+            max_tokens: None,
+            output_length: OutputLength::Unknown,
+            chains,
+        }
+    }
+
+    /// Like [`Self::unjudged`], but the reply to a body is judged. No such request is a retry.
+    pub fn unread(policy: Arc<Policy>, has_body: bool) -> Self {
+        Self {
+            fingerprint: has_body.then(|| fastrand::u64(..)),
+            ..Self::unjudged(policy, has_body)
+        }
+    }
+
+    pub fn of(
+        request: &Request,
+        target_model: &str,
+        policy: Arc<Policy>,
+        members: &[Arc<Endpoint>],
+    ) -> Self {
+        let Request { prompt, cache_salt, .. } = request;
+        let output_length = if policy.uses_output_buckets() {
+            request.output_length
+        } else {
+            OutputLength::Unknown
+        };
+        let hash = |block_tokens, reach| {
+            hash_blocks(prompt, target_model, cache_salt, block_tokens, reach)
+        };
+        Self {
+            target_model: target_model.to_owned(),
+            modalities: prompt.modalities,
+            output_length,
+            prompt_tokens: prompt.tokens(),
+            max_tokens: request.max_tokens,
+            ..Self::hashed(policy, members, hash)
+        }
+    }
+
+    /// Has only its chains. `hash` is given a block's size in tokens, and the most blocks wanted.
+    pub fn hashed(
+        policy: Arc<Policy>,
+        members: &[Arc<Endpoint>],
+        hash: impl Fn(u32, usize) -> Vec<u64>,
+    ) -> Self {
+        let chain = |spec: &IndexSpec| {
+            let block_tokens = spec.block_tokens_in(members);
+            let reach = spec.reach.map_or(usize::MAX, |reach| reach.blocks(block_tokens));
+            Chain::new(block_tokens, hash(block_tokens, reach))
+        };
+        Self { chains: policy.indexes.iter().map(chain).collect(), ..Self::unjudged(policy, true) }
+    }
+
+    /// The same request under another policy, with the chains of the indexes that both have.
+    pub fn under(&self, policy: Arc<Policy>) -> Self {
+        let chain_for = |index: &IndexSpec| {
+            let place = self.policy.indexes.iter().position(|old| old.is_same_as(index));
+            let mut chain = place.map(|place| self.chains[place].clone()).unwrap_or_default();
+            chain.exact.take_if(|keys| index.exact_block_tokens() != Some(keys.block_tokens));
+            chain
+        };
+        let chains = policy.indexes.iter().map(chain_for).collect();
+        let (target_model, media_spans) = (self.target_model.clone(), self.media_spans.clone());
+        Self { policy, chains, target_model, media_spans, ..*self }
+    }
+
+    pub fn set_tokens(&mut self, Tokenized { count, keys, media_spans }: Tokenized) {
+        self.media_spans = media_spans;
+        self.token_ratio = f64::from(count) / f64::from(self.prompt_tokens.max(1));
+        self.prompt_tokens = count;
+        if let Some(index) = self.policy.exact_index() {
+            self.chains[index].exact = keys;
+        }
+    }
+
+    /// The tokens in so many matched blocks of an index.
+    pub fn tokens_in(&self, index: usize, blocks: usize) -> u32 {
+        let chain = &self.chains[index];
+        let ratio = if chain.exact.is_some() { 1.0 } else { self.token_ratio };
+        (blocks as f64 * f64::from(chain.unit_tokens()) * ratio) as u32
+    }
+
+    /// The matched tokens that an operator is shown, which are those of the most telling index.
+    pub(super) fn shown_match(&self, matched: &[usize]) -> u32 {
+        let first = (!self.chains.is_empty()).then_some(0);
+        let index = self.policy.exact_index().or(self.policy.backlog_index).or(first);
+        self.prompt_tokens - self.uncached_tokens(index, matched)
+    }
+
+    pub fn uncached_tokens(&self, index: Option<usize>, matched: &[usize]) -> u32 {
+        let cached = index.map_or(0, |index| self.tokens_in(index, matched[index]));
+        self.prompt_tokens.saturating_sub(cached)
+    }
+}

@@ -1,0 +1,73 @@
+//! This replica's three events, kept until they are published.
+
+use std::{collections::BTreeSet, mem, sync::Arc};
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::{Demand, Outcome, Stage};
+use crate::core::pool::Endpoint;
+
+/// While the store is away, later events are dropped.
+const MAX_EVENTS: usize = 8192;
+const MAX_BLOCKS: usize = 2 << 20;
+
+#[derive(Debug)]
+pub enum Event {
+    Dispatch(Arc<Endpoint>, Stage, Arc<Demand>),
+    FirstToken,
+    Finish(Outcome),
+}
+
+#[derive(Debug, Default)]
+pub struct Journal {
+    state: Mutex<State>,
+    pub has_news: Notify,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    events: Vec<(u64, Event)>,
+    blocks: usize,
+    dropped: u64,
+    open: BTreeSet<u64>,
+}
+
+pub struct Page {
+    /// Each with its request's number.
+    pub events: Vec<(u64, Event)>,
+    pub dropped: u64,
+    /// The requests in flight after these events, if they were asked for or some were dropped.
+    pub open: Option<Vec<u64>>,
+}
+
+impl Journal {
+    pub(super) fn note(&self, request: u64, event: Event) {
+        let mut state = self.state.lock();
+        let mut blocks = 0;
+        match &event {
+            Event::Dispatch(.., demand) => {
+                blocks = demand.chains.iter().map(|chain| chain.hashes.len()).sum();
+                state.open.insert(request);
+            }
+            Event::FirstToken => {}
+            Event::Finish(_) => _ = state.open.remove(&request),
+        }
+        if state.events.len() < MAX_EVENTS && state.blocks + blocks <= MAX_BLOCKS {
+            state.blocks += blocks;
+            state.events.push((request, event));
+        } else {
+            state.dropped += 1;
+        }
+        drop(state);
+        self.has_news.notify_one();
+    }
+
+    pub fn take(&self, lists_open: bool) -> Page {
+        let mut state = self.state.lock();
+        state.blocks = 0;
+        let dropped = mem::take(&mut state.dropped);
+        let open = (lists_open || dropped > 0).then(|| state.open.iter().copied().collect());
+        Page { events: mem::take(&mut state.events), dropped, open }
+    }
+}

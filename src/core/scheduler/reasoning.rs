@@ -1,0 +1,81 @@
+//! Why a profile chose as it did, in a form that is cheap to keep.
+
+use std::{net::SocketAddr, sync::Arc};
+
+use super::{Ask, Candidate};
+use crate::core::{health::Standing, pool::Endpoint};
+
+const CONTENDERS: usize = 4;
+
+#[derive(Debug)]
+pub struct Reasoning {
+    pub profile: Arc<str>,
+    pub reason: &'static str,
+    /// How many endpoints passed the filters.
+    pub ranked: usize,
+    /// The choice, then the best of the rest.
+    pub contenders: Vec<Contender>,
+    /// What each of the profile's scorers went by, or its own score if it does not say.
+    pub term_names: Box<[&'static str]>,
+}
+
+#[derive(Debug)]
+pub struct Contender {
+    pub endpoint: Arc<Endpoint>,
+    pub score: f64,
+    pub matched_tokens: u32,
+    pub terms: Box<[f32]>,
+}
+
+pub type Scores = Vec<(SocketAddr, f64)>;
+
+impl Reasoning {
+    pub fn chosen(&self) -> &Contender {
+        &self.contenders[0]
+    }
+
+    /// `scores` has each scorer's for all of `ranked`, one scorer after another.
+    pub(super) fn of(ask: Ask, chosen: &Candidate, ranked: &[Candidate], scores: &[f64]) -> Self {
+        let mut order: Vec<_> = (0..ranked.len()).collect();
+        let key = |at: usize| {
+            if ranked[at].place == chosen.place { f64::INFINITY } else { ranked[at].score }
+        };
+        let best_first = |&a: &usize, &b: &usize| key(b).total_cmp(&key(a));
+        if order.len() > CONTENDERS {
+            order.select_nth_unstable_by(CONTENDERS, best_first);
+            order.truncate(CONTENDERS);
+        }
+        order.sort_unstable_by(best_first);
+
+        let mut terms = Vec::new();
+        let describe = |at: usize| {
+            let candidate = &ranked[at];
+            terms.clear();
+            for ((step, _), own) in ask.profile.scorers.iter().zip(scores.chunks(ranked.len())) {
+                match step.plugin.terms(ask, candidate) {
+                    Some(given) => terms.extend(given),
+                    None => terms.push((step.kind, own[at].clamp(0.0, 1.0))),
+                }
+            }
+            Contender {
+                endpoint: Arc::clone(&candidate.ledger.endpoint),
+                score: candidate.score,
+                matched_tokens: ask.demand.shown_match(candidate.matched),
+                terms: terms.iter().map(|&(_, value)| value as f32).collect(),
+            }
+        };
+        let contenders: Vec<_> = order.into_iter().map(describe).collect();
+        let reason = match &contenders[..] {
+            _ if chosen.standing >= Standing::Ejected => "last_resort",
+            _ if chosen.ledger.health.is_ejected() => "probe",
+            [first, second, ..] if first.score < second.score => "drawn",
+            [first, second, ..] if first.score == second.score => "tie",
+            [first, second, ..] if first.matched_tokens > second.matched_tokens => "prefix",
+            [_, _, ..] => "load",
+            _ => "only_candidate",
+        };
+        let (profile, term_names) =
+            (Arc::clone(&ask.profile.name), terms.iter().map(|&(name, _)| name).collect());
+        Self { profile, reason, ranked: ranked.len(), contenders, term_names }
+    }
+}

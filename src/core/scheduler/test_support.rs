@@ -1,0 +1,172 @@
+//! A scheduler on a config, with endpoints that tests can set up.
+
+use std::{
+    borrow::Cow,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use super::*;
+use crate::core::pool::{Pool, Reading};
+use crate::testing::{policy, pool_of};
+
+pub const RAN: Outcome = Outcome::ran(0);
+
+impl HeaderLookup for Vec<(&str, &str)> {
+    fn header(&self, name: &str) -> Option<Cow<'_, str>> {
+        self.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, v)| Cow::from(*v))
+    }
+}
+
+/// `shared` blocks of the prefix `group`, then one block that only `request` has.
+#[derive(Clone, Copy)]
+pub struct Prompt {
+    pub group: u64,
+    pub shared: u64,
+    pub request: u64,
+}
+
+pub fn prompt(group: u64, shared: u64, request: u64) -> Prompt {
+    Prompt { group, shared, request }
+}
+
+pub fn waiting(count: u64) -> Reading {
+    Reading { waiting: Some(count), ..Reading::default() }
+}
+
+pub fn index_of(placement: &Placement) -> usize {
+    usize::from(placement.endpoint.target.address.port() - 8000)
+}
+
+pub struct Bench {
+    pub pool: Arc<Pool>,
+    pub policy: Arc<Policy>,
+    pub scheduler: Scheduler,
+    pub now: Instant,
+    /// These describe the next requests.
+    pub headers: Vec<(&'static str, &'static str)>,
+    pub priority: i32,
+}
+
+impl Bench {
+    /// `plugins` is the YAML list of a config's plugins. The endpoints start idle.
+    pub fn new(plugins: &str, endpoints: usize) -> Self {
+        let (now, policy) = (Instant::now(), policy(&format!("plugins: {plugins}")));
+        let (pool, scheduler) = (pool_of(endpoints), Scheduler::new(Settings::default(), 1, now));
+        let bench = Self { pool, policy, scheduler, now, headers: Vec::new(), priority: 0 };
+        (0..endpoints).for_each(|index| bench.report(index, waiting(0)));
+        bench
+    }
+
+    /// One plugin, with one endpoint for each of the `readings`.
+    pub fn reading<const N: usize>(plugin: &str, readings: [Reading; N]) -> Self {
+        let bench = Self::new(&format!("[{plugin}]"), N);
+        readings.into_iter().enumerate().for_each(|(index, reading)| bench.report(index, reading));
+        bench
+    }
+
+    /// One plugin, with one endpoint for each of the `values` of a label. An empty one is absent.
+    pub fn labelled(plugin: &str, key: &str, values: &[&str]) -> Self {
+        let bench = Self::new(&format!("[{plugin}]"), values.len());
+        for (member, value) in
+            bench.pool.members().iter().zip(values).filter(|(_, v)| !v.is_empty())
+        {
+            member.labels.store(Arc::new([(key.to_owned(), value.to_string())].into()));
+        }
+        bench
+    }
+
+    pub fn report(&self, index: usize, reading: Reading) {
+        self.pool.members()[index].publish(reading, 0, self.now, Duration::from_secs(2));
+    }
+
+    pub fn try_send(&mut self, prompt: Prompt) -> Result<Placement, Unplaced> {
+        let (demand, flow) = self.prepare(prompt);
+        let order = Order { demand, flow, headers: &self.headers, subset: None };
+        self.scheduler.dispatch(order, self.now, &mut |_, _| {})
+    }
+
+    pub fn preview(&mut self, prompt: Prompt) -> Preview {
+        let (demand, flow) = self.prepare(prompt);
+        let order = Order { demand, flow, headers: &self.headers, subset: None };
+        self.scheduler.preview(order, self.now)
+    }
+
+    pub fn send(&mut self, prompt: Prompt) -> Placement {
+        self.try_send(prompt).unwrap()
+    }
+
+    pub fn send_to(&mut self, index: usize, prompt: Prompt) -> Placement {
+        let (demand, flow) = self.prepare(prompt);
+        self.scheduler.place(index, Stage::Whole, &demand, Some(flow), self.now)
+    }
+
+    /// Runs one request to its end, and tells where it went.
+    pub fn serve(&mut self, prompt: Prompt) -> usize {
+        let placement = self.send(prompt);
+        let index = index_of(&placement);
+        self.scheduler.finish(placement, RAN);
+        index
+    }
+
+    pub fn warm(&mut self, index: usize, prompt: Prompt) {
+        let placement = self.send_to(index, prompt);
+        self.scheduler.finish(placement, RAN);
+    }
+
+    /// Leaves this many requests of 64 tokens open on each endpoint.
+    pub fn occupy(&mut self, counts: &[u64]) {
+        for (index, &count) in counts.iter().enumerate() {
+            (0..count).for_each(|request| drop(self.send_to(index, prompt(999, 0, request))));
+        }
+    }
+
+    /// The endpoints that pass the filters.
+    pub fn kept(&mut self, prompt: Prompt) -> Vec<usize> {
+        self.rank(prompt).into_iter().map(|(place, _)| place).collect()
+    }
+
+    /// Their weighted scores, to three places.
+    pub fn scores(&mut self, prompt: Prompt) -> Vec<f64> {
+        self.rank(prompt).into_iter().map(|(_, score)| (score * 1000.0).round() / 1000.0).collect()
+    }
+
+    pub fn in_flight(&self) -> Vec<u32> {
+        self.pool.members().iter().map(|endpoint| endpoint.in_flight.load(Relaxed)).collect()
+    }
+
+    pub fn indexed_blocks(&self) -> Vec<usize> {
+        self.scheduler.index_sizes().into_iter().map(|(_, blocks)| blocks).collect()
+    }
+
+    fn rank(&mut self, prompt: Prompt) -> Vec<(usize, f64)> {
+        let (demand, _) = self.prepare(prompt);
+        let profile = &self.policy.profiles[0];
+        let ask = Ask { demand: &demand, headers: &self.headers, profile, now: self.now };
+        self.scheduler.with_candidates(
+            ask,
+            None,
+            &mut Rng::with_seed(1),
+            |mut candidates, random| {
+                let _ = profile.rank(ask, &mut candidates, random, &mut |_, _| {});
+                candidates.iter().map(|candidate| (candidate.place, candidate.score)).collect()
+            },
+        )
+    }
+
+    fn prepare(&mut self, Prompt { group, shared, request }: Prompt) -> (Arc<Demand>, Flow) {
+        self.scheduler.set_members(&self.pool.members());
+        self.scheduler.set_indexes(&self.policy.indexes);
+        self.scheduler.catch_up(self.now);
+        let blocks = (0..shared).map(|block| group << 32 | block).chain([!(group << 32 | request)]);
+        let chain = |_| Chain::new(64, blocks.clone().collect());
+        let demand = Demand {
+            target_model: "m".into(),
+            fingerprint: Some(group << 32 | request),
+            prompt_tokens: (shared as u32 + 1) * 64,
+            chains: self.policy.indexes.iter().map(chain).collect(),
+            ..Demand::unjudged(Arc::clone(&self.policy), true)
+        };
+        (Arc::new(demand), Flow { fairness_id: "flow".into(), priority: self.priority })
+    }
+}

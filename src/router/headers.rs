@@ -1,0 +1,215 @@
+//! The headers that the protocol gives a meaning to.
+
+use std::{borrow::Cow, net::SocketAddr, time::Duration};
+
+use envoy_types::pb::envoy::{config::core::v3::HeaderValue, service::ext_proc::v3::HttpHeaders};
+use twox_hash::XxHash3_64;
+
+use crate::core::{
+    payload::{Framing, VideoHints},
+    scheduler::{HeaderLookup, Placement, Stage},
+};
+use crate::support::text;
+
+pub const DESTINATION: &str = "x-gateway-destination-endpoint";
+pub const SUBSET: &str = "x-gateway-destination-endpoint-subset";
+pub const SERVED: &str = "x-gateway-destination-endpoint-served";
+pub const DROPPED_REASON: &str = "x-llm-d-request-dropped-reason";
+pub const QUEUE_DURATION: &str = "x-llm-d-flow-queue-duration-ms";
+pub const REQUEST_ID: &str = "x-request-id";
+
+// The newer name comes first, and wins even when it is empty.
+const MODEL_REWRITE: [&str; 2] = ["x-llm-d-model-name-rewrite", "x-gateway-model-name-rewrite"];
+const OBJECTIVE: [&str; 2] = ["x-llm-d-inference-objective", "x-gateway-inference-objective"];
+const FAIRNESS: [&str; 2] = ["x-llm-d-inference-fairness-id", "x-gateway-inference-fairness-id"];
+
+const CREDENTIALS: [&str; 5] =
+    ["authorization", "proxy-authorization", "cookie", "api-key", "x-api-key"];
+
+const FIRST_TOKEN_SLO: [&str; 2] = ["x-llm-d-slo-ttft-ms", "x-slo-ttft-ms"];
+
+const QUEUE_TTL: &str = "x-llm-d-inference-ttl";
+
+// A pod's sidecar connects to the addresses in these. Older sidecars know only the second name.
+const PREFILLER: &[&str] = &["x-llm-d-prefiller-host-port", "x-prefiller-host-port"];
+const ENCODERS: &[&str] = &["x-llm-d-encoder-hosts-ports", "x-encoder-hosts-ports"];
+const CACHE_SOURCE: &[&str] = &["x-llm-d-kv-cache-source-host-port", "x-kv-cache-source-host-port"];
+const RANK: &str = "x-data-parallel-host-port";
+const FOR_SIDECAR: [&[&str]; 4] = [PREFILLER, ENCODERS, CACHE_SOURCE, &[RANK]];
+
+const VIDEO: [&str; 3] =
+    ["x-llm-d-video-fps", "x-llm-d-video-duration-seconds", "x-llm-d-video-resolution"];
+
+/// Meant for the picker, or its own to set. Like [`FOR_SIDECAR`], a client's copy never reaches a pod.
+const CONTROL: [&[&str]; 9] = [
+    &MODEL_REWRITE,
+    &FAIRNESS,
+    &[SUBSET, SERVED, DROPPED_REASON, QUEUE_DURATION],
+    &OBJECTIVE,
+    &FIRST_TOKEN_SLO,
+    &["x-llm-d-slo-tpot-ms", "x-slo-tpot-ms"],
+    &VIDEO,
+    &["x-llm-d-audio-duration-seconds", "x-llm-d-audio-bytes-per-second"],
+    &[QUEUE_TTL, "x-llm-d-pin-host-port", "x-llm-d-revision-decision-id"],
+];
+
+pub fn list<'a>(addresses: impl Iterator<Item = &'a SocketAddr>) -> String {
+    Vec::from_iter(addresses.map(SocketAddr::to_string)).join(",")
+}
+
+/// What tells the destination's sidecar whom to call.
+pub fn for_sidecar(placement: &Placement) -> Vec<(&'static str, String)> {
+    let helpers = |stage| {
+        let parts = placement.helpers.iter().filter(|helper| helper.stage == stage);
+        list(parts.map(|helper| &helper.endpoint.target.address))
+    };
+    let rank =
+        placement.demand.policy.handler.primary_port.map(|_| &placement.endpoint.target.address);
+    let all = [
+        (PREFILLER, helpers(Stage::Prefill)),
+        (ENCODERS, helpers(Stage::Encode)),
+        (&[RANK], list(rank.into_iter())),
+        (CACHE_SOURCE, list(placement.cache_source.iter())),
+    ];
+    let given = all.iter().filter(|(_, value)| !value.is_empty());
+    given.flat_map(|(names, value)| names.iter().map(|&name| (name, value.clone()))).collect()
+}
+
+#[derive(Debug, Default)]
+pub struct Headers(Vec<HeaderValue>);
+
+impl From<HttpHeaders> for Headers {
+    fn from(message: HttpHeaders) -> Self {
+        Self(message.headers.unwrap_or_default().headers)
+    }
+}
+
+impl Headers {
+    pub fn get(&self, name: &str) -> Option<Cow<'_, str>> {
+        let header = self.0.iter().find(|header| header.key.eq_ignore_ascii_case(name))?;
+        Some(match &*header.raw_value {
+            [] => Cow::Borrowed(&*header.value),
+            raw => String::from_utf8_lossy(raw),
+        })
+    }
+
+    fn first_of(&self, names: &[&str]) -> Option<Cow<'_, str>> {
+        names.iter().find_map(|name| self.get(name))
+    }
+
+    pub fn path(&self) -> Option<Cow<'_, str>> {
+        self.first_of(&[":path", "x-original-path", "x-forwarded-path"])
+    }
+
+    /// A gateway that does not even send `:path` only asks where the request should go. It closes its
+    /// side of the stream once it has asked, and shows us no reply.
+    pub fn is_from_bare_gateway(&self) -> bool {
+        self.get(":path").is_none()
+    }
+
+    /// NGINX Gateway Fabric takes one address from our answer, and ignores every other change.
+    pub fn is_from_nginx(&self) -> bool {
+        self.is_from_bare_gateway() && self.get("x-epp-host").is_some()
+    }
+
+    pub fn video_hints(&self) -> VideoHints {
+        let [fps, seconds, size] = VIDEO.map(|name| self.get(name));
+        let positive = |text: &str| text.trim().parse().ok().filter(|&number: &f64| number > 0.0);
+        let pixels = |(width, height)| Some((positive(width)? * positive(height)?) as u64);
+        VideoHints {
+            fps: fps.and_then(|text| positive(&text)),
+            seconds: seconds.and_then(|text| positive(&text)),
+            pixels: size.as_deref().and_then(|text| text.split_once(['x', 'X'])).and_then(pixels),
+        }
+    }
+
+    /// The headers of an upgrade do not end the stream, yet no body follows until it is answered.
+    pub fn is_upgrade(&self) -> bool {
+        match self.get(":method").as_deref() {
+            Some("CONNECT") => true,
+            Some("GET") => self.get("upgrade").is_some(),
+            // Some clients offer h2c on a POST.
+            None => self.get("upgrade").is_some_and(|to| to.eq_ignore_ascii_case("websocket")),
+            Some(_) => false,
+        }
+    }
+
+    pub fn model_rewrite(&self) -> Option<String> {
+        self.first_of(&MODEL_REWRITE).filter(|name| !name.is_empty()).map(Cow::into_owned)
+    }
+
+    pub fn objective(&self) -> Option<Cow<'_, str>> {
+        self.first_of(&OBJECTIVE)
+    }
+
+    /// Without one, the first of the `stand_ins` that has a value.
+    pub fn fairness_id(&self, stand_ins: &[String]) -> Option<Cow<'_, str>> {
+        let others = stand_ins.iter().filter_map(|name| {
+            let value = self.get(name).filter(|value| !value.is_empty())?;
+            // A tenant's name is shown in metrics and logs.
+            Some(match CREDENTIALS.iter().any(|secret| name.eq_ignore_ascii_case(secret)) {
+                true => format!("{:016x}", XxHash3_64::oneshot(value.as_bytes())).into(),
+                false => value,
+            })
+        });
+        self.first_of(&FAIRNESS).into_iter().chain(others).find(|id| !id.is_empty())
+    }
+
+    /// Where another picker has sent the request.
+    pub fn destination(&self) -> Option<SocketAddr> {
+        self.get(DESTINATION)?.split(',').next()?.trim().parse().ok()
+    }
+
+    /// The endpoint behind a destination, which differs if a pod's sidecar deals among its ranks.
+    pub fn endpoint_behind(&self, destination: SocketAddr) -> SocketAddr {
+        let rank = self.get(RANK).and_then(|rank| rank.parse::<SocketAddr>().ok());
+        rank.filter(|_| self.destination() == Some(destination)).unwrap_or(destination)
+    }
+
+    pub fn first_token_objective(&self) -> Option<Duration> {
+        let milliseconds: f64 = self.first_of(&FIRST_TOKEN_SLO)?.trim().parse().ok()?;
+        (0.0..1e12).contains(&milliseconds).then(|| Duration::from_secs_f64(milliseconds / 1e3))
+    }
+
+    /// The longest that its client wants it queued. One that cannot be read is ignored.
+    pub fn queue_ttl(&self) -> Option<Duration> {
+        text::parse_duration(self.get(QUEUE_TTL)?.trim()).filter(|ttl| !ttl.is_zero())
+    }
+
+    /// Those that the client sent, and that no pod may see.
+    pub fn control_headers(&self) -> impl Iterator<Item = &'static str> {
+        self.present(&CONTROL).chain(self.sidecar_headers())
+    }
+
+    /// Those in which the client has named a host for a sidecar to call.
+    pub fn sidecar_headers(&self) -> impl Iterator<Item = &'static str> {
+        self.present(&FOR_SIDECAR)
+    }
+
+    fn present(&self, names: &'static [&[&str]]) -> impl Iterator<Item = &'static str> {
+        names.iter().copied().flatten().copied().filter(|name| self.get(name).is_some())
+    }
+
+    pub fn status(&self) -> Option<u16> {
+        self.get(":status")?.parse().ok()
+    }
+
+    /// `None` if the content type does not tell.
+    pub fn framing(&self) -> Option<Framing> {
+        if self.is_compressed() {
+            return Some(Framing::Opaque);
+        }
+        Framing::of_content_type(&self.get("content-type")?)
+    }
+
+    pub fn is_compressed(&self) -> bool {
+        let is_plain = |coding: &str| coding.is_empty() || coding.eq_ignore_ascii_case("identity");
+        self.get("content-encoding").is_some_and(|coding| !is_plain(&coding))
+    }
+}
+
+impl HeaderLookup for Headers {
+    fn header(&self, name: &str) -> Option<Cow<'_, str>> {
+        self.get(name)
+    }
+}

@@ -1,0 +1,141 @@
+//! Why a request is not routed, and what its client is told.
+
+use bytesize::ByteSize;
+use http::StatusCode;
+use serde_json::json;
+
+use super::Denial;
+use crate::core::{flow_control::Dropped, scheduler::Unplaced};
+use crate::telemetry::ErrorCode;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Refusal {
+    #[error("the request body is not valid JSON: {0}")]
+    BadJson(String),
+    #[error("the body is larger than {} ({})", ByteSize(*.0 as u64), .1)]
+    TooLarge(usize, &'static str),
+    #[error("open requests fill the picker's buffers of {} (--max-buffered-bytes)", ByteSize(*.0 as u64))]
+    BuffersFull(usize),
+    #[error("the model's name is longer than {0} bytes, so it cannot be rewritten")]
+    ModelTooLong(usize),
+    #[error("the upload stalled while the picker's buffers were short (--max-buffered-bytes)")]
+    Stalled,
+    #[error("no parser in the picker's config takes this path; passthrough-parser would")]
+    NoParser,
+    #[error("a client may not send {0}, which names a host for the model server's sidecar to call")]
+    ForbiddenHeader(&'static str),
+    #[error("{}", explain(*.0).message)]
+    Denied(Denial),
+    #[error("the gateway's ext_proc filter cannot work with the endpoint picker: {0}")]
+    Misconfigured(String),
+    #[error("the endpoint picker failed on this request; its log says why")]
+    Bug,
+}
+
+/// A status, and the error that it counts as.
+type Class = (StatusCode, ErrorCode);
+
+const BAD: Class = (StatusCode::BAD_REQUEST, ErrorCode::BadRequest);
+const BUSY: Class = (StatusCode::TOO_MANY_REQUESTS, ErrorCode::ResourceExhausted);
+const UNMET: Class = (StatusCode::PRECONDITION_FAILED, ErrorCode::PreconditionFailed);
+const UNAVAILABLE: Class = (StatusCode::SERVICE_UNAVAILABLE, ErrorCode::ServiceUnavailable);
+const INTERNAL: Class = (StatusCode::INTERNAL_SERVER_ERROR, ErrorCode::Internal);
+
+struct Explanation {
+    class: Class,
+    code: &'static str,
+    dropped_reason: Option<&'static str>,
+    message: &'static str,
+}
+
+#[rustfmt::skip]
+fn explain(denial: Denial) -> Explanation {
+    use {Dropped::*, Unplaced::*};
+    let (none, saturated) = (Some("rejected-no-endpoints"), Some("rejected-saturated"));
+    let (class, code, dropped_reason, message) = match denial {
+        Denial::Unplaced(EmptyPool) => (UNAVAILABLE, "no_endpoints", none,
+            "no model server is available: the pool has no endpoints"),
+        Denial::Unplaced(EmptySubset) => (UNAVAILABLE, "no_endpoints", none,
+            "no model server is available: the gateway's subset hint matches no endpoint"),
+        Denial::Unplaced(ScreenedOut) => (UNAVAILABLE, "no_endpoints", none,
+            "no model server is available: no complete revision matches the request"),
+        Denial::Unplaced(Shed) => (BUSY, "saturated", None,
+            "the model servers are saturated, and this request's priority is below 0"),
+        Denial::Unplaced(FilteredOut) => (BUSY, "saturated", saturated,
+            "no model server is available: the picker's filters left none"),
+        Denial::Unplaced(UnknownProfile) => (BAD, "unknown_profile", None,
+            "the request does not name one of the picker's scheduling profiles"),
+        Denial::Unplaced(NotCached) => (UNMET, "not_cached", None,
+            "the chosen model server holds none of the prompt"),
+        Denial::Dropped(Full { has_endpoints: true }) => (BUSY, "queue_full", saturated,
+            "the model servers are saturated, and the queue is full"),
+        Denial::Dropped(Full { has_endpoints: false }) => (UNAVAILABLE, "queue_full", none,
+            "no model server is available, and the queue is full"),
+        Denial::Dropped(Expired { has_endpoints: true }) => (BUSY, "queue_timeout",
+            Some("rejected-ttl-expired"), "the request timed out in the queue"),
+        Denial::Dropped(Expired { has_endpoints: false }) => (UNAVAILABLE, "queue_timeout", none,
+            "the request timed out in the queue, and no model server is available"),
+        Denial::Dropped(ShuttingDown) => (UNAVAILABLE, "shutting_down", Some("rejected-shutting-down"),
+            "the endpoint picker is shutting down"),
+    };
+    Explanation { class, code, dropped_reason, message }
+}
+
+impl Refusal {
+    pub fn body_too_large(limit: usize) -> Self {
+        Self::TooLarge(limit, "--max-request-body")
+    }
+
+    fn classify(&self) -> (Class, &'static str) {
+        match self {
+            Self::BadJson(_) => (BAD, "invalid_json"),
+            Self::TooLarge(..) => {
+                ((StatusCode::PAYLOAD_TOO_LARGE, ErrorCode::BadRequest), "request_too_large")
+            }
+            Self::BuffersFull(_) => (BUSY, "buffers_full"),
+            Self::ModelTooLong(_) => (BAD, "model_too_long"),
+            Self::Stalled => {
+                ((StatusCode::REQUEST_TIMEOUT, ErrorCode::BadRequest), "upload_stalled")
+            }
+            Self::NoParser => (BAD, "unsupported_path"),
+            Self::ForbiddenHeader(_) => (BAD, "forbidden_header"),
+            Self::Denied(denial) => {
+                let Explanation { class, code, .. } = explain(*denial);
+                (class, code)
+            }
+            Self::Misconfigured(_) => (INTERNAL, "gateway_misconfigured"),
+            Self::Bug => (INTERNAL, "internal_error"),
+        }
+    }
+
+    pub fn status(&self) -> StatusCode {
+        let ((status, _), _) = self.classify();
+        status
+    }
+
+    pub fn error_code(&self) -> ErrorCode {
+        let ((_, error), _) = self.classify();
+        error
+    }
+
+    /// A short name, for the client's code and for Envoy's access log.
+    pub fn code(&self) -> &'static str {
+        self.classify().1
+    }
+
+    pub fn dropped_reason(&self) -> Option<&'static str> {
+        if let Self::Denied(denial) = self { explain(*denial).dropped_reason } else { None }
+    }
+
+    /// In OpenAI's form, which the client libraries turn into a readable exception.
+    pub fn body(&self) -> String {
+        let kind = match self.status().as_u16() {
+            429 => "rate_limit_error",
+            ..500 => "invalid_request_error",
+            _ => "server_error",
+        };
+        let message = self.to_string();
+        json!({"error": {"message": message, "type": kind, "param": null, "code": self.code()}})
+            .to_string()
+    }
+}

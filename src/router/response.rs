@@ -1,0 +1,209 @@
+//! A routed request, followed through its reply.
+
+mod record;
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use tracing::warn;
+
+use super::{InFlight, budget::Claim, headers::Headers, parse::Summary};
+use crate::core::{
+    payload::{Framing, Rename, ReplyReader},
+    scheduler::Placement,
+};
+use crate::support::log::Throttle;
+use crate::telemetry::{OpenDecision, RequestSeries};
+
+/// Hardly any reply takes less, so a stream that closes this soon was not followed to its end.
+const AT_ONCE: Duration = Duration::from_millis(20);
+
+#[derive(Debug)]
+pub struct Flight {
+    in_flight: InFlight,
+    /// `None` for a request with no body, which is not inference.
+    series: Option<Arc<RequestSeries>>,
+    summary: Summary,
+    status: Option<u16>,
+    framing: Option<Framing>,
+    reader: Option<ReplyReader>,
+    /// For the unfinished line that the reader keeps.
+    claim: Claim,
+    decision: OpenDecision,
+    reply_bytes: u64,
+    arrived_at: Instant,
+    headers_at: Option<Instant>,
+    first_token_at: Option<Instant>,
+    last_chunk_at: Option<Instant>,
+    ended_at: Option<Instant>,
+    is_headers_only: bool,
+}
+
+impl Flight {
+    pub fn new(
+        in_flight: InFlight,
+        series: Option<Arc<RequestSeries>>,
+        summary: Summary,
+        claim: Claim,
+        decision: OpenDecision,
+        arrived_at: Instant,
+    ) -> Self {
+        if let Some(series) = &series {
+            series.requests.fetch_add(1, Relaxed);
+            series.running.fetch_add(1, Relaxed);
+            if let Some(rule) = &summary.rule {
+                *series.rewrites.lock().entry(Arc::clone(rule)).or_default() += 1;
+            }
+        }
+        Self {
+            in_flight,
+            series,
+            summary,
+            status: None,
+            framing: None,
+            reader: None,
+            claim,
+            decision,
+            reply_bytes: 0,
+            arrived_at,
+            headers_at: None,
+            first_token_at: None,
+            last_chunk_at: None,
+            ended_at: None,
+            is_headers_only: false,
+        }
+    }
+
+    pub fn placement(&self) -> &Placement {
+        self.in_flight.placement()
+    }
+
+    pub fn record_request_size(&self, bytes: usize) {
+        if let Some(series) = &self.series {
+            series.request_bytes.observe(bytes as f64);
+        }
+    }
+
+    pub fn restores_model(&self) -> bool {
+        self.summary.is_rewritten() && !self.summary.model.is_empty()
+    }
+
+    pub fn has_reply_begun(&self) -> bool {
+        self.status.is_some()
+    }
+
+    pub fn has_first_token(&self) -> bool {
+        self.first_token_at.is_some()
+    }
+
+    /// `served` is the gateway's report. A stranger's reply says nothing about our endpoint.
+    pub fn handle_headers(&mut self, headers: &Headers, served: Option<&str>, now: Instant) {
+        (self.status, self.framing) = (headers.status(), headers.framing());
+        self.headers_at = Some(now);
+        let is_ours = served.is_none_or(|served| served.parse() == Ok(self.in_flight.address()));
+        if let Some(status) = self.status.filter(|_| is_ours) {
+            self.in_flight.judge(status, now);
+        }
+    }
+
+    /// With no body sent to us, the stream's end is the only sign of the reply's. True if it came
+    /// too soon to be that, so that only the engine's gauges can tell when the request ends.
+    pub fn close_unseen(self, now: Instant) -> bool {
+        let has_more_to_come = self.headers_at.is_none() || self.framing == Some(Framing::Events);
+        let last_heard_at = self.headers_at.unwrap_or(self.placement().dispatched_at);
+        let is_early = has_more_to_come && now - last_heard_at < AT_ONCE;
+        if is_early {
+            self.placement().endpoint.gauges_wanted.notify_one();
+        }
+        match (self.has_reply_begun(), is_early) {
+            (true, _) => self.complete(now),
+            (false, true) => self.hand_off(),
+            (false, false) => self.abandon(),
+        }
+        is_early
+    }
+
+    /// The gateway has its destination, and will tell us no more.
+    pub fn hand_off(mut self) {
+        match self.placement().demand.has_body {
+            true => self.in_flight.is_unobserved = true,
+            false => self.end_on_headers(),
+        }
+    }
+
+    /// How long it was queued, if flow control had a say.
+    pub fn queue_duration(&self) -> Option<Duration> {
+        let demand = &self.placement().demand;
+        (demand.has_body && demand.policy.queueing.is_some()).then_some(self.decision.decision.wait)
+    }
+
+    pub fn handle_served(&mut self, served: &str, now: Instant) {
+        static FOREIGN: Throttle = Throttle::new();
+        let is_member = served.parse().is_ok_and(|address| self.in_flight.served_by(address, now));
+        if !is_member && FOREIGN.allows(now) {
+            let picked = self.in_flight.address();
+            warn!(served, %picked, "served from outside the pool; does another pool use this picker?");
+        }
+    }
+
+    /// Returns what to send in the chunk's place, if that differs.
+    pub fn handle_chunk(&mut self, chunk: &[u8], is_last: bool, now: Instant) -> Option<Vec<u8>> {
+        if self.reader.is_none() {
+            self.reader = Some(self.new_reader());
+        }
+        let reader = self.reader.as_mut()?;
+        if !self.claim.resize(reader.held_bytes() + chunk.len()) {
+            reader.hold_nothing_once();
+        }
+        let replacement = reader.feed(chunk, is_last);
+        let _ = self.claim.resize(reader.held_bytes());
+        let has_output = reader.has_output();
+        if !chunk.is_empty() {
+            self.reply_bytes += chunk.len() as u64;
+            let previous = self.last_chunk_at.replace(now);
+            if self.first_token_at.is_some() {
+                if let (Some(series), Some(previous)) = (&self.series, previous) {
+                    series.between_tokens.observe_time(now - previous);
+                }
+            } else if has_output && !self.has_failed() {
+                self.first_token_at = Some(now);
+                self.in_flight.first_token(now);
+            }
+        }
+        replacement
+    }
+
+    /// The whole reply has passed.
+    pub fn complete(mut self, now: Instant) {
+        self.ended_at = Some(now);
+    }
+
+    /// The reply has no body, and so no duration worth recording.
+    pub fn end_on_headers(mut self) {
+        self.is_headers_only = true;
+    }
+
+    /// The stream ended before its reply did. That may be the client's doing, so it is no strike.
+    pub fn abandon(self) {
+        if !self.reader.as_ref().is_some_and(ReplyReader::has_last_event) {
+            self.in_flight.doubt();
+        }
+    }
+
+    fn new_reader(&self) -> ReplyReader {
+        let Summary { is_understood, asks_for_stream, model, target_model, .. } = &self.summary;
+        let framing = match self.framing {
+            _ if !is_understood => Framing::Opaque,
+            Some(framing) => framing,
+            None if *asks_for_stream => Framing::Events,
+            None => Framing::Document,
+        };
+        ReplyReader::new(framing, self.restores_model().then(|| Rename::new(model, target_model)))
+    }
+
+    fn has_failed(&self) -> bool {
+        self.status.is_some_and(|status| status >= 400)
+    }
+}

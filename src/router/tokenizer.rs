@@ -1,0 +1,327 @@
+//! Gets a request's real tokens from vLLM's render endpoint.
+
+use std::{
+    collections::BTreeMap,
+    num::NonZeroUsize,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use http::{
+    HeaderValue, StatusCode,
+    header::{AUTHORIZATION, CONTENT_TYPE},
+};
+use http_body_util::{BodyExt as _, Full, LengthLimitError, Limited};
+use lru::LruCache;
+use parking_lot::Mutex;
+use serde::Deserialize;
+use tokio::{sync::watch, time::timeout};
+use tracing::{info, warn};
+use twox_hash::XxHash3_64;
+
+use crate::core::{
+    index::{Cursor, Mark},
+    payload::{Api, Request},
+    scheduler::{TokenKeys, Tokenized},
+};
+use crate::support::{
+    http_client::{self, HttpClient, root_cause},
+    log::Throttle,
+    tls::Trust,
+};
+use crate::telemetry::{RenderFailure, RenderMetrics};
+
+const MAX_REPLY_BYTES: usize = 32 << 20;
+/// Reading more would delay the tokens of other streams by over a millisecond.
+const INLINE_REPLY_BYTES: usize = 256 << 10;
+const REMEMBERED_PROMPTS: NonZeroUsize = NonZeroUsize::new(256).unwrap();
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct TokenizerSpec {
+    /// The plugin's, for its metrics.
+    pub name: String,
+    /// With no slash at its end.
+    pub url: String,
+    pub model: String,
+    pub timeout: Duration,
+    pub media_timeout: Duration,
+}
+
+/// One request's call. It has no `Debug`, since it holds the prompt.
+pub struct RenderJob {
+    tokenizer: Arc<Tokenizer>,
+    api: Api,
+    /// Between `/v1/` and `/render`.
+    route: &'static str,
+    /// The client's own, which a server with an API key asks for here too.
+    authorization: Option<HeaderValue>,
+    body: Bytes,
+    salt: Vec<u8>,
+    adapter: String,
+    /// The exact index's, if there is one.
+    block_tokens: Option<u32>,
+    timeout: Duration,
+}
+
+#[derive(Debug)]
+pub struct Tokenizer {
+    pub spec: TokenizerSpec,
+    pub metrics: RenderMetrics,
+    client: HttpClient<Full<Bytes>>,
+    is_down: watch::Sender<bool>,
+    next_probe_at: Mutex<Instant>,
+    remembered: Mutex<LruCache<u64, Tokenized>>,
+}
+
+#[derive(Deserialize)]
+struct Rendered {
+    token_ids: Vec<u32>,
+    features: Option<Features>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Features {
+    mm_hashes: BTreeMap<String, Vec<String>>,
+    mm_placeholders: BTreeMap<String, Vec<Placeholder>>,
+}
+
+#[derive(Deserialize)]
+struct Placeholder {
+    offset: u32,
+    #[serde(default)]
+    length: u32,
+}
+
+/// Why a call brought no tokens.
+struct Failure {
+    kind: RenderFailure,
+    cause: String,
+    /// False if the fault may be this request's alone.
+    is_outage: bool,
+}
+
+impl Failure {
+    fn outage(kind: RenderFailure, cause: impl Into<String>) -> Self {
+        Self { kind, cause: cause.into(), is_outage: true }
+    }
+}
+
+impl Tokenizer {
+    pub fn new(spec: TokenizerSpec) -> anyhow::Result<Self> {
+        let trust = Trust { verifies: spec.url.starts_with("https"), ..Trust::default() };
+        Ok(Self {
+            spec,
+            metrics: RenderMetrics::default(),
+            client: http_client::with_buffer(trust.client_config()?, 256 << 10),
+            is_down: watch::Sender::new(false),
+            next_probe_at: Mutex::new(Instant::now()),
+            remembered: Mutex::new(LruCache::sparse(REMEMBERED_PROMPTS)),
+        })
+    }
+
+    pub fn is_down(&self) -> bool {
+        *self.is_down.borrow()
+    }
+
+    /// `None` for an API that cannot be rendered. `body` is the one that `request` was read from.
+    pub fn job(
+        self: &Arc<Self>,
+        request: &Request,
+        body: &[u8],
+        authorization: Option<&str>,
+        adapter: &str,
+        block_tokens: Option<u32>,
+    ) -> Option<RenderJob> {
+        let route = match request.api {
+            Api::Completions => "completions",
+            Api::Chat => "chat/completions",
+            Api::Messages => "messages",
+            Api::Responses => "responses",
+            _ => return None,
+        };
+        let (mut body, has_media) = (body.to_vec(), request.prompt.has_media());
+        request.set_model(&mut body, &self.spec.model);
+        // Otherwise the reply holds each image's pixels.
+        if has_media
+            && request.api != Api::Completions
+            && let Some(brace) = body.iter().position(|&byte| byte == b'{')
+        {
+            body.splice(brace + 1..brace + 1, *br#""mm_payload":"none","#);
+        }
+        let mut authorization = authorization.and_then(|text| HeaderValue::from_str(text).ok());
+        authorization.iter_mut().for_each(|value| value.set_sensitive(true));
+        Some(RenderJob {
+            tokenizer: Arc::clone(self),
+            api: request.api,
+            route,
+            authorization,
+            body: body.into(),
+            salt: request.cache_salt.clone(),
+            adapter: adapter.to_owned(),
+            block_tokens,
+            timeout: if has_media { self.spec.media_timeout } else { self.spec.timeout },
+        })
+    }
+
+    fn set_fault(&self, fault: Option<String>) {
+        let is_down = fault.is_some();
+        if self.is_down.send_if_modified(|was_down| std::mem::replace(was_down, is_down) != is_down)
+        {
+            match fault {
+                Some(error) => warn!(
+                    error,
+                    "no tokenizer, so the approximate index stands in until it answers"
+                ),
+                None => info!("the tokenizer answers again"),
+            }
+        }
+    }
+}
+
+impl RenderJob {
+    /// While the tokenizer is down nobody waits for it, and a copy of one request at a time tries it.
+    pub async fn run(self) -> Option<Tokenized> {
+        let tokenizer = Arc::clone(&self.tokenizer);
+        // A longer text may be tokenized differently from its start, and a chat template may hold
+        // the date. Only a completion that is the very same is sure to have the same tokens.
+        let seed = XxHash3_64::oneshot(self.adapter.as_bytes())
+            ^ u64::from(self.block_tokens.unwrap_or(0));
+        let digest =
+            (self.api == Api::Completions).then(|| XxHash3_64::oneshot_with_seed(seed, &self.body));
+        if let Some(known) =
+            digest.and_then(|digest| tokenizer.remembered.lock().get(&digest).cloned())
+        {
+            return Some(known);
+        }
+        if tokenizer.is_down() {
+            self.probe_if_due();
+            return None;
+        }
+        let mut is_down = tokenizer.is_down.subscribe();
+        // The call outlives a client that gives up, so that a time-out is still noticed.
+        let read = tokio::select! {
+            read = tokio::spawn(self.call()) => read.ok()?,
+            _ = is_down.wait_for(|&is_down| is_down) => None,
+        };
+        if let Some((digest, read)) = digest.zip(read.clone()) {
+            tokenizer.remembered.lock().put(digest, read);
+        }
+        read
+    }
+
+    fn probe_if_due(self) {
+        let tokenizer = Arc::clone(&self.tokenizer);
+        let (mut due_at, now) = (tokenizer.next_probe_at.lock(), Instant::now());
+        if *due_at <= now {
+            *due_at = now + self.timeout + PROBE_INTERVAL;
+            let probed = Arc::clone(&tokenizer);
+            tokio::spawn(async move {
+                self.call().await;
+                *probed.next_probe_at.lock() = Instant::now() + PROBE_INTERVAL;
+            });
+        }
+    }
+
+    async fn call(self) -> Option<Tokenized> {
+        static REFUSED: Throttle = Throttle::new();
+        let (tokenizer, started) = (Arc::clone(&self.tokenizer), Instant::now());
+        let result = self.render().await;
+        let failure = result.as_ref().err();
+        tokenizer.metrics.record(failure.map(|failure| failure.kind), started.elapsed());
+        match failure {
+            Some(Failure { cause, is_outage: false, .. }) => {
+                if REFUSED.allows(Instant::now()) {
+                    warn!(cause, "no tokens for a request, so the approximate index places it");
+                }
+            }
+            _ => tokenizer.set_fault(failure.map(|failure| failure.cause.clone())),
+        }
+        result.ok()
+    }
+
+    async fn render(self) -> Result<Tokenized, Failure> {
+        let late = |_| {
+            Failure::outage(RenderFailure::Timeout, format!("no answer within {:?}", self.timeout))
+        };
+        let posted = timeout(self.timeout, self.post()).await.map_err(late)?;
+        let (status, reply) =
+            posted.map_err(|cause| Failure::outage(RenderFailure::Connection, cause))?;
+        if status != StatusCode::OK {
+            return Err(self.failure_of(status));
+        }
+        let read = match reply.len() > INLINE_REPLY_BYTES {
+            true => tokio::task::spawn_blocking(move || self.read(&reply)).await.ok().flatten(),
+            false => self.read(&reply),
+        };
+        read.ok_or_else(|| Failure::outage(RenderFailure::Decode, "its reply has no token_ids"))
+    }
+
+    fn failure_of(&self, status: StatusCode) -> Failure {
+        let (hint, is_outage) = match (status.as_u16(), self.api) {
+            // These may be the request's own fault, which the engine will tell its client.
+            (400 | 401 | 413 | 422 | 500, _) => ("", false),
+            (404 | 405 | 501, Api::Messages | Api::Responses) => {
+                ("; this vLLM cannot render that API", false)
+            }
+            (403, _) => ("; vLLM needs --enable-scale-out", true),
+            _ => ("", true),
+        };
+        Failure { kind: RenderFailure::Status, cause: format!("HTTP {status}{hint}"), is_outage }
+    }
+
+    async fn post(&self) -> Result<(StatusCode, Bytes), String> {
+        let url = format!("{}/v1/{}/render", self.tokenizer.spec.url, self.route);
+        let mut request = http::Request::post(url).header(CONTENT_TYPE, "application/json");
+        if let Some(value) = &self.authorization {
+            request = request.header(AUTHORIZATION, value);
+        }
+        let request = request.body(Full::new(self.body.clone()));
+        let reply =
+            self.tokenizer.client.request(request.map_err(|error| error.to_string())?).await;
+        let (head, body) = reply.map_err(|error| root_cause(&error))?.into_parts();
+        match Limited::new(body, MAX_REPLY_BYTES).collect().await {
+            Ok(body) => Ok((head.status, body.to_bytes())),
+            Err(error) if error.is::<LengthLimitError>() => {
+                Ok((StatusCode::PAYLOAD_TOO_LARGE, Bytes::new()))
+            }
+            Err(error) => Err(root_cause(&*error)),
+        }
+    }
+
+    /// Of several prompts, the first is matched and all are counted.
+    fn read(&self, reply: &[u8]) -> Option<Tokenized> {
+        let prompts: Result<Vec<Rendered>, _> = match self.api {
+            Api::Completions => serde_json::from_slice(reply),
+            _ => serde_json::from_slice(reply).map(|one| vec![one]),
+        };
+        let prompts = prompts.ok()?;
+        let (first, mut marks) = (prompts.first()?, Vec::new());
+        marks.extend((!self.salt.is_empty()).then(|| Mark::new(0, &self.salt)));
+        for features in first.features.iter() {
+            for (modality, ids) in &features.mm_hashes {
+                let places = features.mm_placeholders.get(modality).into_iter().flatten();
+                marks.extend(
+                    places
+                        .zip(ids)
+                        .map(|(place, id)| Mark::new(place.offset as usize, id.as_bytes())),
+                );
+            }
+        }
+        marks.sort_by_key(|mark| mark.offset);
+        let keys_of = |block_tokens| {
+            // An engine always computes the last token, since that yields the first output.
+            let (reusable, mut keys) =
+                (first.token_ids.split_last().map_or(&[][..], |(_, rest)| rest), Vec::new());
+            Cursor::start(&self.adapter).advance(reusable, &marks, block_tokens, &mut keys);
+            TokenKeys { block_tokens, keys: keys.into() }
+        };
+        let count = prompts.iter().map(|prompt| prompt.token_ids.len() as u32).sum();
+        let media = first.features.iter().flat_map(|features| features.mm_placeholders.values());
+        let span = |media: &Placeholder| media.offset..media.offset.saturating_add(media.length);
+        let media_spans = media.flatten().map(span).collect();
+        Some(Tokenized { count, keys: self.block_tokens.map(keys_of), media_spans })
+    }
+}

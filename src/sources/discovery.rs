@@ -1,0 +1,4 @@
+//! Finds the pool's endpoints, and keeps them current.
+
+pub mod file;
+pub mod resolver;

@@ -1,0 +1,131 @@
+//! Everything that usher asks of Kubernetes.
+
+pub mod lease;
+mod membership;
+mod objects;
+mod review;
+mod rules;
+#[cfg(test)]
+mod schemas;
+
+mod watch;
+
+use std::{
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use anyhow::{Context as _, bail};
+use kube::{
+    Api, Client, Config,
+    api::{ApiResource, DynamicObject, GroupVersionKind, ListParams},
+    config::Kubeconfig,
+};
+pub use objects::{POOL_GROUP, PodQuery};
+pub use review::{Reviewer, Verdict};
+use tokio::time::{Instant, timeout_at};
+
+use crate::core::pool::Pool;
+
+/// Short, so that usher notices the API server's return soon.
+const CALL_TIMEOUT: Duration = Duration::from_secs(3);
+const NO_ANSWER: &str = "the API server did not answer";
+
+#[derive(Clone, Debug)]
+pub enum PoolSource {
+    /// An InferencePool, with the objectives and rewrites that refer to it in this group.
+    Resource {
+        name: String,
+        group: String,
+    },
+    Selector(PodQuery),
+}
+
+#[derive(Clone)]
+pub struct Cluster {
+    client: Client,
+    namespace: String,
+}
+
+impl Cluster {
+    /// Makes no call, so usher can start while the API server is away.
+    pub async fn open(kubeconfig: Option<&Path>, namespace: &str) -> anyhow::Result<Self> {
+        let mut config = match kubeconfig {
+            Some(path) => {
+                let file = Kubeconfig::read_from(path).context("cannot read --kubeconfig")?;
+                Config::from_custom_kubeconfig(file, &Default::default()).await?
+            }
+            None => Config::infer().await.context(
+                "no Kubernetes cluster was found; set KUBECONFIG, or give --endpoints HOST:PORT,...",
+            )?,
+        };
+        config.connect_timeout = Some(CALL_TIMEOUT);
+        // Each caller has its own deadline and retries.
+        config.default_retry = false;
+        Ok(Self { client: Client::try_from(config)?, namespace: namespace.into() })
+    }
+
+    /// The API server is the judge of selector syntax. If it is away, the watch reports instead.
+    pub async fn check_selector(&self, query: &PodQuery) -> anyhow::Result<()> {
+        let (pods, parameters) =
+            (self.pods(), ListParams::default().labels(&query.selector).limit(1));
+        match tokio::time::timeout(CALL_TIMEOUT, pods.list(&parameters)).await {
+            Ok(Err(kube::Error::Api(status))) if status.code == 400 => {
+                bail!("--endpoint-selector: {}", status.message)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Keeps `pool` current, and tells `set_loaded` whether there is a pool to speak of.
+    pub async fn follow(self, source: PoolSource, pool: Arc<Pool>, set_loaded: impl Fn(bool)) {
+        match source {
+            PoolSource::Selector(query) => {
+                membership::follow_pods(&self, &query, &pool, || set_loaded(true)).await
+            }
+            PoolSource::Resource { name, group } => {
+                // Until the rules are known, requests would reach the wrong models.
+                let (has_rules, has_members) = (AtomicBool::default(), AtomicBool::default());
+                let report = |flag: &AtomicBool, value| {
+                    flag.store(value, Relaxed);
+                    set_loaded(has_rules.load(Relaxed) && has_members.load(Relaxed));
+                };
+                let rules = rules::RuleSet::new(&pool);
+                let set_has_pool = |is_there| report(&has_members, is_there);
+                tokio::join!(
+                    rules.follow(&self, &name, &group, || report(&has_rules, true)),
+                    membership::follow_pool(&self, &name, &pool, &rules, set_has_pool),
+                );
+            }
+        }
+    }
+
+    fn api(&self, group: &str, version: &str, kind: &str) -> Api<DynamicObject> {
+        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind));
+        Api::namespaced_with(self.client.clone(), &self.namespace, &resource)
+    }
+
+    fn pods(&self) -> Api<DynamicObject> {
+        self.api("", "v1", "Pod")
+    }
+}
+
+/// The call's result, or the cause of its failing or of its missing `deadline`.
+async fn answer_by<T>(
+    deadline: Instant,
+    call: impl Future<Output = kube::Result<T>>,
+) -> Result<T, String> {
+    timeout_at(deadline, call).await.map_err(|_| NO_ANSWER)?.map_err(|error| describe(&error))
+}
+
+/// The cause alone, without the layers that it came through.
+fn describe(error: &kube::Error) -> String {
+    match error {
+        kube::Error::Api(status) => format!("HTTP {}: {}", status.code, status.message),
+        _ => crate::support::http_client::root_cause(error),
+    }
+}

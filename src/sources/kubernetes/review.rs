@@ -1,0 +1,106 @@
+//! Asks the cluster whether a bearer token may read `/metrics`.
+
+use std::{num::NonZeroUsize, time::Duration};
+
+use k8s_openapi::api::{
+    authentication::v1::{TokenReview, TokenReviewSpec},
+    authorization::v1::{NonResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec},
+};
+use kube::{Api, Client};
+use lru::LruCache;
+use parking_lot::Mutex;
+use tokio::{sync::Semaphore, time::Instant};
+use tracing::warn;
+
+use super::{CALL_TIMEOUT, Cluster, answer_by};
+use crate::support::log::Throttle;
+
+const MAX_TOKEN_BYTES: usize = 16 << 10;
+const REMEMBERED_TOKENS: NonZeroUsize = NonZeroUsize::new(256).unwrap();
+const ALLOWED_FOR: Duration = Duration::from_secs(60);
+const REFUSED_FOR: Duration = Duration::from_secs(5);
+/// Anyone who reaches the port can make us ask, so the API server is shielded.
+const REVIEWS_AT_ONCE: usize = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Allowed,
+    Unauthenticated,
+    Forbidden,
+    /// The review failed, so nobody is let in.
+    Unknown,
+}
+
+pub struct Reviewer {
+    client: Client,
+    verdicts: Mutex<LruCache<String, (Verdict, Instant)>>,
+    turns: Semaphore,
+    complaints: Throttle,
+}
+
+impl Reviewer {
+    pub fn new(cluster: &Cluster) -> Self {
+        Self {
+            client: cluster.client.clone(),
+            verdicts: Mutex::new(LruCache::sparse(REMEMBERED_TOKENS)),
+            turns: Semaphore::new(REVIEWS_AT_ONCE),
+            complaints: Throttle::new(),
+        }
+    }
+
+    pub async fn judge(&self, token: &str) -> Verdict {
+        if token.is_empty() || token.len() > MAX_TOKEN_BYTES {
+            return Verdict::Unauthenticated;
+        }
+        if let Some(&(verdict, until)) = self.verdicts.lock().get(token)
+            && Instant::now() < until
+        {
+            return verdict;
+        }
+        let cause = match answer_by(Instant::now() + CALL_TIMEOUT * 2, self.review(token)).await {
+            Ok(verdict) => {
+                let lifetime = if verdict == Verdict::Allowed { ALLOWED_FOR } else { REFUSED_FOR };
+                self.verdicts.lock().put(token.to_owned(), (verdict, Instant::now() + lifetime));
+                return verdict;
+            }
+            Err(cause) => cause,
+        };
+        if self.complaints.allows(Instant::now().into_std()) {
+            warn!(
+                "cannot check a token for /metrics; usher needs to create tokenreviews and \
+                 subjectaccessreviews, or --metrics-endpoint-auth=false: {cause}"
+            );
+        }
+        Verdict::Unknown
+    }
+
+    async fn review(&self, token: &str) -> kube::Result<Verdict> {
+        let _turn = self.turns.acquire().await;
+        let spec = TokenReviewSpec { token: token.to_owned().into(), ..Default::default() };
+        let question = TokenReview { spec, ..Default::default() };
+        let answer = Api::all(self.client.clone()).create(&Default::default(), &question).await?;
+        let Some(user) =
+            answer.status.filter(|s| s.authenticated == Some(true)).and_then(|s| s.user)
+        else {
+            return Ok(Verdict::Unauthenticated);
+        };
+        let spec = SubjectAccessReviewSpec {
+            user: user.username,
+            uid: user.uid,
+            groups: user.groups,
+            extra: user.extra,
+            non_resource_attributes: Some(NonResourceAttributes {
+                path: Some("/metrics".into()),
+                verb: Some("get".into()),
+            }),
+            resource_attributes: None,
+        };
+        let question = SubjectAccessReview { spec, ..Default::default() };
+        let answer = Api::all(self.client.clone()).create(&Default::default(), &question).await?;
+        Ok(if answer.status.is_some_and(|status| status.allowed) {
+            Verdict::Allowed
+        } else {
+            Verdict::Forbidden
+        })
+    }
+}

@@ -1,0 +1,316 @@
+//! One publisher's numbered messages: notices gaps and restarts, and keeps the index true to them.
+
+use std::{
+    collections::VecDeque,
+    io, mem,
+    net::SocketAddr,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use tokio::time::timeout;
+use tracing::{info, warn};
+use twox_hash::XxHash3_64;
+
+use super::{
+    decode::{Kind, decode},
+    mirror::Mirror,
+    zmtp::Socket,
+};
+use crate::core::{
+    pool::Endpoint,
+    scheduler::{ExactSpec, Holdings},
+};
+use crate::router::Picker;
+use crate::support::log::Throttle;
+use crate::telemetry::{Break, Publisher, Unindexed};
+
+const REPLAY_PATIENCE: Duration = Duration::from_secs(2);
+/// A replayer drops what its reader is too slow for, so one pass may not be enough.
+const REPLAY_PASSES: usize = 20;
+const REPLAY_END: u64 = u64::MAX;
+/// As many as vLLM keeps for replay.
+const REMEMBERED_REPLAYS: usize = 10_000;
+/// So that a large batch does not hold up the picks.
+const CHANGES_PER_LOCK: usize = 1024;
+
+pub struct Message {
+    pub number: u64,
+    pub payload: Vec<u8>,
+}
+
+impl Message {
+    /// Live and replayed messages, old and new, all end in these two frames.
+    pub fn of(mut frames: Vec<Vec<u8>>) -> io::Result<Self> {
+        let (payload, number) = (frames.pop(), frames.pop().and_then(|n| n.try_into().ok()));
+        let message =
+            payload.zip(number).map(|(payload, n)| Self { number: u64::from_be_bytes(n), payload });
+        message.ok_or_else(|| io::Error::other("a message has no sequence number"))
+    }
+
+    fn stamp(&self) -> (u64, u64) {
+        (self.number, XxHash3_64::oneshot(&self.payload))
+    }
+}
+
+pub struct Feed {
+    picker: Arc<Picker>,
+    endpoint: Arc<Endpoint>,
+    replayer: Option<SocketAddr>,
+    pub publisher: Arc<Publisher>,
+    mirror: Mirror,
+    /// The number and digest of the last message that was applied.
+    last: Option<(u64, u64)>,
+    /// Those that came by replay, and may yet come live too.
+    replayed: VecDeque<(u64, u64)>,
+    is_connected: bool,
+    /// After a break in the connection, the blocks are hidden until they prove to be still true.
+    is_shown: bool,
+    is_partial: bool,
+    /// Ranks may share an endpoint, so each counts itself there.
+    counts_as_partial: bool,
+    complaints: Throttle,
+}
+
+impl Feed {
+    pub fn new(
+        picker: Arc<Picker>,
+        endpoint: Arc<Endpoint>,
+        spec: Arc<ExactSpec>,
+        replayer: Option<SocketAddr>,
+        publisher: Arc<Publisher>,
+    ) -> Self {
+        Self {
+            picker,
+            endpoint,
+            replayer,
+            publisher,
+            mirror: Mirror::new(spec),
+            last: None,
+            replayed: VecDeque::new(),
+            is_connected: false,
+            is_shown: false,
+            is_partial: false,
+            counts_as_partial: false,
+            complaints: Throttle::new(),
+        }
+    }
+
+    /// The subscription is in place.
+    pub async fn connect(&mut self) {
+        info!(endpoint = self.endpoint.target.name, "following KV events");
+        if let (Some(last), Some(replayer)) = (self.last, self.replayer) {
+            let first = async { next_replayed(&mut ask_replayer(replayer, last.0).await?).await };
+            match first.await.map(|first| first.map(|first| first.stamp())) {
+                Ok(Some(first)) if first == last || first.0 > last.0 => self.show(true),
+                Ok(_) => self.start_again(),
+                Err(_) => {}
+            }
+        }
+        if self.last.is_none() || self.is_shown {
+            self.show(true);
+            self.replay().await;
+        }
+        self.is_connected = true;
+        self.with_holdings(|holdings| holdings.feeds += 1);
+    }
+
+    /// True if it was connected.
+    pub fn disconnect(&mut self) -> bool {
+        let was_connected = mem::take(&mut self.is_connected);
+        if was_connected {
+            self.with_holdings(|holdings| holdings.feeds = holdings.feeds.saturating_sub(1));
+        }
+        self.show(false);
+        self.count_as_partial(false);
+        self.replayed.clear();
+        was_connected
+    }
+
+    pub async fn receive(&mut self, message: Message) {
+        self.publisher.messages.fetch_add(1, Relaxed);
+        while self.replayed.pop_front_if(|&mut (number, _)| number < message.number).is_some() {}
+        // A backlog of live messages may be older than all that the replay had.
+        let is_overtaken = message.number > 0
+            && self.replayed.front().is_some_and(|first| first.0 > message.number);
+        if is_overtaken || self.replayed.pop_front_if(|stamp| *stamp == message.stamp()).is_some() {
+            return;
+        }
+        if message.number < self.next() {
+            self.start_again();
+        }
+        if message.number > self.next() {
+            let was_partial = mem::take(&mut self.is_partial);
+            // What was hidden may be from before a restart, which a replay would not show.
+            if !self.is_shown {
+                self.start_afresh();
+            }
+            self.replay().await;
+            if message.number <= self.next() && !self.is_partial {
+                self.note(Break::Replayed, "KV events were missed, and have been replayed");
+            }
+            self.is_partial |= was_partial;
+        }
+        if message.number >= self.next() {
+            self.accept(&message);
+        }
+        self.show(true);
+    }
+
+    fn next(&self) -> u64 {
+        self.last.map_or(0, |(number, _)| number.saturating_add(1))
+    }
+
+    async fn replay(&mut self) {
+        let Some(replayer) = self.replayer else { return };
+        for _ in 0..REPLAY_PASSES {
+            let before = self.next();
+            match self.replay_once(replayer).await {
+                Ok(true) => return,
+                _ if self.next() > before => {}
+                Ok(false) => return self.publisher.count_error("replay-no-progress"),
+                Err(error) => {
+                    self.publisher.count_error("replay-connect");
+                    if self.complaints.allows(Instant::now()) {
+                        warn!(endpoint = self.endpoint.target.name, %replayer, %error, "no replay of KV events");
+                    }
+                    return;
+                }
+            }
+        }
+    }
+
+    /// True if it reached the end.
+    async fn replay_once(&mut self, replayer: SocketAddr) -> io::Result<bool> {
+        let (mut socket, mut is_first) = (ask_replayer(replayer, self.next()).await?, true);
+        while let Some(message) = next_replayed(&mut socket).await? {
+            if message.number < self.next() || message.number > self.next() && !is_first {
+                return Ok(false);
+            }
+            is_first = false;
+            self.accept(&message);
+            if self.replayed.len() == REMEMBERED_REPLAYS {
+                self.replayed.pop_front();
+            }
+            self.replayed.extend(self.last);
+        }
+        Ok(true)
+    }
+
+    fn accept(&mut self, message: &Message) {
+        if message.number > self.next() {
+            self.lose(Break::Lost, "KV events were lost, so its blocks are forgotten");
+        }
+        self.last = Some(message.stamp());
+        let metrics = &Arc::clone(&self.picker).metrics.kv_events;
+        let Some(batch) = decode(&message.payload) else {
+            return self
+                .lose(Break::Unreadable, "a KV event is unreadable, so its blocks are forgotten");
+        };
+        let room = self.picker.scheduler().exact_share();
+        for event in &batch.events {
+            event.adapter.iter().for_each(|name| self.picker.adapters.note(name));
+            self.is_partial &= event.kind != Kind::AllBlocksCleared;
+            let (result, is_removal) =
+                (self.mirror.apply(event, room), event.kind == Kind::BlockRemoved);
+            if is_removal && result.is_ok() {
+                let spared = mem::take(&mut self.mirror.spared);
+                metrics.removals_suppressed.fetch_add(spared, Relaxed);
+                metrics.removals_forwarded.fetch_add(event.hashes.len() as u64 - spared, Relaxed);
+            }
+            if let Err(reason) = result {
+                metrics.skip(reason, event.group_kind.as_deref(), is_removal);
+                self.is_partial |= matches!(reason, Unindexed::Full | Unindexed::UnknownParent);
+                if reason == Unindexed::Full && self.complaints.allows(Instant::now()) {
+                    warn!(
+                        endpoint = self.endpoint.target.name,
+                        "the exact index is full; raise --prefix-index-memory"
+                    );
+                }
+            }
+        }
+        metrics.events.fetch_add(batch.events.len() as u64, Relaxed);
+        self.publish();
+    }
+
+    fn start_again(&mut self) {
+        self.note(Break::Restarted, "KV events start again, so its blocks are forgotten");
+        self.start_afresh();
+    }
+
+    fn start_afresh(&mut self) {
+        (self.last, self.is_partial) = (None, false);
+        self.replayed.clear();
+        self.mirror.clear();
+        self.publish();
+    }
+
+    fn lose(&mut self, cause: Break, text: &str) {
+        self.note(cause, text);
+        self.is_partial = true;
+        self.mirror.clear();
+        self.publish();
+    }
+
+    fn note(&self, cause: Break, text: &str) {
+        self.picker.metrics.kv_events.count_break(cause);
+        if cause != Break::Unreadable || self.complaints.allows(Instant::now()) {
+            warn!(endpoint = self.endpoint.target.name, "{text}");
+        }
+    }
+
+    fn show(&mut self, is_shown: bool) {
+        if self.is_shown != is_shown {
+            self.is_shown = true;
+            self.mirror.list_all(is_shown);
+            self.publish();
+            self.is_shown = is_shown;
+        }
+    }
+
+    fn publish(&mut self) {
+        let changes = mem::take(&mut self.mirror.changes);
+        if !self.is_shown {
+            return;
+        }
+        self.picker.metrics.kv_events.count_changes(&changes);
+        self.count_as_partial(self.is_partial);
+        for some in changes.chunks(CHANGES_PER_LOCK) {
+            self.with_holdings(|holdings| {
+                holdings.keys_per_block = self.mirror.keys_per_block;
+                some.iter().for_each(|&change| holdings.apply(change));
+            });
+        }
+    }
+
+    fn count_as_partial(&mut self, is_partial: bool) {
+        if mem::replace(&mut self.counts_as_partial, is_partial) != is_partial {
+            let step = if is_partial { 1 } else { -1 };
+            self.with_holdings(|held| {
+                held.partial_feeds = held.partial_feeds.saturating_add_signed(step);
+            });
+        }
+    }
+
+    fn with_holdings(&self, change: impl FnOnce(&mut Holdings)) {
+        self.picker.scheduler().holdings_of(&self.endpoint).map(change);
+    }
+}
+
+impl Drop for Feed {
+    fn drop(&mut self) {
+        self.disconnect();
+    }
+}
+
+async fn ask_replayer(address: SocketAddr, from: u64) -> io::Result<Socket> {
+    let mut socket = Socket::connect(address, "DEALER").await?;
+    socket.send(&[b"", &from.to_be_bytes()]).await?;
+    Ok(socket)
+}
+
+/// `None` at the end.
+async fn next_replayed(socket: &mut Socket) -> io::Result<Option<Message>> {
+    let message = Message::of(timeout(REPLAY_PATIENCE, socket.receive()).await??)?;
+    Ok(Some(message).filter(|message| message.number != REPLAY_END))
+}

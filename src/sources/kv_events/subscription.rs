@@ -1,0 +1,177 @@
+//! Gets a connection to each publisher: by calling each endpoint, or by waiting to be called.
+
+use std::{
+    collections::{HashMap, hash_map::Entry},
+    convert::Infallible,
+    io,
+    net::{IpAddr, SocketAddr},
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use tokio::{
+    net::{TcpListener, TcpStream},
+    task::JoinSet,
+    time::sleep,
+};
+use tracing::warn;
+
+use super::{
+    Settings, address_of,
+    decode::rank_of,
+    feed::{Feed, Message},
+    zmtp::Socket,
+};
+use crate::core::pool::{Endpoint, EndpointId, Pool};
+use crate::router::Picker;
+use crate::support::log::Throttle;
+use crate::telemetry::Publisher;
+
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
+const MAX_PUBLISHERS: usize = 16_384;
+const MAX_FEEDS_PER_CONNECTION: usize = 1024;
+const DOWN: &str = "no KV events, so the approximate index stands in";
+
+fn feed_for(
+    picker: &Arc<Picker>,
+    endpoint: &Arc<Endpoint>,
+    settings: &Settings,
+    rank: u16,
+    publisher: Arc<Publisher>,
+) -> Feed {
+    let replayer = settings.replay_port.map(|port| address_of(endpoint.target.address, port, rank));
+    Feed::new(
+        Arc::clone(picker),
+        Arc::clone(endpoint),
+        Arc::clone(&settings.index),
+        replayer,
+        publisher,
+    )
+}
+
+pub async fn follow_pods(picker: Arc<Picker>, settings: Arc<Settings>, port: u16) {
+    let follow = |endpoint: &Arc<Endpoint>| {
+        let (rank, name) = (endpoint.target.rank(), endpoint.target.name.clone());
+        let identifier = format!("{}/{name}", endpoint.target.namespace);
+        let counts = picker.metrics.kv_events.add_publisher(identifier);
+        let (mut feed, settings) =
+            (feed_for(&picker, endpoint, &settings, rank, counts), Arc::clone(&settings));
+        let publisher = address_of(endpoint.target.address, port, rank);
+        async move {
+            let mut is_first = true;
+            loop {
+                let Err(error) = subscribe(publisher, &settings.topic_prefix, &mut feed).await;
+                let was_connected = feed.disconnect();
+                feed.publisher.count_error(if was_connected { "recv" } else { "connect" });
+                if was_connected | std::mem::take(&mut is_first) {
+                    warn!(endpoint = name, %publisher, %error, "{DOWN}");
+                }
+                sleep(RETRY_INTERVAL).await;
+                feed.publisher.reconnections.fetch_add(1, Relaxed);
+            }
+        }
+    };
+    picker.pool.run_for_each(follow).await;
+}
+
+async fn subscribe(publisher: SocketAddr, prefix: &str, feed: &mut Feed) -> io::Result<Infallible> {
+    let mut socket = Socket::connect(publisher, "SUB").await?;
+    socket.subscribe(prefix).await?;
+    feed.connect().await;
+    loop {
+        feed.receive(Message::of(socket.receive().await?)?).await;
+    }
+}
+
+pub async fn serve_publishers(
+    picker: Arc<Picker>,
+    settings: Arc<Settings>,
+    listener: std::net::TcpListener,
+) {
+    let Ok(listener) = TcpListener::from_std(listener) else { return };
+    let mut connections = JoinSet::new();
+    let counts = picker.metrics.kv_events.add_publisher("local-subscriber".into());
+    loop {
+        let Ok((stream, peer)) = listener.accept().await else {
+            sleep(RETRY_INTERVAL).await;
+            continue;
+        };
+        while connections.try_join_next().is_some() {}
+        let (picker, settings, counts) =
+            (Arc::clone(&picker), Arc::clone(&settings), Arc::clone(&counts));
+        if connections.len() < MAX_PUBLISHERS {
+            connections.spawn(async move {
+                let mut feeds = Feeds::new();
+                let Err(error) =
+                    hear(stream, peer.ip().to_canonical(), &picker, &settings, &counts, &mut feeds)
+                        .await;
+                counts.count_error("recv");
+                feeds.values().for_each(|(e, _)| warn!(endpoint = e.target.name, %error, "{DOWN}"));
+            });
+        }
+    }
+}
+
+/// By endpoint and rank.
+type Feeds = HashMap<(EndpointId, u16), (Arc<Endpoint>, Feed)>;
+
+async fn hear(
+    stream: TcpStream,
+    peer: IpAddr,
+    picker: &Arc<Picker>,
+    settings: &Settings,
+    counts: &Arc<Publisher>,
+    feeds: &mut Feeds,
+) -> io::Result<Infallible> {
+    static STRANGER: Throttle = Throttle::new();
+    let mut socket = Socket::open(stream, "SUB").await?;
+    socket.subscribe(&settings.topic_prefix).await?;
+    loop {
+        let frames = socket.receive().await?;
+        let topic = String::from_utf8_lossy(&frames[0]).into_owned();
+        let message = Message::of(frames)?;
+        let known_rank = feeds.keys().next().map(|&(_, rank)| rank);
+        let rank = rank_of(&message.payload).or(known_rank).unwrap_or(0);
+        let Some(endpoint) = identify(&picker.pool, &topic, peer, rank) else {
+            if STRANGER.allows(Instant::now()) {
+                warn!(%peer, "KV events name no endpoint; their topic should be kv@IP:PORT@MODEL");
+            }
+            continue;
+        };
+        // A pod that leaves the pool and returns is a new endpoint.
+        feeds.retain(|_, (old, _)| {
+            old.id == endpoint.id || old.target.address != endpoint.target.address
+        });
+        if feeds.len() >= MAX_FEEDS_PER_CONNECTION {
+            return Err(io::Error::other("one connection speaks for too many publishers"));
+        }
+        let (_, feed) = match feeds.entry((endpoint.id, rank)) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => {
+                let mut feed = feed_for(picker, &endpoint, settings, rank, Arc::clone(counts));
+                feed.connect().await;
+                entry.insert((endpoint, feed))
+            }
+        };
+        feed.receive(message).await;
+    }
+}
+
+/// By the pod in a topic `kv@POD@MODEL`, which may be an address or a name, or else by the caller.
+fn identify(pool: &Pool, topic: &str, peer: IpAddr, rank: u16) -> Option<Arc<Endpoint>> {
+    let pod = topic.split('@').nth(1).unwrap_or_default();
+    let exact = pod.parse().ok().and_then(|address| pool.find(address));
+    if rank == 0 && exact.is_some() {
+        return exact;
+    }
+    let (members, ip) = (pool.members(), pod.parse().ok().or(pod.is_empty().then_some(peer)));
+    let pod = exact.as_ref().map_or(pod, |endpoint| endpoint.target.pod());
+    let ranks: Vec<_> = members
+        .iter()
+        .filter(|e| e.target.pod() == pod || Some(e.target.address.ip()) == ip)
+        .collect();
+    let is_one_pod = ranks.iter().all(|other| other.target.pod() == ranks[0].target.pod());
+    // Ranks that share a port are one endpoint.
+    let own = ranks.iter().find(|endpoint| endpoint.target.rank() == rank).or(ranks.first());
+    own.filter(|_| is_one_pod).map(|&endpoint| Arc::clone(endpoint))
+}

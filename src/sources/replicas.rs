@@ -1,0 +1,73 @@
+//! Shares placements with the pool's other replicas, through a Valkey or Redis stream.
+//!
+//! All of it runs on a thread of its own, so the store is never on a request's path.
+
+mod lineage;
+mod link;
+mod peers;
+mod store;
+#[cfg(test)]
+mod tests;
+mod wire;
+
+use std::{
+    cell::RefCell,
+    io,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    thread,
+    time::{Duration, Instant},
+};
+
+use link::Link;
+pub use peers::{Moment, Peers};
+pub use store::{Credentials, Store};
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tracing::warn;
+
+use crate::core::scheduler::Journal;
+use crate::router::Picker;
+use crate::support::process::single_threaded_runtime;
+
+/// How long a new replica may stay unready, once its pool is loaded, to read what it has missed.
+const CATCH_UP: Duration = Duration::from_secs(10);
+const EXPIRY_INTERVAL: Duration = Duration::from_millis(500);
+
+/// Begins once the pool `has_loaded`, since events for unknown endpoints are lost.
+pub fn start(
+    picker: Arc<Picker>,
+    store: Store,
+    mut has_loaded: tokio::sync::watch::Receiver<bool>,
+    set_caught_up: impl FnOnce() + Send + 'static,
+) -> io::Result<()> {
+    let (journal, runtime) = (Arc::new(Journal::default()), single_threaded_runtime()?);
+    picker.scheduler().journal = Some(Arc::clone(&journal));
+    picker.metrics.sharing.is_on.store(true, Relaxed);
+    let run = async move || {
+        let _ = has_loaded.wait_for(|&has_loaded| has_loaded).await;
+        let peers = RefCell::new(Peers::new(Arc::clone(&picker), fastrand::u64(..), store.size));
+        let (metrics, caught_up) = (&picker.metrics.sharing, CancellationToken::new());
+        let link = Link {
+            store: &store,
+            journal: &journal,
+            peers: &peers,
+            metrics,
+            caught_up: &caught_up,
+        };
+        let become_ready = async {
+            if timeout(CATCH_UP, caught_up.cancelled()).await.is_err() {
+                warn!("the shared state is not all read yet; serving without the rest");
+            }
+            set_caught_up();
+        };
+        let expire = async {
+            loop {
+                sleep(EXPIRY_INTERVAL).await;
+                peers.borrow_mut().expire(Instant::now());
+            }
+        };
+        tokio::join!(link.keep_up(), become_ready, expire);
+    };
+    thread::Builder::new().name("usher-replica".into()).spawn(move || runtime.block_on(run()))?;
+    Ok(())
+}

@@ -1,0 +1,204 @@
+//! Applies the other replicas' events to the scheduler. There is no I/O and no clock here.
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use foldhash::{HashMap, HashSet};
+use prost::Message as _;
+
+use super::{
+    lineage::Lineage,
+    store::EntryId,
+    wire::{self, Batch, Dispatch, Prefix, STAGES, VERSION, event::Kind},
+};
+use crate::core::{
+    pool::Endpoint,
+    scheduler::{Chain, Demand, MAX_BLOCK_TOKENS, MIN_BLOCK_TOKENS, Outcome, Page, Placement},
+};
+use crate::router::Picker;
+use crate::telemetry::Skipped;
+
+/// A replica with requests in flight is heard each second.
+const SILENCE: Duration = Duration::from_secs(3);
+const MAX_OPEN_REQUESTS: usize = 100_000;
+
+#[derive(Debug)]
+struct Peer {
+    heard_at: Instant,
+    open: HashMap<u64, Placement>,
+}
+
+/// The version alone, which every version has.
+#[derive(prost::Message)]
+struct Versioned {
+    #[prost(uint32, tag = "1")]
+    version: u32,
+}
+
+#[derive(Debug)]
+pub struct Peers {
+    picker: Arc<Picker>,
+    own_id: u64,
+    pub(super) lineage: Lineage,
+    all: HashMap<u64, Peer>,
+    /// The last entry that was read.
+    pub(super) cursor: EntryId,
+}
+
+/// When an entry was written.
+#[derive(Clone, Copy)]
+pub struct Moment {
+    pub at: Instant,
+    /// It was written or read late, so the engines' counters have long since shown its effect.
+    pub is_past: bool,
+}
+
+impl Peers {
+    pub fn new(picker: Arc<Picker>, own_id: u64, stream_bytes: u64) -> Self {
+        let lineage = Lineage::new(stream_bytes);
+        Self { picker, own_id, lineage, all: HashMap::default(), cursor: EntryId::default() }
+    }
+
+    pub fn encode(&self, page: Page, is_late: bool) -> Vec<Vec<u8>> {
+        wire::encode(page, self.own_id, is_late, &self.lineage)
+    }
+
+    pub fn apply(&mut self, id: EntryId, entry: &[u8], moment: Moment) {
+        self.cursor = id;
+        self.lineage.note_entry(id, entry.len());
+        let batch = match Versioned::decode(entry).map_or(0, |found| found.version) {
+            0 => Err(Skipped::Malformed),
+            VERSION => Batch::decode(entry).map_err(|_| Skipped::Malformed),
+            _ => Err(Skipped::Newer),
+        };
+        let Batch { replica, events, late, .. } = match batch {
+            Ok(batch) => batch,
+            Err(reason) => return self.picker.metrics.sharing.skip(reason),
+        };
+        let moment = Moment { is_past: moment.is_past || late, ..moment };
+        let fresh = || Peer { heard_at: moment.at, open: HashMap::default() };
+        let mut peer = self.all.remove(&replica).unwrap_or_else(fresh);
+        peer.heard_at = moment.at;
+        for kind in events.into_iter().map(|event| event.kind) {
+            if let Some(Kind::Dispatch(dispatch)) = &kind {
+                dispatch.prefixes.iter().for_each(|prefix| self.lineage.learn(prefix));
+            }
+            if replica == self.own_id {
+                continue;
+            }
+            match kind.ok_or(Skipped::Newer).and_then(|kind| self.act(&mut peer, kind, moment)) {
+                Ok(()) => _ = self.picker.metrics.sharing.applied.fetch_add(1, Relaxed),
+                Err(reason) => self.picker.metrics.sharing.skip(reason),
+            }
+        }
+        if !peer.open.is_empty() {
+            self.all.insert(replica, peer);
+        }
+        self.note_change();
+    }
+
+    /// Ends the requests of the replicas that have fallen silent.
+    pub fn expire(&mut self, now: Instant) {
+        let dead =
+            self.all.extract_if(|_, peer| now.saturating_duration_since(peer.heard_at) > SILENCE);
+        let ended: Vec<_> = dead.flat_map(|(_, peer)| peer.open.into_values()).collect();
+        if !ended.is_empty() {
+            self.finish(ended, Outcome::ran(0));
+            self.note_change();
+        }
+    }
+
+    fn act(&self, peer: &mut Peer, kind: Kind, moment: Moment) -> Result<(), Skipped> {
+        match kind {
+            Kind::Dispatch(_) if peer.open.len() >= MAX_OPEN_REQUESTS => {
+                return Err(Skipped::Malformed);
+            }
+            Kind::Dispatch(dispatch) => {
+                let placement = self.place(&dispatch, moment)?;
+                self.finish(peer.open.insert(dispatch.request, placement), Outcome::ran(0));
+            }
+            Kind::FirstToken(event) => {
+                if let Some(placement) = peer.open.get_mut(&event.request) {
+                    self.picker.scheduler().first_token(placement, moment.at);
+                }
+            }
+            Kind::Finish(wire::Finish { request, refused, output_tokens, cached_tokens }) => {
+                let cached_tokens = cached_tokens.filter(|_| !moment.is_past);
+                let ran = Outcome::Ran { output_tokens, cached_tokens };
+                self.finish(
+                    peer.open.remove(&request),
+                    if refused { Outcome::Refused } else { ran },
+                );
+            }
+            Kind::Heartbeat(heartbeat) => {
+                let open = HashSet::from_iter(heartbeat.open_requests);
+                let ended = peer.open.extract_if(|request, _| !open.contains(request));
+                self.finish(ended.map(|(_, placement)| placement), Outcome::ran(0));
+            }
+        }
+        Ok(())
+    }
+
+    fn place(&self, dispatch: &Dispatch, moment: Moment) -> Result<Placement, Skipped> {
+        let stage = STAGES.iter().find(|&&(sent, _)| i32::from(sent) == dispatch.stage);
+        let &(_, stage) = stage.ok_or(Skipped::Newer)?;
+        let address = dispatch.endpoint_address.parse().map_err(|_| Skipped::Malformed)?;
+        // A new pod may have an old one's address, and a restarted engine has lost its cache.
+        let is_same = |endpoint: &Arc<Endpoint>| {
+            let started_at = endpoint.snapshot().reading.started_at.filter(|_| moment.is_past);
+            endpoint.target.name == dispatch.endpoint_name
+                && started_at.is_none_or(|seconds| seconds <= self.cursor.milliseconds / 1000)
+        };
+        let endpoint =
+            self.picker.pool.find(address).filter(is_same).ok_or(Skipped::UnknownEndpoint)?;
+
+        let mut demand = Demand::unjudged(self.picker.policy(), true);
+        (demand.prompt_tokens, demand.max_tokens) = (dispatch.prompt_tokens, dispatch.max_tokens);
+        demand.output_length = dispatch.output_length().into();
+        demand.token_ratio = dispatch.token_ratio.map_or(1.0, f64::from);
+        for (index, chain) in demand.policy.indexes.iter().zip(&mut demand.chains) {
+            if let Some(prefix) =
+                dispatch.prefixes.iter().find(|prefix| *prefix.index == *index.name)
+            {
+                *chain = self.chain_of(prefix)?;
+            }
+        }
+        let mut scheduler = self.picker.scheduler();
+        let placement = scheduler.place_for_peer(&endpoint, stage, &Arc::new(demand), moment.at);
+        let mut placement = placement.ok_or(Skipped::UnknownEndpoint)?;
+        if moment.is_past {
+            placement.mark_late();
+        }
+        Ok(placement)
+    }
+
+    /// A request whose prefix cannot be spelled out still counts as load.
+    fn chain_of(&self, prefix: &Prefix) -> Result<Chain, Skipped> {
+        let (block_tokens, blocks) =
+            (prefix.block_tokens, prefix.hashes.len() as u64 + u64::from(prefix.known_blocks));
+        if !(MIN_BLOCK_TOKENS..=MAX_BLOCK_TOKENS).contains(&block_tokens)
+            || blocks * u64::from(block_tokens) > u32::MAX.into()
+        {
+            return Err(Skipped::Malformed);
+        }
+        let hashes = self.lineage.spell_out(prefix).unwrap_or_else(|| {
+            self.picker.metrics.sharing.skip(Skipped::UnknownPrefix);
+            Vec::new()
+        });
+        Ok(Chain::new(block_tokens, hashes))
+    }
+
+    fn finish(&self, placements: impl IntoIterator<Item = Placement>, outcome: Outcome) {
+        placements
+            .into_iter()
+            .for_each(|placement| self.picker.scheduler().finish(placement, outcome));
+    }
+
+    fn note_change(&self) {
+        let open = self.all.values().map(|peer| peer.open.len() as u64).sum();
+        self.picker.metrics.sharing.peer_requests.store(open, Relaxed);
+        self.picker.gate.wake();
+    }
+}

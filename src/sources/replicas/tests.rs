@@ -1,0 +1,169 @@
+use prost::Message as _;
+
+use super::{store::EntryId, *};
+use crate::app::flags::ServeFlags;
+use crate::core::{
+    payload::{Api, MediaCosts, Request},
+    scheduler::{Demand, Outcome},
+};
+use crate::router::{Application, InFlight};
+use crate::telemetry::Metrics;
+use crate::testing::{policy, pool_of};
+
+const SIZE: u64 = 64 << 10;
+
+/// One request's three events and a heartbeat, as the first release wrote them. Every later
+/// release must read this, and find the same blocks in the same prompt.
+const GOLDEN: &[u8] = include_bytes!("../../../tests/fuzz/replica/v1.bin");
+
+struct Replica {
+    picker: Arc<Picker>,
+    journal: Arc<Journal>,
+    peers: Peers,
+    read: usize,
+    now: Instant,
+}
+
+type Stream = Vec<Vec<u8>>;
+
+impl Replica {
+    fn new(id: u64, endpoints: usize) -> Self {
+        let picker =
+            Picker::new(pool_of(endpoints), policy(""), Metrics::new(9), Default::default());
+        let (picker, journal) = (Arc::new(picker), Arc::<Journal>::default());
+        picker.scheduler().journal = Some(Arc::clone(&journal));
+        picker.metrics.sharing.is_on.store(true, Relaxed);
+        let peers = Peers::new(Arc::clone(&picker), id, SIZE);
+        Self { picker, journal, peers, read: 0, now: Instant::now() }
+    }
+
+    fn send(&self, prompt: &str) -> InFlight {
+        let body = format!(r#"{{"cache_salt":"pepper","max_tokens":7,"prompt":"{prompt}"}}"#);
+        let request =
+            Request::scan(Api::Completions, body.as_bytes(), &MediaCosts::default()).unwrap();
+        let demand = Demand::of(&request, "m", self.picker.policy(), &[]);
+        let mut sent =
+            self.picker.dispatch(&Application::bare(&self.picker, demand), self.now).unwrap();
+        sent.outcome = Outcome::Ran { output_tokens: 7, cached_tokens: Some(0) };
+        sent
+    }
+
+    /// Returns the bytes that it published.
+    fn sync(&mut self, stream: &mut Stream, lists_open: bool) -> usize {
+        let entries = self.peers.encode(self.journal.take(lists_open), false);
+        let bytes = entries.iter().map(Vec::len).sum();
+        stream.extend(entries);
+        for (number, entry) in stream.iter().enumerate().skip(self.read) {
+            let id = EntryId { milliseconds: 1, number: number as u64 };
+            self.peers.apply(id, entry, Moment { at: self.now, is_past: false });
+        }
+        self.read = stream.len();
+        bytes
+    }
+
+    fn load(&self) -> u32 {
+        self.picker.pool.members().iter().map(|endpoint| endpoint.in_flight.load(Relaxed)).sum()
+    }
+
+    fn page(&self) -> String {
+        ServeFlags::default().metrics_view().render(&self.picker, self.now)
+    }
+}
+
+fn document(name: &str) -> String {
+    format!("{name:<16}").repeat(16 * 100)
+}
+
+#[test]
+fn the_first_version_is_written_and_read_as_it_was() {
+    let (mut writer, mut reader, mut stream) =
+        (Replica::new(7, 1), Replica::new(8, 1), Stream::new());
+    let prompt = "The quick brown fox. ".repeat(30);
+    writer.send(&prompt).first_token(writer.now);
+    writer.sync(&mut stream, true);
+    assert_eq!(wire::Batch::decode(&*stream[0]), wire::Batch::decode(GOLDEN));
+    let text = String::from_utf8_lossy(GOLDEN);
+    assert!(!text.contains("pepper") && !text.contains("fox"));
+
+    reader.sync(&mut vec![GOLDEN.to_vec()], false);
+    assert_eq!((reader.load(), &*reader.send(&prompt).placement().matched), (0, &[3][..]));
+}
+
+#[test]
+fn a_peer_counts_the_load_but_leaves_it_out_of_its_own_gauges() {
+    let (mut a, mut b, mut stream) = (Replica::new(1, 8), Replica::new(2, 8), Stream::new());
+    let first = a.send(&document("a"));
+    let home = first.address();
+    a.sync(&mut stream, false);
+    assert_eq!((b.sync(&mut stream, false), b.load()), (0, 1));
+    let page = b.page();
+    assert!(page.contains("usher_shared_state_peer_requests 1"));
+    assert!(
+        page.lines().filter(|l| l.starts_with("llm_d_epp_inflight")).all(|l| l.ends_with(" 0"))
+    );
+
+    drop(first);
+    a.sync(&mut stream, false);
+    assert_eq!((b.sync(&mut stream, false), b.load()), (0, 0));
+    assert_eq!(b.send(&(document("a") + "more")).address(), home);
+    assert!(b.sync(&mut stream, false) < 150, "only the new block is sent");
+}
+
+#[test]
+fn a_lost_finish_is_mended_by_a_heartbeat_and_a_dead_replicas_load_expires() {
+    let (mut a, mut b, mut stream) = (Replica::new(1, 2), Replica::new(2, 2), Stream::new());
+    let (ends, _lasts) = (a.send("one"), a.send("two"));
+    a.sync(&mut stream, false);
+    drop(ends);
+    a.journal.take(false);
+    a.sync(&mut stream, true);
+    b.sync(&mut stream, false);
+    for (seconds, load) in [(2, 1), (4, 0)] {
+        b.peers.expire(b.now + Duration::from_secs(seconds));
+        assert_eq!(b.load(), load);
+    }
+}
+
+#[test]
+fn a_long_lived_prefix_is_always_within_what_the_stream_keeps() {
+    let (mut old, mut stream, mut whole) = (Replica::new(1, 1), Stream::new(), 0);
+    for turn in 0..600 {
+        old.send(&format!("{}{turn}", document("kept"))).outcome = Outcome::ran(0);
+        whole += usize::from(old.sync(&mut stream, false) > 800);
+        if turn % 97 == 96 {
+            let mut new = Replica::new(2, 1);
+            new.read = old.peers.lineage.first_to_keep().unwrap().number as usize;
+            new.sync(&mut stream, false);
+            assert_eq!(new.send(&document("kept")).placement().matched, [100], "{turn}");
+        }
+    }
+    assert!((8..=12).contains(&whole), "{whole}");
+
+    old.peers.lineage.note_first(EntryId { milliseconds: 2, number: 0 });
+    drop(old.send(&document("kept")));
+    assert!(old.sync(&mut stream, false) > 800, "the store lost its stream");
+}
+
+#[test]
+fn what_cannot_be_read_is_counted_and_skipped() {
+    let (mut reader, mut newer) = (Replica::new(8, 1), wire::Batch::decode(GOLDEN).unwrap());
+    newer.events = vec![wire::Event { kind: None }];
+    let cut = GOLDEN[..30].to_vec();
+    reader.sync(
+        &mut vec![vec![], cut, vec![8, 2, 0x18, 1], newer.encode_to_vec(), GOLDEN.to_vec()],
+        false,
+    );
+    for line in
+        [r#"{reason="malformed"} 2"#, r#"{reason="newer_version"} 2"#, r#"{result="applied"} 4"#]
+    {
+        assert!(reader.page().contains(line), "{line}");
+    }
+}
+
+#[test]
+fn events_that_nobody_takes_are_bounded() {
+    let replica = Replica::new(1, 1);
+    (0..5000).for_each(|_| drop(replica.send("a")));
+    let page = replica.journal.take(false);
+    assert_eq!((page.events.len(), page.dropped, page.open), (8192, 10_000 - 8192, Some(vec![])));
+}

@@ -1,0 +1,101 @@
+//! The messages of `proto/`, and this replica's events as those.
+
+use prost::Message as _;
+
+use super::lineage::Lineage;
+use crate::core::{
+    payload,
+    scheduler::{self, Chain, IndexSpec, Outcome, Page},
+};
+
+include!(concat!(env!("OUT_DIR"), "/usher.replica.v1.rs"));
+
+pub const VERSION: u32 = 1;
+/// A backlog is cut into entries of about this size, so that readers take it in steps.
+const ENTRY_BYTES: usize = 16 << 10;
+
+pub const STAGES: [(Stage, scheduler::Stage); 4] = [
+    (Stage::Whole, scheduler::Stage::Whole),
+    (Stage::Encode, scheduler::Stage::Encode),
+    (Stage::Prefill, scheduler::Stage::Prefill),
+    (Stage::Decode, scheduler::Stage::Decode),
+];
+
+impl From<payload::OutputLength> for OutputLength {
+    fn from(length: payload::OutputLength) -> Self {
+        match length {
+            payload::OutputLength::Unknown => Self::Unknown,
+            payload::OutputLength::Short => Self::Short,
+            payload::OutputLength::Long => Self::Long,
+        }
+    }
+}
+
+impl From<OutputLength> for payload::OutputLength {
+    fn from(length: OutputLength) -> Self {
+        match length {
+            OutputLength::Unknown => Self::Unknown,
+            OutputLength::Short => Self::Short,
+            OutputLength::Long => Self::Long,
+        }
+    }
+}
+
+/// The stream's next entries.
+pub fn encode(page: Page, replica: u64, late: bool, lineage: &Lineage) -> Vec<Vec<u8>> {
+    let heartbeat =
+        page.open.map(|open_requests| event::Kind::Heartbeat(Heartbeat { open_requests }));
+    let kinds = page.events.into_iter().map(|(request, event)| kind_of(request, event, lineage));
+    let mut entries: Vec<Vec<u8>> = Vec::new();
+    for kind in kinds.chain(heartbeat) {
+        let events = vec![Event { kind: Some(kind) }];
+        // Messages that are joined read as one, with their lists joined too.
+        match entries.last_mut().filter(|entry| entry.len() < ENTRY_BYTES) {
+            Some(entry) => entry.extend(Batch { events, ..Batch::default() }.encode_to_vec()),
+            None => entries.push(Batch { version: VERSION, replica, events, late }.encode_to_vec()),
+        }
+    }
+    entries
+}
+
+fn kind_of(request: u64, event: scheduler::Event, lineage: &Lineage) -> event::Kind {
+    match event {
+        scheduler::Event::Dispatch(endpoint, stage, demand) => {
+            let chains = demand.policy.indexes.iter().zip(&demand.chains);
+            let chains =
+                chains.filter(|(_, c)| !c.hashes.is_empty() && stage != scheduler::Stage::Encode);
+            event::Kind::Dispatch(Dispatch {
+                request,
+                endpoint_name: endpoint.target.name.clone(),
+                endpoint_address: endpoint.target.address.to_string(),
+                stage: STAGES
+                    .iter()
+                    .find(|(_, own)| *own == stage)
+                    .map_or(0, |&(sent, _)| sent.into()),
+                prompt_tokens: demand.prompt_tokens,
+                max_tokens: demand.max_tokens,
+                output_length: OutputLength::from(demand.output_length).into(),
+                token_ratio: (demand.token_ratio != 1.0).then_some(demand.token_ratio as f32),
+                prefixes: chains.map(|(index, chain)| prefix_of(index, chain, lineage)).collect(),
+            })
+        }
+        scheduler::Event::FirstToken => event::Kind::FirstToken(FirstToken { request }),
+        scheduler::Event::Finish(Outcome::Ran { output_tokens, cached_tokens }) => {
+            event::Kind::Finish(Finish { request, refused: false, output_tokens, cached_tokens })
+        }
+        scheduler::Event::Finish(Outcome::Refused) => {
+            event::Kind::Finish(Finish { request, refused: true, ..Finish::default() })
+        }
+    }
+}
+
+fn prefix_of(index: &IndexSpec, chain: &Chain, lineage: &Lineage) -> Prefix {
+    let (known, rest) = chain.hashes.split_at(lineage.known_blocks(&chain.hashes));
+    Prefix {
+        index: index.name.to_string(),
+        block_tokens: chain.block_tokens,
+        known_blocks: known.len() as u32,
+        last_known: known.last().copied().unwrap_or(0),
+        hashes: rest.to_vec(),
+    }
+}

@@ -1,0 +1,164 @@
+//! Polls each endpoint's metrics and port, and publishes what it finds to the pool.
+
+mod engines;
+mod exposition;
+mod fetch;
+mod filter;
+mod pace;
+mod pasted;
+mod reach;
+mod settings;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+pub use engines::{CustomEngine, Engine, Extraction, MetricSpec, Renames, engine_names, read_page};
+pub use fetch::{Access, Fetcher, MAX_PAGE_BYTES, ScrapeError};
+pub use pace::Pace;
+pub use pasted::recover_samples;
+pub use settings::{Overrides, Settings};
+use tokio::{sync::watch, time::sleep_until};
+use tracing::{info, warn};
+
+use crate::core::pool::{Endpoint, Scraping};
+use crate::router::Picker;
+
+/// A server that keeps failing is asked this often, so that its own log stays readable.
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+/// However many streams end badly, a server is scraped no more often than this for them.
+const ALARM_GAP: Duration = Duration::from_millis(50);
+/// A fault that comes and goes, as time-outs do on a busy llama.cpp, is logged this seldom.
+const RELOG_INTERVAL: Duration = Duration::from_secs(300);
+
+/// So many endpoints share a wake-up. More would have all of their pages in memory at once.
+const GROUP_SIZE: u32 = 10;
+const GROUPS: u32 = 20;
+const GROUP_GAP: Duration = Duration::from_micros(2500);
+
+struct Scraper {
+    picker: Arc<Picker>,
+    /// `None` if the config wants no metrics.
+    scraping: Option<(Settings, Access)>,
+}
+
+pub async fn follow(picker: Arc<Picker>, scraping: Option<(Settings, Access)>) {
+    let pool = Arc::clone(&picker.pool);
+    let scraper = Arc::new(Scraper { picker, scraping });
+    let started_at = Instant::now();
+    let mut origins =
+        (0..GROUP_SIZE * GROUPS).map(|n| started_at + n / GROUP_SIZE * GROUP_GAP).cycle();
+    let start = |endpoint: &Arc<Endpoint>| {
+        observe(endpoint.clone(), scraper.clone(), origins.next().unwrap_or(started_at))
+    };
+    pool.run_for_each(start).await;
+}
+
+async fn observe(endpoint: Arc<Endpoint>, scraper: Arc<Scraper>, origin: Instant) {
+    let (answered, answers) = watch::channel(false);
+    let scrape = async {
+        if let Some((settings, access)) = &scraper.scraping {
+            let fetcher = Fetcher::new(settings.url_of(&endpoint, &scraper.picker.pool), access);
+            poll(&endpoint, &scraper.picker, settings, fetcher, origin, &answered).await;
+        }
+    };
+    tokio::join!(scrape, reach::watch_port(&endpoint, answers, || scraper.picker.gate.wake()));
+}
+
+/// Scrapes begin on ticks that are counted from `origin`.
+async fn poll(
+    endpoint: &Endpoint,
+    picker: &Picker,
+    settings: &Settings,
+    mut fetcher: Fetcher,
+    origin: Instant,
+    answered: &watch::Sender<bool>,
+) {
+    let (pace, own_names) = (Pace::new(settings.interval), settings.renames.names());
+    let read = |page: &str| {
+        settings.renames.apply(page, settings.extraction.read(page, &endpoint.labels.load()))
+    };
+    let tick_by = |time| sleep_until((origin + pace.round_down(time)).into());
+    let (mut log, mut pause) = (StateLog::default(), pace.shortest());
+    tick_by(Duration::ZERO).await;
+    loop {
+        let (began, ours_before) = (origin.elapsed(), endpoint.in_flight.load(Relaxed));
+        let result = reach::noting_silence(endpoint, fetcher.scrape(read, &own_names)).await;
+        if fetcher.port() == Some(endpoint.target.address.port()) {
+            answered.send_replace(!result.as_ref().is_err_and(ScrapeError::is_silence));
+        }
+        let has_failed = result.is_err();
+        match result {
+            Ok((engine, reading)) => {
+                reach::note_signs(endpoint, &reading);
+                // A request that began or ended meanwhile is ours, not another client's.
+                let ours = ours_before.max(endpoint.in_flight.load(Relaxed));
+                endpoint.publish(
+                    reading,
+                    ours,
+                    Instant::now() + pace.longest(),
+                    settings.staleness,
+                );
+                log.success(endpoint, engine);
+                pause = pace.shortest();
+            }
+            Err(error) => {
+                log.failure(endpoint, &error);
+                let errors = &picker.metrics.scrapes;
+                match error {
+                    ScrapeError::UnknownEngine | ScrapeError::Json => {
+                        errors.unrecognised.fetch_add(1, Relaxed)
+                    }
+                    _ => errors.unfetched.fetch_add(1, Relaxed),
+                };
+                pause = (pause * 2).min(RETRY_INTERVAL).max(pace.shortest());
+            }
+        }
+        picker.gate.wake();
+        let prompted = async {
+            pace.prompt(endpoint).await;
+            tick_by(origin.elapsed() + pace.shortest()).await;
+        };
+        let alarmed = async {
+            endpoint.scrape_now.notified().await;
+            sleep_until((origin + began + ALARM_GAP).into()).await;
+        };
+        tokio::select! {
+            () = tick_by(began + if has_failed { pause } else { pace.longest() }) => {}
+            () = prompted, if !has_failed => {}
+            () = alarmed => {}
+        }
+    }
+}
+
+/// Logs changes of state, not scrapes.
+#[derive(Default)]
+struct StateLog {
+    engine: Option<Engine>,
+    last_fault: Option<(String, Instant)>,
+}
+
+impl StateLog {
+    fn success(&mut self, endpoint: &Endpoint, engine: Engine) {
+        *endpoint.scraping.lock() = Scraping { engine: Some(engine.name()), fault: None };
+        if self.engine.replace(engine) != Some(engine) {
+            info!(endpoint = endpoint.target.name, engine = engine.name(), "reading metrics");
+        }
+    }
+
+    fn failure(&mut self, endpoint: &Endpoint, error: &ScrapeError) {
+        let fault = error.to_string();
+        endpoint.scraping.lock().fault = Some(fault.clone());
+        let is_known = self.last_fault.as_ref().is_some_and(|(logged, at)| {
+            *logged == fault && (self.engine.is_none() || at.elapsed() < RELOG_INTERVAL)
+        });
+        if !is_known {
+            warn!(endpoint = endpoint.target.name, "no metrics, so its load is unknown: {fault}");
+            self.engine = None;
+            self.last_fault = Some((fault, Instant::now()));
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! Recognises an engine by its metric names, and maps those to a [`Reading`].
+
+mod custom;
+mod family;
+mod mappings;
+
+pub use custom::{CustomEngine, Extraction, MetricSpec, Renames};
+use family::Families;
+
+use super::exposition::{Sample, sample_lines};
+use crate::core::pool::Reading;
+
+const START_TIME: &str = "process_start_time_seconds";
+const DEVICE_LOSSES: &str = "gufo_device_lost_total";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Engine {
+    Vllm,
+    Sglang,
+    TrtllmServe,
+    TritonTrtllm,
+    Triton,
+    Tgi,
+    LlamaCpp,
+    Gufo,
+    /// Read by names that the user gave.
+    Configured,
+}
+
+impl Engine {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Vllm => "vllm",
+            Self::Sglang => "sglang",
+            Self::TrtllmServe => "trtllm-serve",
+            Self::TritonTrtllm => "triton-tensorrt-llm",
+            Self::Triton => "triton",
+            Self::Tgi => "tgi",
+            Self::LlamaCpp => "llama.cpp",
+            Self::Gufo => "gufo",
+            Self::Configured => "configured",
+        }
+    }
+}
+
+struct Mapping {
+    engine: Engine,
+    /// Followed by `:` or `_`, which exporters exchange freely.
+    prefix: &'static str,
+    /// The names, without the prefix, that `read` asks for.
+    names: &'static [&'static str],
+    read: fn(&Families) -> Reading,
+}
+
+pub fn engine_names<'a>() -> impl Iterator<Item = &'a str> {
+    mappings::ALL
+        .into_iter()
+        .map(|mapping| mapping.engine)
+        .chain([Engine::Gufo])
+        .map(|engine| engine.name())
+}
+
+pub fn vllm_names() -> impl Iterator<Item = String> {
+    mappings::VLLM.names.iter().map(|name| format!("vllm:{name}")).chain([START_TIME.into()])
+}
+
+/// `None` if no name on the page belongs to a known engine.
+pub fn read_page(page: &str) -> Option<(Engine, Reading)> {
+    let mut found: [Option<Families>; mappings::ALL.len()] = Default::default();
+    let (mut is_gufo, mut signs) = (false, Families::default());
+    for (name, rest) in sample_lines(page) {
+        is_gufo |= name.starts_with("gufo_");
+        if matches!(name, START_TIME | DEVICE_LOSSES)
+            && let Some((sample, _)) = Sample::parse(rest)
+        {
+            signs.push(name, sample);
+        }
+        let name = name.strip_prefix("ray_").unwrap_or(name);
+        for (mapping, families) in mappings::ALL.iter().zip(&mut found) {
+            let Some(name) = name.strip_prefix(mapping.prefix) else { continue };
+            let Some(name) = name.strip_prefix([':', '_']) else { continue };
+            let families = families.get_or_insert_default();
+            if mapping.names.contains(&name)
+                && let Some((sample, _)) = Sample::parse(rest)
+            {
+                families.push(name, sample);
+            }
+            break;
+        }
+    }
+    let readings = mappings::ALL.iter().zip(&found).filter_map(|(mapping, families)| {
+        Some((mapping.engine, (mapping.read)(families.as_ref()?)))
+    });
+    // Triton's vLLM backend shows `vllm:` names too, but only Triton's own tell the load.
+    let best = readings.min_by_key(|(_, reading)| reading.waiting.or(reading.running).is_none());
+    let (engine, reading) = match best {
+        Some((Engine::LlamaCpp, reading)) if is_gufo => (Engine::Gufo, reading),
+        None if is_gufo => (Engine::Gufo, Reading::default()),
+        best => best?,
+    };
+    let (started_at, device_losses) = (signs.get(START_TIME).max(), signs.get(DEVICE_LOSSES).sum());
+    Some((engine, Reading { started_at, device_losses, ..reading }))
+}
+
+#[cfg(test)]
+mod tests;

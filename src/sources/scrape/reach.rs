@@ -1,0 +1,92 @@
+//! Finds out whether an endpoint accepts connections, and whether its engine has started afresh.
+
+use std::{io::ErrorKind, pin::pin, sync::atomic::Ordering::Relaxed, time::Duration};
+
+use tokio::{net::TcpStream, sync::watch, time::timeout};
+use tracing::{info, warn};
+
+use super::ScrapeError;
+use crate::core::pool::{Endpoint, Reading};
+
+/// With no scrape to show that the port is open for this long, we connect to it.
+const PATIENCE: Duration = Duration::from_millis(1500);
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
+/// A scrape that has taken this long finds the endpoint silent.
+const SILENCE: Duration = Duration::from_millis(500);
+/// Some exporters work out their start time anew for each page.
+const START_JITTER_SECONDS: u64 = 2;
+
+/// `answers` tells whether each scrape of the serving port was answered. Its sender must outlive this.
+pub async fn watch_port(
+    endpoint: &Endpoint,
+    mut answers: watch::Receiver<bool>,
+    on_change: impl Fn(),
+) {
+    let name = &endpoint.target.name;
+    // A reload starts this anew.
+    let mut fault = (!endpoint.is_reachable()).then_some(ErrorKind::ConnectionRefused);
+    loop {
+        let pause = if fault.is_some() { RETRY_INTERVAL } else { PATIENCE };
+        let has_answered = timeout(pause, answers.changed()).await.is_ok() && *answers.borrow();
+        let connect = timeout(PATIENCE, TcpStream::connect(endpoint.target.address));
+        let found = match has_answered {
+            true => None,
+            false => match connect.await.map(|result| result.map_err(|error| error.kind())) {
+                Ok(Ok(_)) => None,
+                Ok(Err(
+                    kind @ (ErrorKind::ConnectionRefused
+                    | ErrorKind::HostUnreachable
+                    | ErrorKind::NetworkUnreachable),
+                )) => Some(kind),
+                // A time-out may be a busy server, and anything else a fault of our own.
+                _ => continue,
+            },
+        };
+        match (fault, found) {
+            (None, Some(cause)) => warn!(endpoint = name, %cause, "takes no connections"),
+            (Some(cause), None) => {
+                info!(endpoint = name, "takes connections again");
+                endpoint
+                    .restarts
+                    .fetch_add(u32::from(cause == ErrorKind::ConnectionRefused), Relaxed);
+                endpoint.scrape_now.notify_one();
+            }
+            _ => {}
+        }
+        fault = found;
+        if endpoint.is_refusing.swap(fault.is_some(), Relaxed) != fault.is_some() {
+            on_change();
+        }
+    }
+}
+
+pub async fn noting_silence<T>(
+    endpoint: &Endpoint,
+    scrape: impl Future<Output = Result<T, ScrapeError>>,
+) -> Result<T, ScrapeError> {
+    let mut scrape = pin!(scrape);
+    let result = match timeout(SILENCE, &mut scrape).await {
+        Ok(result) => result,
+        Err(_) => {
+            endpoint.is_silent.store(true, Relaxed);
+            scrape.await
+        }
+    };
+    endpoint.is_silent.store(matches!(result, Err(ScrapeError::TimedOut)), Relaxed);
+    result
+}
+
+/// Compares a new reading with the one in force.
+pub fn note_signs(endpoint: &Endpoint, reading: &Reading) {
+    let (name, before) = (&endpoint.target.name, &endpoint.snapshot().reading);
+    let both = |field: fn(&Reading) -> Option<u64>| field(before).zip(field(reading));
+    if both(|r| r.started_at).is_some_and(|(was, is)| was.abs_diff(is) > START_JITTER_SECONDS)
+        || both(|r| r.prefix_queries).is_some_and(|(was, is)| is < was)
+    {
+        info!(endpoint = name, "the engine has restarted, so its prefixes are forgotten");
+        endpoint.restarts.fetch_add(1, Relaxed);
+    } else if both(|r| r.device_losses).is_some_and(|(was, is)| is > was) {
+        warn!(endpoint = name, "the engine has lost its device");
+        endpoint.device_losses.fetch_add(1, Relaxed);
+    }
+}

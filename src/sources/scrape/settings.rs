@@ -1,0 +1,110 @@
+//! How to scrape: what the flags say, and what a config overrides.
+
+use std::{fmt, path::PathBuf, time::Duration};
+
+use http::{Uri, uri::PathAndQuery};
+
+use super::{Access, Extraction, Renames};
+use crate::core::pool::{Endpoint, Pool};
+use crate::support::tls::Trust;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Settings {
+    /// `None` follows the policy and the traffic.
+    pub interval: Option<Duration>,
+    /// How long a reading is trusted once the next one is due.
+    pub staleness: Duration,
+    pub scheme: String,
+    /// 0 is the port that the endpoint serves on.
+    pub port: u16,
+    /// The flag's port, unlike the config's, is not used for a pod with several endpoints.
+    pub port_needs_one_rank: bool,
+    pub path: PathAndQuery,
+    pub token_file: Option<PathBuf>,
+    pub trust: Trust,
+    pub extraction: Extraction,
+    pub renames: Renames,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Overrides {
+    pub interval: Option<Duration>,
+    pub scheme: Option<&'static str>,
+    pub port: Option<u16>,
+    pub path: Option<PathAndQuery>,
+    pub skips_verification: Option<bool>,
+    pub ca_file: Option<PathBuf>,
+    /// A client certificate and its key.
+    pub identity: Option<(PathBuf, PathBuf)>,
+    pub extraction: Extraction,
+}
+
+impl Settings {
+    pub fn with(self, overrides: Overrides) -> Self {
+        let Overrides {
+            interval,
+            scheme,
+            port,
+            path,
+            skips_verification,
+            ca_file,
+            identity,
+            extraction,
+        } = overrides;
+        let verifies = skips_verification.map_or(self.trust.verifies, |skips| !skips);
+        Self {
+            interval: interval.or(self.interval),
+            scheme: scheme.map_or(self.scheme, Into::into),
+            port: port.unwrap_or(self.port),
+            port_needs_one_rank: port.is_none(),
+            path: path.unwrap_or(self.path),
+            trust: Trust { verifies, ca_file, identity },
+            extraction,
+            ..self
+        }
+    }
+
+    pub fn access(&self) -> anyhow::Result<Access> {
+        Access::new(self.token_file.as_deref(), &self.trust)
+    }
+
+    pub(super) fn url_of(&self, endpoint: &Endpoint, pool: &Pool) -> Uri {
+        let mut address = endpoint.target.address;
+        let ranks = || {
+            pool.members().iter().filter(|other| other.target.address.ip() == address.ip()).count()
+        };
+        if self.port != 0 && (!self.port_needs_one_rank || ranks() <= 1) {
+            address.set_port(self.port);
+        }
+        let url = Uri::builder().scheme(&*self.scheme).authority(address.to_string());
+        url.path_and_query(self.path.clone()).build().unwrap_or_default()
+    }
+}
+
+/// So that the config in force can be shown with what the flags add to it.
+impl From<&Settings> for Overrides {
+    fn from(settings: &Settings) -> Self {
+        Self {
+            interval: settings.interval,
+            scheme: Some(if settings.scheme == "https" { "https" } else { "http" }),
+            port: Some(settings.port),
+            path: Some(settings.path.clone()),
+            extraction: settings.extraction.clone(),
+            ..Self::default()
+        }
+    }
+}
+
+impl fmt::Display for Overrides {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let port =
+            self.port.filter(|&port| port != 0).map_or(String::new(), |port| format!(":{port}"));
+        let path = self.path.as_ref().map_or("/metrics", PathAndQuery::as_str);
+        write!(f, "{}://ENDPOINT{port}{path}", self.scheme.unwrap_or("http"))?;
+        self.interval.iter().try_for_each(|interval| write!(f, " every {interval:?}"))?;
+        self.extraction
+            .engines
+            .iter()
+            .try_for_each(|(name, _)| write!(f, "; own metric names for {name:?}"))
+    }
+}

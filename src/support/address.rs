@@ -1,0 +1,96 @@
+//! A model server's address, as users write it.
+
+use std::{fmt, io, net::SocketAddr, str::FromStr};
+
+use http::Uri;
+
+/// A model server's `host:port`, from that text or from its base URL.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct HostPort(String);
+
+impl FromStr for HostPort {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        const EXPECTED: &str = "expected HOST:PORT, such as 127.0.0.1:8000 or [::1]:8000";
+        let text = text.trim();
+        let has_scheme = text.contains("://");
+        let url = if has_scheme { text.to_owned() } else { format!("http://{text}") };
+        let uri: Uri = url.parse().map_err(|_| EXPECTED)?;
+        if uri.scheme_str() != Some("http") {
+            return Err("only http:// servers can be routed to".into());
+        }
+        if !matches!(uri.path().trim_end_matches('/'), "" | "/v1") || uri.query().is_some() {
+            return Err("requests keep their own path, so give the address without one".into());
+        }
+        // `Uri` lets brackets stand anywhere, and cuts such a host at its first colon.
+        let is_whole = |host: &&str| match host.strip_prefix('[') {
+            Some(rest) => rest.ends_with(']'),
+            None => {
+                !host.is_empty() && uri.authority().is_some_and(|all| !all.as_str().contains('['))
+            }
+        };
+        let host = uri.host().filter(is_whole).ok_or(EXPECTED)?;
+        let address = match uri.port_u16() {
+            Some(port @ 1..) => format!("{host}:{port}"),
+            _ if has_scheme && uri.authority().is_some_and(|all| all == host) => {
+                return Ok(Self(format!("{host}:80")));
+            }
+            _ => return Err(EXPECTED.into()),
+        };
+        let has_credentials = uri.authority().is_some_and(|all| all.as_str().contains('@'));
+        if has_credentials { Err(EXPECTED.into()) } else { Ok(Self(address)) }
+    }
+}
+
+impl fmt::Display for HostPort {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl HostPort {
+    /// An IPv6 address comes without its brackets.
+    pub fn parts(&self) -> (&str, u16) {
+        let (host, port) = self.0.rsplit_once(':').unwrap_or_default();
+        (host.trim_matches(['[', ']']), port.parse().unwrap_or_default())
+    }
+
+    /// The address itself, if there is no name to look up.
+    pub fn literal(&self) -> Option<SocketAddr> {
+        self.0.parse().ok()
+    }
+
+    /// Each address of a name is an endpoint. IPv4 is preferred, so that a server which has both
+    /// kinds, as `localhost` does, counts once.
+    pub async fn resolve(self) -> io::Result<Vec<SocketAddr>> {
+        let mut addresses: Vec<_> = tokio::net::lookup_host(self.0).await?.collect();
+        if addresses.iter().any(SocketAddr::is_ipv4) {
+            addresses.retain(SocketAddr::is_ipv4);
+        }
+        addresses.sort();
+        Ok(addresses)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_addresses_as_people_write_them() {
+        for (text, expected) in [
+            (" gpu-1:8000", "gpu-1:8000"),
+            ("[::1]:8000", "[::1]:8000"),
+            ("http://localhost:8000/v1/", "localhost:8000"),
+            ("http://gpu-1", "gpu-1:80"),
+        ] {
+            assert_eq!(text.parse::<HostPort>().unwrap().to_string(), expected);
+        }
+        let bad =
+            ["gpu-1", "::1:80", ":80", "a:0", "http://a:99999", "https://a:1", "a:1/x", "u@a:1"];
+        for text in bad {
+            assert!(text.parse::<HostPort>().is_err(), "{text}");
+        }
+    }
+}

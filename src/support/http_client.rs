@@ -1,0 +1,68 @@
+//! The HTTP/1.1 client that scrapes, the tokenizer, traces and the subcommands share.
+
+use std::{error::Error, path::Path, time::Duration};
+
+use anyhow::Context as _;
+use http::{HeaderValue, Uri};
+use hyper::body::Body;
+use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::{
+    client::legacy::{Client, connect::HttpConnector},
+    rt::TokioExecutor,
+};
+
+use crate::support::text;
+
+/// vLLM and llama.cpp close a connection after 5 idle seconds, and would take a request sent at
+/// that moment with it.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
+
+/// Each connection keeps its buffer, and there is one to every endpoint.
+const BUFFER_BYTES: usize = 16 << 10;
+
+pub type HttpClient<B> = Client<HttpsConnector<HttpConnector>, B>;
+
+pub fn new<B: Body<Data: Send> + Send>(tls: rustls::ClientConfig) -> HttpClient<B> {
+    with_buffer(tls, BUFFER_BYTES)
+}
+
+pub fn with_buffer<B: Body<Data: Send> + Send>(
+    tls: rustls::ClientConfig,
+    bytes: usize,
+) -> HttpClient<B> {
+    let mut tcp = HttpConnector::new();
+    tcp.set_nodelay(true);
+    tcp.enforce_http(false);
+    let connector = HttpsConnectorBuilder::new().with_tls_config(tls);
+    let connector = connector.https_or_http().enable_http1().wrap_connector(tcp);
+    let mut builder = Client::builder(TokioExecutor::new());
+    builder.pool_idle_timeout(IDLE_TIMEOUT).http1_max_buf_size(bytes).build(connector)
+}
+
+/// Takes `HOST:PORT` as well as HTTP and HTTPS URLs.
+pub fn url_of(text: &str) -> Option<Uri> {
+    let has_scheme = text.contains("://");
+    let url: Uri = format!("{}{text}", if has_scheme { "" } else { "http://" }).parse().ok()?;
+    let is_http = matches!(url.scheme_str(), Some("http" | "https"));
+    (is_http && (has_scheme || url.port().is_some())).then_some(url)
+}
+
+pub fn origin_of(url: &Uri) -> String {
+    let authority = url.authority().map_or("", |authority| authority.as_str());
+    format!("{}://{authority}", url.scheme_str().unwrap_or("http"))
+}
+
+/// An `authorization` header from a file that holds a bearer token.
+pub fn read_token(path: &Path) -> anyhow::Result<HeaderValue> {
+    let text = text::read_file(path, 64 << 10)?;
+    let token = text.trim();
+    anyhow::ensure!(!token.is_empty(), "the file is empty");
+    let mut value = HeaderValue::try_from(format!("Bearer {token}"))
+        .context("the file must hold one token on one line")?;
+    value.set_sensitive(true);
+    Ok(value)
+}
+
+pub fn root_cause(error: &(dyn Error + 'static)) -> String {
+    anyhow::Chain::new(error).last().unwrap_or(error).to_string()
+}
