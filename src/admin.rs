@@ -6,7 +6,6 @@ mod status;
 use std::{sync::Arc, time::Instant};
 
 use axum::{
-    Router,
     extract::{Query, Request, State},
     http::{HeaderMap, StatusCode, header},
     middleware::{self, Next},
@@ -16,13 +15,13 @@ use axum::{
 use base64::{Engine as _, engine::general_purpose::STANDARD as BASE64};
 pub use metrics::{Generation, View};
 
-use crate::router::Picker;
+use crate::router::Router;
 use crate::sources::kubernetes::{Reviewer, Verdict};
 use crate::telemetry::CONTENT_TYPE;
 use status::Selection;
 
 pub struct Pages {
-    pub picker: Arc<Picker>,
+    pub router: Arc<Router>,
     pub view: View,
     /// Without one, the routes are open.
     pub reviewer: Option<Reviewer>,
@@ -31,12 +30,12 @@ pub struct Pages {
 type Shared = State<Arc<Pages>>;
 
 impl Pages {
-    pub fn into_router(self) -> Router {
+    pub fn into_router(self) -> axum::Router {
         let pages = Arc::new(self);
         let page = async || {
             ([(header::CONTENT_SECURITY_POLICY, status::CONTENT_POLICY)], Html(status::PAGE))
         };
-        Router::new()
+        axum::Router::new()
             .route("/metrics", get(metrics))
             .route("/status", get(page))
             .route("/status.json", get(status_data))
@@ -46,12 +45,12 @@ impl Pages {
 }
 
 async fn metrics(State(pages): Shared) -> Response {
-    render(CONTENT_TYPE, move || pages.view.render(&pages.picker, Instant::now())).await
+    render(CONTENT_TYPE, move || pages.view.render(&pages.router, Instant::now())).await
 }
 
 async fn status_data(State(pages): Shared, Query(selection): Query<Selection>) -> Response {
     let data =
-        move || status::data(&pages.picker, &pages.view, &selection, Instant::now()).to_string();
+        move || status::data(&pages.router, &pages.view, &selection, Instant::now()).to_string();
     render("application/json", data).await
 }
 

@@ -32,7 +32,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use crate::core::pool::Pool;
-use crate::router::Picker;
+use crate::router::Router;
 use crate::sources::{
     discovery::resolver::{self, Listed},
     kubernetes::{Cluster, PoolSource, Reviewer, lease},
@@ -67,7 +67,7 @@ pub async fn serve(flags: ServeFlags) -> anyhow::Result<()> {
 pub struct App {
     pub grpc_address: SocketAddr,
     pub metrics_address: SocketAddr,
-    picker: Arc<Picker>,
+    router: Arc<Router>,
     health: Health,
     gateways: Arc<Server>,
     is_in_cluster: bool,
@@ -98,18 +98,18 @@ impl App {
         let pool = Arc::new(Pool::default());
         let metrics = open_metrics(flags)?;
         let scheduling = flags.routing.scheduling();
-        let picker =
-            Arc::new(Picker::new(pool.clone(), config.policy.clone(), metrics, scheduling));
+        let router =
+            Arc::new(Router::new(pool.clone(), config.policy.clone(), metrics, scheduling));
         let unnamed = |server| Listed::unnamed(server, &flags.pool.namespace());
         let (list, lists) = watch::channel(flags.pool.servers().into_iter().map(unnamed).collect());
         let file_lists = Some(list).filter(|_| !has_listed_endpoints && !is_in_cluster);
-        let mut applier = Applier::new(picker.clone(), flags.scrape.settings(), file_lists);
+        let mut applier = Applier::new(router.clone(), flags.scrape.settings(), file_lists);
         applier.apply(config)?;
         tasks.spawn(applier.follow(source));
-        tasks.spawn(picker.clone().follow_pool());
-        tasks.spawn(picker.clone().run_queue());
+        tasks.spawn(router.clone().follow_pool());
+        tasks.spawn(router.clone().run_queue());
         let longest = flags.routing.plugin_state_staleness_threshold;
-        tasks.spawn(picker.clone().follow_unobserved(longest));
+        tasks.spawn(router.clone().follow_unobserved(longest));
 
         let has_election = lease.is_some() && is_in_cluster;
         let (health, has_loaded) = (Health::new(has_election), watch::Sender::new(false));
@@ -138,10 +138,10 @@ impl App {
         if let Some(store) = store {
             health.set_catching_up(true);
             let health = health.clone();
-            replicas::start(picker.clone(), store, loading, move || health.set_catching_up(false))?;
+            replicas::start(router.clone(), store, loading, move || health.set_catching_up(false))?;
         }
 
-        let pages = Pages { picker: picker.clone(), view: flags.metrics_view(), reviewer };
+        let pages = Pages { router: router.clone(), view: flags.metrics_view(), reviewer };
         let gateways = ports.serve(flags, tls, &health, pages, &mut tasks)?;
         info!(
             grpc = %grpc_address,
@@ -154,7 +154,7 @@ impl App {
         Ok(Self {
             grpc_address,
             metrics_address,
-            picker,
+            router,
             health,
             gateways,
             is_in_cluster,
@@ -181,7 +181,7 @@ impl App {
         } else {
             let _ = timeout(time, self.gateways.unconnected()).await;
         }
-        self.picker.gate.close();
+        self.router.flow_control.close();
         self.gateways.shut_down().await;
     }
 }
@@ -189,7 +189,7 @@ impl App {
 /// Gives the last records and spans a moment to leave.
 impl Drop for App {
     fn drop(&mut self) {
-        let decisions = &self.picker.metrics.decisions;
+        let decisions = &self.router.metrics.decisions;
         decisions.log.as_ref().inspect(|log| log.flush(FLUSH));
         decisions.tracer.as_ref().inspect(|tracer| tracer.shut_down(FLUSH));
     }

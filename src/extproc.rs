@@ -18,8 +18,8 @@ use std::{
     time::Instant,
 };
 
-use axum::{Router, extract, routing::post};
-use batching::Presence;
+use axum::{extract, routing::post};
+use batching::StreamActivity;
 pub use batching::gather_tokens;
 use codec::{Codec, Inbound, Outbound};
 use envoy_types::pb::envoy::service::ext_proc::v3::external_processor_server::SERVICE_NAME;
@@ -34,7 +34,7 @@ use tonic::{
     server::{Grpc, StreamingService},
 };
 
-use crate::router::{Budget, Picker, Refusal, parse::Inspected};
+use crate::router::{Budget, Refusal, Router, parse::Parsed};
 use crate::telemetry::StreamTimer;
 
 /// Room for the fields around a `BUFFERED` body.
@@ -52,33 +52,33 @@ pub struct Settings {
 
 #[derive(Clone)]
 struct Service {
-    picker: Arc<Picker>,
+    router: Arc<Router>,
     settings: Arc<Settings>,
 }
 
 #[derive(Clone)]
 struct ShadowService(Service);
 
-pub fn routes(picker: Arc<Picker>, settings: Settings) -> Router {
-    serve(picker, settings, |service| service)
+pub fn routes(router: Arc<Router>, settings: Settings) -> axum::Router {
+    serve(router, settings, |service| service)
 }
 
-pub fn shadow_routes(picker: Arc<Picker>, settings: Settings) -> Router {
-    serve(picker, settings, ShadowService)
+pub fn shadow_routes(router: Arc<Router>, settings: Settings) -> axum::Router {
+    serve(router, settings, ShadowService)
 }
 
-fn serve<S>(picker: Arc<Picker>, settings: Settings, wrap: fn(Service) -> S) -> Router
+fn serve<S>(router: Arc<Router>, settings: Settings, wrap: fn(Service) -> S) -> axum::Router
 where
     S: StreamingService<Inbound, Response = Outbound, ResponseStream: Send + 'static, Future: Send>,
     S: Clone + Send + Sync + 'static,
 {
     let usual_bytes = settings.max_body_bytes.saturating_add(ENVELOPE_BYTES);
     let message_bytes = settings.max_message_bytes.unwrap_or(usual_bytes);
-    let service = wrap(Service { picker, settings: Arc::new(settings) });
+    let service = wrap(Service { router, settings: Arc::new(settings) });
     let process = async move |request: extract::Request| {
         Grpc::new(Codec).max_decoding_message_size(message_bytes).streaming(service, request).await
     };
-    Router::new().route(&format!("/{SERVICE_NAME}/Process"), post(process))
+    axum::Router::new().route(&format!("/{SERVICE_NAME}/Process"), post(process))
 }
 
 impl StreamingService<Inbound> for ShadowService {
@@ -87,8 +87,8 @@ impl StreamingService<Inbound> for ShadowService {
     type Future = Ready<Result<tonic::Response<Self::ResponseStream>, Status>>;
 
     fn call(&mut self, request: tonic::Request<Streaming<Inbound>>) -> Self::Future {
-        let Service { picker, settings } = self.0.clone();
-        let watching = shadow::Shadow::new(picker, settings).watch(request.into_inner());
+        let Service { router, settings } = self.0.clone();
+        let watching = shadow::Shadow::new(router, settings).watch(request.into_inner());
         let only_errors = watching.into_stream().filter_map(|ended| ready(ended.err().map(Err)));
         ready(Ok(tonic::Response::new(only_errors.boxed())))
     }
@@ -101,14 +101,14 @@ impl StreamingService<Inbound> for Service {
 
     fn call(&mut self, request: tonic::Request<Streaming<Inbound>>) -> Self::Future {
         let exchange =
-            Exchange::new(Arc::clone(&self.picker), Arc::clone(&self.settings), Instant::now());
+            Exchange::new(Arc::clone(&self.router), Arc::clone(&self.settings), Instant::now());
         ready(Ok(tonic::Response::new(Driver {
             exchange,
             inbound: Some(request.into_inner()),
-            inspection: None,
-            patience: None,
-            presence: Presence::new(),
-            timer: self.picker.metrics.streams.as_ref().map(StreamTimer::start),
+            parse_job: None,
+            idle_timeout: None,
+            activity: StreamActivity::new(),
+            timer: self.router.metrics.streams.as_ref().map(StreamTimer::start),
         })))
     }
 }
@@ -119,20 +119,20 @@ struct Driver {
     exchange: Exchange,
     /// `None` once the gateway has closed its side.
     inbound: Option<Streaming<Inbound>>,
-    inspection: Option<BoxFuture<'static, Result<Inspected, Refusal>>>,
-    patience: Option<Pin<Box<Sleep>>>,
-    presence: Presence,
+    parse_job: Option<BoxFuture<'static, Result<Parsed, Refusal>>>,
+    idle_timeout: Option<Pin<Box<Sleep>>>,
+    activity: StreamActivity,
     timer: Option<StreamTimer>,
 }
 
 impl Driver {
     fn receive(&mut self, message: Inbound) {
         let now = Instant::now();
-        self.patience = None;
-        self.presence.note_message(self.exchange.is_streaming());
+        self.idle_timeout = None;
+        self.activity.note_message(self.exchange.is_streaming());
         match self.exchange.handle(message, now) {
-            Some(job) if !job.is_quick() => self.inspection = Some(job.run_slowly().boxed()),
-            Some(job) => self.exchange.handle_inspected(job.run(), Instant::now()),
+            Some(job) if !job.is_quick() => self.parse_job = Some(job.run_slowly().boxed()),
+            Some(job) => self.exchange.handle_parsed(job.run(), Instant::now()),
             None => self.exchange.count_work(now.elapsed()),
         }
     }
@@ -142,11 +142,11 @@ impl Driver {
         Poll::Ready(None)
     }
 
-    fn poll_patience(&mut self, cx: &mut Context) -> Poll<()> {
-        let Some(patience) = self.exchange.patience() else { return Poll::Pending };
-        let start = || Box::pin(tokio::time::sleep(patience));
-        ready!(self.patience.get_or_insert_with(start).poll_unpin(cx));
-        self.patience = None;
+    fn poll_idle_timeout(&mut self, cx: &mut Context) -> Poll<()> {
+        let Some(idle_timeout) = self.exchange.idle_timeout() else { return Poll::Pending };
+        let start = || Box::pin(tokio::time::sleep(idle_timeout));
+        ready!(self.idle_timeout.get_or_insert_with(start).poll_unpin(cx));
+        self.idle_timeout = None;
         Poll::Ready(())
     }
 }
@@ -164,10 +164,10 @@ impl Stream for Driver {
             if this.exchange.is_refused() {
                 return this.end();
             }
-            if let Some(inspection) = &mut this.inspection {
-                let inspected = ready!(inspection.poll_unpin(cx));
-                this.inspection = None;
-                this.exchange.handle_inspected(inspected, Instant::now());
+            if let Some(parse_job) = &mut this.parse_job {
+                let parsed = ready!(parse_job.poll_unpin(cx));
+                this.parse_job = None;
+                this.exchange.handle_parsed(parsed, Instant::now());
                 continue;
             }
             let Some(inbound) = &mut this.inbound else {
@@ -189,8 +189,8 @@ impl Stream for Driver {
                 // Only now, so that a client who has left is seen first.
                 Poll::Pending if this.exchange.poll_queue(cx, Instant::now).is_ready() => {}
                 Poll::Pending => {
-                    ready!(this.poll_patience(cx));
-                    this.exchange.handle_silence(Instant::now());
+                    ready!(this.poll_idle_timeout(cx));
+                    this.exchange.handle_idle_timeout(Instant::now());
                 }
             }
         }

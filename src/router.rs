@@ -22,9 +22,9 @@ use std::{
 
 use arc_swap::{ArcSwap, ArcSwapOption};
 pub use budget::Budget;
-use flow_control::Gate;
-pub use flow_control::{Admission, Denial, Ticket, Verdict};
-pub use in_flight::InFlight;
+use flow_control::FlowController;
+pub use flow_control::{Admission, Rejection, Ticket, Verdict};
+pub use in_flight::InFlightGuard;
 use parking_lot::{Mutex, MutexGuard};
 pub use refusal::Refusal;
 use tracing::warn;
@@ -34,8 +34,8 @@ use crate::core::{
     index::Adapters,
     pool::Pool,
     scheduler::{
-        Demand, Extent, Flow, HeaderLookup, Order, Policy, Scheduler, Settings, Step, Subset,
-        Unplaced,
+        Extent, Flow, HeaderLookup, Order, Policy, RequestFeatures, Scheduler, Settings, Step,
+        Subset, Unassigned,
     },
 };
 use crate::support::log::Throttle;
@@ -43,10 +43,10 @@ use crate::telemetry::{Labels, Metrics, RequestSeries};
 use tokenizer::Tokenizer;
 
 #[derive(Debug)]
-pub struct Picker {
+pub struct Router {
     pub pool: Arc<Pool>,
     pub metrics: Metrics,
-    pub gate: Gate,
+    pub flow_control: FlowController,
     pub tokenizer: ArcSwapOption<Tokenizer>,
     pub adapters: Adapters,
     /// The config in force, as `usher check` prints it.
@@ -57,8 +57,8 @@ pub struct Picker {
 }
 
 /// A request that wants an endpoint.
-pub struct Application {
-    pub demand: Arc<Demand>,
+pub struct RouteRequest {
+    pub features: Arc<RequestFeatures>,
     /// Unlike those of `series`, these two are never lumped with others.
     pub tenant: Arc<str>,
     pub priority: i32,
@@ -72,18 +72,18 @@ pub struct Application {
     pub queue_ttl: Option<Duration>,
 }
 
-impl Application {
+impl RouteRequest {
     pub fn new(
-        picker: &Picker,
-        demand: Demand,
+        router: &Router,
+        features: RequestFeatures,
         labels: Labels,
         headers: Arc<dyn HeaderLookup + Send + Sync>,
     ) -> Self {
         Self {
             tenant: Arc::clone(&labels.fairness_id),
-            priority: if demand.has_body { labels.priority } else { 0 },
-            demand: Arc::new(demand),
-            series: picker.metrics.requests.series(labels),
+            priority: if features.has_body { labels.priority } else { 0 },
+            features: Arc::new(features),
+            series: router.metrics.requests.series(labels),
             headers,
             subset: None,
             bytes: 0,
@@ -94,10 +94,10 @@ impl Application {
 
     /// One that no gateway sent.
     #[cfg(any(test, feature = "internals"))]
-    pub fn bare(picker: &Picker, demand: Demand) -> Self {
+    pub fn bare(router: &Router, features: RequestFeatures) -> Self {
         Self::new(
-            picker,
-            demand,
+            router,
+            features,
             Labels::new("m", "m", None, 0),
             Arc::new(crate::core::scheduler::NoHeaders),
         )
@@ -110,7 +110,7 @@ impl Application {
             priority: self.priority,
         };
         Order {
-            demand: Arc::clone(&self.demand),
+            features: Arc::clone(&self.features),
             flow,
             headers: &*self.headers,
             subset: self.subset.as_ref(),
@@ -123,22 +123,22 @@ impl Application {
 }
 
 /// The headers may hold secrets.
-impl fmt::Debug for Application {
+impl fmt::Debug for RouteRequest {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.debug_struct("Application").field("flow", &self.queue_flow()).finish_non_exhaustive()
     }
 }
 
-impl Picker {
+impl Router {
     pub fn new(pool: Arc<Pool>, policy: Arc<Policy>, metrics: Metrics, settings: Settings) -> Self {
         let mut scheduler = Scheduler::new(settings, fastrand::u64(..), Instant::now());
         scheduler.set_indexes(&policy.indexes);
-        let (gate, scheduler) = (Gate::new(&policy), Mutex::new(scheduler));
+        let (flow_control, scheduler) = (FlowController::new(&policy), Mutex::new(scheduler));
         let (tokenizer, adapters, config_description) = Default::default();
         Self {
             pool,
             metrics,
-            gate,
+            flow_control,
             tokenizer,
             adapters,
             config_description,
@@ -156,49 +156,49 @@ impl Picker {
         self.scheduler().set_indexes(&policy.indexes);
         self.metrics.scheduling.retain(&policy);
         self.policy.store(Arc::clone(&policy));
-        self.gate.set_rules(policy.queueing.clone());
+        self.flow_control.set_rules(policy.queueing.clone());
         self.warn_of_capped_indexes();
     }
 
     /// Picks at once, whatever flow control would say.
     pub fn dispatch(
         self: &Arc<Self>,
-        application: &Application,
+        request: &RouteRequest,
         now: Instant,
-    ) -> Result<InFlight, Unplaced> {
-        let (Application { demand, series, .. }, order) = (application, application.order());
+    ) -> Result<InFlightGuard, Unassigned> {
+        let (RouteRequest { features, series, .. }, order) = (request, request.order());
         let metrics = &self.metrics.scheduling;
         let started = Instant::now();
-        let mut lap_started = started;
-        let mut lap = |point, step: &Step| {
+        let mut step_started = started;
+        let mut timer = |point, step: &Step| {
             let now = Instant::now();
-            metrics.record_step(point, step, now - std::mem::replace(&mut lap_started, now));
+            metrics.record_step(point, step, now - std::mem::replace(&mut step_started, now));
         };
-        let placement = self.scheduler().dispatch(order, now, &mut lap);
+        let assignment = self.scheduler().dispatch(order, now, &mut timer);
         let took = started.elapsed();
-        metrics.record(&series.labels.target_model, placement.as_ref().ok(), took);
-        let placement = placement?;
-        if let Some(index) = demand.chains.iter().position(|chain| chain.exact.is_some()) {
+        metrics.record(&series.labels.target_model, assignment.as_ref().ok(), took);
+        let assignment = assignment?;
+        if let Some(index) = features.chains.iter().position(|chain| chain.exact.is_some()) {
             self.metrics.kv_events.count_lookup(
-                placement.matched[index],
-                placement.best_matches[index].available,
+                assignment.matched[index],
+                assignment.best_matches[index].available,
                 took,
             );
         }
-        Ok(InFlight::new(self, placement))
+        Ok(InFlightGuard::new(self, assignment))
     }
 
     /// Counts a request that another picker sent to `address`, if that is in the pool.
     pub fn observe(
         self: &Arc<Self>,
-        application: &Application,
+        request: &RouteRequest,
         address: SocketAddr,
         now: Instant,
-    ) -> Option<InFlight> {
+    ) -> Option<InFlightGuard> {
         let endpoint = self.pool.find(address)?;
-        let placement = self.scheduler().observe(&endpoint, application.order(), now)?;
-        endpoint.count_pick(&application.series.labels.target_model);
-        Some(InFlight::new(self, placement))
+        let assignment = self.scheduler().observe(&endpoint, request.order(), now)?;
+        endpoint.count_pick(&request.series.labels.target_model);
+        Some(InFlightGuard::new(self, assignment))
     }
 
     /// Frees the state of endpoints that leave, even while no request comes.
@@ -206,7 +206,7 @@ impl Picker {
         let mut changes = self.pool.changes();
         loop {
             self.warn_of_capped_indexes();
-            self.gate.wake();
+            self.flow_control.wake();
             if changes.changed().await.is_err() {
                 return;
             }

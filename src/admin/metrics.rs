@@ -12,7 +12,7 @@ mod sharing;
 
 use std::time::Instant;
 
-use crate::router::Picker;
+use crate::router::Router;
 use crate::telemetry::{Page, page::Family};
 
 /// Named after the prefix of its request metrics.
@@ -33,10 +33,10 @@ pub struct View {
 }
 
 impl View {
-    pub fn render(&self, picker: &Picker, now: Instant) -> String {
+    pub fn render(&self, router: &Router, now: Instant) -> String {
         let mut page = Page::default();
         let shows = |generation| self.generations.contains(&generation) && !self.is_shadow;
-        let series = picker.metrics.requests.used();
+        let series = router.metrics.requests.used();
         for &generation in clap::ValueEnum::value_variants().iter().filter(|&&g| shows(g)) {
             requests::write(&mut page, generation, &series);
         }
@@ -48,23 +48,23 @@ impl View {
         let shows_old = shows(Generation::InferenceModel) || shows(Generation::InferenceObjective);
         for (era, is_shown) in [(Era::Old, shows_old), (Era::New, shows(Generation::LlmDEpp))] {
             if is_shown {
-                pool::write(&mut page, era, &self.pool_name, &picker.pool.members(), now);
-                scheduling::write(&mut page, era, picker);
-                plugins::write(&mut page, era, picker);
+                pool::write(&mut page, era, &self.pool_name, &router.pool.members(), now);
+                scheduling::write(&mut page, era, router);
+                plugins::write(&mut page, era, router);
                 flow_control::write_queues(&mut page, era, &self.pool_name, &series);
-                flow_control::write_gate(&mut page, era, &self.pool_name, picker, now);
-                operations::write_scrape_errors(&mut page, era, &picker.metrics);
+                flow_control::write_controller(&mut page, era, &self.pool_name, router, now);
+                operations::write_scrape_errors(&mut page, era, &router.metrics);
             }
         }
         if shows(Generation::LlmDEpp) {
-            operations::write_in_flight(&mut page, picker);
+            operations::write_in_flight(&mut page, router);
         }
-        operations::write_ejections(&mut page, picker, now);
-        operations::write_reloads(&mut page, &picker.metrics);
-        picker.metrics.connection_errors.write(&mut page);
-        exact::write(&mut page, shows(Generation::LlmDEpp), picker);
-        operations::write_decision_log(&mut page, &picker.metrics);
-        sharing::write(&mut page, &picker.metrics.sharing);
+        operations::write_ejections(&mut page, router, now);
+        operations::write_reloads(&mut page, &router.metrics);
+        router.metrics.connection_errors.write(&mut page);
+        exact::write(&mut page, shows(Generation::LlmDEpp), router);
+        operations::write_decision_log(&mut page, &router.metrics);
+        sharing::write(&mut page, &router.metrics.sharing);
         page.into_text()
     }
 }

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::View;
 use crate::core::scheduler::{Contender, Overview, Reasoning};
-use crate::router::Picker;
+use crate::router::Router;
 use crate::telemetry::{self, Decision, RequestSeries};
 
 pub const PAGE: &str = concat!(
@@ -37,10 +37,10 @@ pub struct Selection {
     picks: Option<usize>,
 }
 
-pub fn data(picker: &Picker, view: &View, selection: &Selection, now: Instant) -> Value {
-    let (overview, series) = (picker.scheduler().overview(now), picker.metrics.requests.used());
-    let saturation = picker.scheduler().saturation(&picker.policy(), now).effective;
-    let recent = picker.metrics.decisions.recent();
+pub fn data(router: &Router, view: &View, selection: &Selection, now: Instant) -> Value {
+    let (overview, series) = (router.scheduler().overview(now), router.metrics.requests.used());
+    let saturation = router.scheduler().saturation(&router.policy(), now).effective;
+    let recent = router.metrics.decisions.recent();
     let wanted = Decision::kept_part_of(selection.request_id.trim());
     let picks = recent.iter().filter(|decision| decision.request_id.contains(wanted));
     json!({
@@ -50,9 +50,9 @@ pub fn data(picker: &Picker, view: &View, selection: &Selection, now: Instant) -
         "endpoints": Vec::from_iter(overview.iter().map(|overview| endpoint(overview, now))),
         "models": models(&series),
         "saturation": saturation,
-        "flow_control": flow_control(picker),
-        "config": *picker.config_description.lock(),
-        "config_reload_failed": picker.metrics.reloads.is_failing.load(Relaxed),
+        "flow_control": flow_control(router),
+        "config": *router.config_description.lock(),
+        "config_reload_failed": router.metrics.reloads.is_failing.load(Relaxed),
         "picks": Vec::from_iter(picks.take(selection.picks.unwrap_or(usize::MAX)).map(|d| pick(d))),
     })
 }
@@ -63,10 +63,10 @@ fn rounded(value: f64) -> f64 {
 }
 
 fn endpoint(overview: &Overview, now: Instant) -> Value {
-    let Overview { endpoint, trouble, .. } = overview;
+    let Overview { endpoint, problem, .. } = overview;
     let (snapshot, scraping) = (endpoint.snapshot(), endpoint.scraping.lock().clone());
     let reading = snapshot.fresh(now);
-    let (health, reason) = match (trouble, reading) {
+    let (health, reason) = match (problem, reading) {
         (Some((state, reason)), _) => (*state, reason.clone()),
         (None, Some(_)) => ("healthy", String::new()),
         (None, None) => {
@@ -115,10 +115,10 @@ fn models(all: &[Arc<RequestSeries>]) -> Vec<Value> {
     models.into_iter().map(describe).collect()
 }
 
-fn flow_control(picker: &Picker) -> Option<Value> {
-    let policy = picker.policy();
+fn flow_control(router: &Router) -> Option<Value> {
+    let policy = router.policy();
     let rules = policy.queueing.as_ref()?;
-    let queues = picker.gate.loads().1.into_iter().map(|(priority, load)| {
+    let queues = router.flow_control.loads().1.into_iter().map(|(priority, load)| {
         let most = rules.band(priority).limits.requests;
         json!({"priority": priority, "requests": load.requests, "bytes": load.bytes, "max_requests": most})
     });

@@ -43,12 +43,12 @@ impl Ports {
         pages: Pages,
         tasks: &mut JoinSet<()>,
     ) -> io::Result<Arc<Server>> {
-        let (picker, settings) = (Arc::clone(&pages.picker), flags.routing.settings());
+        let (router, settings) = (Arc::clone(&pages.router), flags.routing.settings());
         let routes = match flags.listen.shadow {
-            true => extproc::shadow_routes(Arc::clone(&picker), settings),
-            false => extproc::routes(Arc::clone(&picker), settings),
+            true => extproc::shadow_routes(Arc::clone(&router), settings),
+            false => extproc::routes(Arc::clone(&router), settings),
         };
-        let errors = &picker.metrics.connection_errors;
+        let errors = &router.metrics.connection_errors;
         let mut gateways =
             Server::new(health.routes().merge(routes), Protocol::Grpc, &errors.ext_proc);
         gateways.tls = grpc_tls.map(Arc::new);

@@ -13,7 +13,7 @@ use tracing::{error, info, warn};
 use super::{flags::ConfigFlags, subscriptions::Subscriptions};
 use crate::config::{self, Config, EndpointsFile, Overrides};
 use crate::core::scheduler::Policy;
-use crate::router::{Picker, tokenizer::Tokenizer};
+use crate::router::{Router, tokenizer::Tokenizer};
 use crate::sources::{
     discovery::{self, resolver::Listed},
     scrape,
@@ -76,7 +76,7 @@ type Task = Option<AbortOnDropHandle<()>>;
 
 /// Owns the background work that a config shapes, and restarts only the part that changes.
 pub struct Applier {
-    picker: Arc<Picker>,
+    router: Arc<Router>,
     scrape_flags: scrape::Settings,
     /// Where an endpoints file's lists go; `None` if the endpoints come from elsewhere.
     lists: Option<watch::Sender<Vec<Listed>>>,
@@ -87,12 +87,12 @@ pub struct Applier {
 
 impl Applier {
     pub fn new(
-        picker: Arc<Picker>,
+        router: Arc<Router>,
         scrape_flags: scrape::Settings,
         lists: Option<watch::Sender<Vec<Listed>>>,
     ) -> Self {
         let (scraping, listing, subscriptions) = Default::default();
-        Self { picker, scrape_flags, lists, scraping, listing, subscriptions }
+        Self { router, scrape_flags, lists, scraping, listing, subscriptions }
     }
 
     /// Changes nothing if it fails.
@@ -102,7 +102,7 @@ impl Applier {
         let description = config.to_string();
         let access = settings.as_ref().map(scrape::Settings::access).transpose()?;
         let kept = self
-            .picker
+            .router
             .tokenizer
             .load_full()
             .filter(|old| Some(&old.spec) == config.tokenizer.as_ref());
@@ -120,9 +120,9 @@ impl Applier {
             }
             _ => None,
         };
-        self.subscriptions.apply(&self.picker, config.events)?;
+        self.subscriptions.apply(&self.router, config.events)?;
 
-        self.picker.tokenizer.store(kept.or(fresh.map(Arc::new)));
+        self.router.tokenizer.store(kept.or(fresh.map(Arc::new)));
         if let Some((lists, (list, watch), file)) = opened {
             lists.send_replace(list);
             let name = file.path.display().to_string();
@@ -130,11 +130,11 @@ impl Applier {
             self.listing = (Some(file), follow.map(spawn));
         }
         if settings != self.scraping.0 || self.scraping.1.is_none() {
-            let follow = scrape::follow(Arc::clone(&self.picker), settings.clone().zip(access));
+            let follow = scrape::follow(Arc::clone(&self.router), settings.clone().zip(access));
             self.scraping = (settings, Some(spawn(follow)));
         }
-        self.picker.set_policy(config.policy);
-        self.picker.config_description.lock().clone_from(&description);
+        self.router.set_policy(config.policy);
+        self.router.config_description.lock().clone_from(&description);
         let lines: Vec<_> =
             description.lines().map(|l| Vec::from_iter(l.split_whitespace()).join(" ")).collect();
         info!(policy = lines.join(" | "), "config in force");
@@ -149,13 +149,13 @@ impl Applier {
             let (config, is_retry) = tokio::select! {
                 text = watch.changed() => {
                     let text = text.map_err(|error| anyhow!("{}: {error}", source.name));
-                    (text.and_then(|text| source.load(&text, Some(&self.picker.policy()))), false)
+                    (text.and_then(|text| source.load(&text, Some(&self.router.policy()))), false)
                 }
                 () = sleep(RETRY_INTERVAL), if waiting.is_some() => (waiting.take().context("nothing waits"), true),
             };
             waiting = config.as_ref().ok().cloned();
             let result = config.and_then(|config| self.apply(config));
-            let reloads = &self.picker.metrics.reloads;
+            let reloads = &self.router.metrics.reloads;
             reloads.is_failing.store(result.is_err(), Relaxed);
             match result {
                 Ok(()) => {

@@ -4,7 +4,7 @@ use std::{net::TcpListener, sync::Arc};
 
 use tokio::{runtime::Handle, task::JoinSet};
 
-use crate::router::Picker;
+use crate::router::Router;
 use crate::sources::kv_events::{self, Settings};
 use crate::support::process::{listen, run_on_own_thread, single_threaded_runtime};
 
@@ -22,7 +22,7 @@ impl Subscriptions {
     /// Changes nothing if it fails.
     pub fn apply(
         &mut self,
-        picker: &Arc<Picker>,
+        router: &Arc<Router>,
         settings: Option<Settings>,
     ) -> anyhow::Result<()> {
         let is_kept = settings
@@ -45,11 +45,11 @@ impl Subscriptions {
         let mut tasks = JoinSet::new();
         if let Some(settings) = settings.clone().map(Arc::new) {
             if let Some(listener) = listener.as_ref().map(TcpListener::try_clone).transpose()? {
-                let serve = kv_events::serve_publishers(picker.clone(), settings.clone(), listener);
+                let serve = kv_events::serve_publishers(router.clone(), settings.clone(), listener);
                 tasks.spawn_on(serve, &runtime);
             }
             if let Some(port) = settings.pod_port {
-                tasks.spawn_on(kv_events::follow_pods(picker.clone(), settings, port), &runtime);
+                tasks.spawn_on(kv_events::follow_pods(router.clone(), settings, port), &runtime);
             }
         }
         *self = Self { settings, listener, runtime: Some(runtime), _tasks: tasks };

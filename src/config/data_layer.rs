@@ -37,12 +37,13 @@ fn read_scraping(block: &mut Fields, declared: &mut Declarations) -> Option<Over
     for mut entry in block.children("sources") {
         let is_source =
             |declaration: &Declaration| declaration.is(SOURCE) || declaration.is(NOTIFICATIONS);
-        let place = declared.resolve(&mut entry, "pluginRef", "a data source", is_source);
-        source = source.or(place.filter(|&place| declared.all[place].is(SOURCE)));
+        let position = declared.resolve(&mut entry, "pluginRef", "a data source", is_source);
+        source = source.or(position.filter(|&position| declared.all[position].is(SOURCE)));
         for mut reference in entry.children("extractors") {
             // Producers are listed as extractors too, to be told of endpoints that leave.
-            let place = declared.resolve(&mut reference, "pluginRef", "an extractor", |_| true);
-            extractor = extractor.or(place.filter(|&place| declared.all[place].is(EXTRACTOR)));
+            let position = declared.resolve(&mut reference, "pluginRef", "an extractor", |_| true);
+            extractor =
+                extractor.or(position.filter(|&position| declared.all[position].is(EXTRACTOR)));
         }
     }
     for declaration in declared.all.iter().filter(|declaration| declaration.is(NOTIFICATIONS)) {
@@ -58,10 +59,10 @@ fn read_scraping(block: &mut Fields, declared: &mut Declarations) -> Option<Over
     let overrides = read_one(
         declared,
         SOURCE,
-        |place| is_scraped && source.is_none_or(|s| s == place),
+        |position| is_scraped && source.is_none_or(|s| s == position),
         read_source,
     );
-    let is_chosen = |place| is_scraped && extractor.is_none_or(|chosen| chosen == place);
+    let is_chosen = |position| is_scraped && extractor.is_none_or(|chosen| chosen == position);
     let extraction = read_one(declared, EXTRACTOR, is_chosen, read_extractor);
     is_scraped.then(|| Overrides {
         extraction: extraction.unwrap_or_default(),
@@ -81,7 +82,7 @@ fn read_discovery(block: &mut Fields, declared: &mut Declarations) -> Option<End
     read_one(
         declared,
         FILE_DISCOVERY,
-        |place| chosen == Some(Some(place)),
+        |position| chosen == Some(Some(position)),
         |parameters| EndpointsFile {
             path: parameters.required_text("path").unwrap_or_default().into(),
             is_watched: parameters.flag_or("watchFile", false),
@@ -97,9 +98,9 @@ fn read_one<T>(
     read: impl Fn(&mut Fields) -> T,
 ) -> Option<T> {
     let mut chosen = None;
-    for (place, declaration) in declared.all.iter_mut().enumerate().filter(|(_, d)| d.is(kind)) {
+    for (position, declaration) in declared.all.iter_mut().enumerate().filter(|(_, d)| d.is(kind)) {
         let value = read(&mut declaration.parameters);
-        if chosen.is_none() && is_chosen(place) {
+        if chosen.is_none() && is_chosen(position) {
             chosen = Some(value);
         } else {
             let message = format!("{} has no effect: dataLayer does not use it", declaration.name);

@@ -150,14 +150,14 @@ impl<'a> Declarations<'a> {
         fits: impl Fn(&Declaration) -> bool,
     ) -> Option<usize> {
         let name = fields.required_text(key)?;
-        let Some(place) = self.position(&name) else {
+        let Some(position) = self.position(&name) else {
             let hint = suggestion(&name, self.all.iter().map(|declaration| &*declaration.name));
             fields.error(key, format_args!("{name:?} is not declared under plugins{hint}"));
             return None;
         };
-        match &self.all[place] {
+        match &self.all[position] {
             Declaration { class: Class::Absent, .. } => None,
-            declaration if fits(declaration) => Some(place),
+            declaration if fits(declaration) => Some(position),
             _ => {
                 fields.error(key, format_args!("{name:?} is not {what}"));
                 None

@@ -31,15 +31,18 @@ impl fmt::Display for Config {
         if policy.handler.kind != handler::SINGLE {
             row("handler", self::handler(&policy.handler))?;
         }
-        for (place, profile) in policy.profiles.iter().enumerate() {
+        for (position, profile) in policy.profiles.iter().enumerate() {
             if policy.profiles.len() > 1 {
                 row(
                     "profile",
                     format!("{:?}, for the {} stage", profile.name, profile.stage.name()),
                 )?;
             }
-            let handovers = policy.handler.handovers.iter().filter(|stage| stage.profile == place);
-            handovers.flat_map(|stage| &stage.decider).try_for_each(|d| row("decider", step(d)))?;
+            let helper_stages =
+                policy.handler.helper_stages.iter().filter(|stage| stage.profile == position);
+            helper_stages
+                .flat_map(|stage| &stage.decider)
+                .try_for_each(|d| row("decider", step(d)))?;
             profile.filters.iter().try_for_each(|filter| row("filter", step(filter)))?;
             for (scorer, weight) in &profile.scorers {
                 row("scorer", format!("{weight} x {}", step(scorer)))?;

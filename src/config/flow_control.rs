@@ -74,22 +74,22 @@ fn read_detector<'a>(
     block: &mut Fields<'a>,
     declared: &mut Declarations<'a>,
 ) -> usize {
-    let mut places = [block.child("saturationDetector"), document.child("saturationDetector")];
-    let named = places.each_mut().map(|place| {
+    let mut positions = [block.child("saturationDetector"), document.child("saturationDetector")];
+    let named = positions.each_mut().map(|position| {
         let is_detector = |declaration: &Declaration| declaration.role() == Some(Role::Detector);
-        place
-            .has("pluginRef")
-            .then(|| declared.resolve(place, "pluginRef", "a saturation detector", is_detector))?
+        position.has("pluginRef").then(|| {
+            declared.resolve(position, "pluginRef", "a saturation detector", is_detector)
+        })?
     });
     let by_default = declared
         .position(UTILIZATION_DETECTOR)
-        .filter(|&place| declared.all[place].is(UTILIZATION_DETECTOR));
+        .filter(|&position| declared.all[position].is(UTILIZATION_DETECTOR));
     named.into_iter().flatten().next().or(by_default).unwrap_or_else(|| {
         // Older configs have the detector's thresholds in the block itself.
-        let [_, older] = places;
-        let place = declared.add_default(UTILIZATION_DETECTOR);
-        declared.all[place].parameters = older;
-        place
+        let [_, older] = positions;
+        let position = declared.add_default(UTILIZATION_DETECTOR);
+        declared.all[position].parameters = older;
+        position
     })
 }
 

@@ -3,7 +3,7 @@
 use super::declarations::{Class, Declarations};
 use crate::core::{
     plugins::{PREFIX_DECIDER, Role},
-    scheduler::{Handler, Handover, Stage, Step},
+    scheduler::{Handler, HelperStage, Stage, Step},
 };
 use crate::support::yaml::{Fields, suggestion};
 
@@ -21,14 +21,14 @@ const PROFILE_HEADERS: [&str; 2] = ["x-llm-d-epp-profile", "epp-profile"];
 pub struct Draft {
     handler: Handler,
     /// Each one's stage, profile, and its decider's place among the declarations.
-    handovers: Vec<(Stage, usize, Option<usize>)>,
+    helper_stages: Vec<(Stage, usize, Option<usize>)>,
 }
 
 impl Draft {
     /// `None` if the handler does not tell, or never runs the profile.
     pub fn stage_of(&self, profile: usize) -> Option<Stage> {
-        let prefills = self.handovers.iter().any(|&(stage, ..)| stage == Stage::Prefill);
-        match self.handovers.iter().find(|&&(_, handed, _)| handed == profile) {
+        let prefills = self.helper_stages.iter().any(|&(stage, ..)| stage == Stage::Prefill);
+        match self.helper_stages.iter().find(|&&(_, handed, _)| handed == profile) {
             Some(&(stage, ..)) => Some(stage),
             None if !self.handler.headers.is_empty() || self.handler.main != Some(profile) => None,
             None => Some(if prefills { Stage::Decode } else { Stage::Whole }),
@@ -40,15 +40,18 @@ impl Draft {
     }
 
     pub fn asks(&self, decider: usize) -> bool {
-        self.handovers.iter().any(|&(.., asked)| asked == Some(decider))
+        self.helper_stages.iter().any(|&(.., asked)| asked == Some(decider))
     }
 
     pub fn finish(self, steps: &[Option<Step>]) -> Handler {
-        let handover = |(_, profile, decider): (_, _, Option<usize>)| Handover {
+        let helper_stage = |(_, profile, decider): (_, _, Option<usize>)| HelperStage {
             profile,
-            decider: decider.and_then(|place| steps[place].clone()),
+            decider: decider.and_then(|position| steps[position].clone()),
         };
-        Handler { handovers: self.handovers.into_iter().map(handover).collect(), ..self.handler }
+        Handler {
+            helper_stages: self.helper_stages.into_iter().map(helper_stage).collect(),
+            ..self.handler
+        }
     }
 }
 
@@ -93,10 +96,10 @@ pub fn read(declared: &mut Declarations, profiles: &[&str], profiles_line: u64) 
         kind,
         main: Some(0),
         headers: Vec::new(),
-        handovers: Vec::new(),
+        helper_stages: Vec::new(),
         primary_port: None,
     };
-    let draft = Draft { handler, handovers: Vec::new() };
+    let draft = Draft { handler, helper_stages: Vec::new() };
     let mut reader = Reader { parameters, declared, profiles, draft };
     match kind {
         DISAGGREGATED => reader.read_disaggregated(),
@@ -177,7 +180,7 @@ impl Reader<'_, '_> {
             header.map_or_else(|| PROFILE_HEADERS.map(String::from).into(), |name| vec![name]);
         match self.parameters.text("defaultProfile") {
             Some(name) if self.profiles.len() > 1 => self.set_main(name.trim()),
-            _ => self.draft.handler.main = self.place_of("decode"),
+            _ => self.draft.handler.main = self.position_of("decode"),
         }
     }
 
@@ -186,12 +189,12 @@ impl Reader<'_, '_> {
         self.draft.handler.primary_port = port.or(default).filter(|&port| port != 0);
     }
 
-    fn place_of(&self, name: &str) -> Option<usize> {
+    fn position_of(&self, name: &str) -> Option<usize> {
         self.profiles.iter().position(|profile| *profile == name)
     }
 
     fn set_main(&mut self, name: &str) {
-        self.draft.handler.main = self.place_of(name);
+        self.draft.handler.main = self.position_of(name);
         if self.draft.handler.main.is_none() {
             let hint = suggestion(name, self.profiles.iter().copied());
             let problem =
@@ -201,8 +204,8 @@ impl Reader<'_, '_> {
     }
 
     fn hand_over(&mut self, stage: Stage, name: &str, decider: Option<usize>) {
-        match self.place_of(name) {
-            Some(profile) => self.draft.handovers.push((stage, profile, decider)),
+        match self.position_of(name) {
+            Some(profile) => self.draft.helper_stages.push((stage, profile, decider)),
             None => {
                 let message =
                     format!("the {} stage never runs: no profile is named {name:?}", stage.name());

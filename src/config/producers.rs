@@ -137,7 +137,7 @@ impl Producers {
                 declarations.all.iter_mut().filter(|d| d.is(kind))
             {
                 let events = Some(exact::read(parameters));
-                match self.exact_place() {
+                match self.exact_position() {
                     None => {
                         let (name, settings) = (name.clone(), IndexSettings::default());
                         self.declared.push(Index { name, line: *line, settings, events });
@@ -154,7 +154,7 @@ impl Producers {
         }
     }
 
-    fn exact_place(&self) -> Option<usize> {
+    fn exact_position(&self) -> Option<usize> {
         self.declared.iter().position(|index| index.events.is_some())
     }
 
@@ -206,20 +206,20 @@ impl Producers {
     pub fn finish(mut self, report: &Report) -> Produced {
         // A load discounts the default index's matches, if there is such an index at all.
         let default = self.declared.iter().position(|index| index.name == PREFIX);
-        let default = default.map(|place| self.use_index(place).0);
+        let default = default.map(|position| self.use_index(position).0);
         self.loads.iter_mut().for_each(|load| load.index = load.index.or(default));
 
         for (_, index) in
-            self.declared.iter().enumerate().filter(|(place, _)| !self.used.contains(place))
+            self.declared.iter().enumerate().filter(|(position, _)| !self.used.contains(position))
         {
             report.note(index.line, format!("{} has no effect: nothing reads it", index.name));
         }
-        let spec = |(at, &place): (usize, &usize)| {
-            self.declared[place].spec(self.backlog_index == Some(at))
+        let spec = |(at, &position): (usize, &usize)| {
+            self.declared[position].spec(self.backlog_index == Some(at))
         };
         let exact = self
-            .exact_place()
-            .filter(|place| self.used.contains(place))
+            .exact_position()
+            .filter(|position| self.used.contains(position))
             .map(|at| &self.declared[at]);
         if let Some(index) = exact.filter(|_| self.tokenizer.is_none()) {
             let message = format!(
@@ -238,9 +238,9 @@ impl Producers {
         }
     }
 
-    fn use_index(&mut self, place: usize) -> IndexRef {
-        IndexRef(self.used.iter().position(|&used| used == place).unwrap_or_else(|| {
-            self.used.push(place);
+    fn use_index(&mut self, position: usize) -> IndexRef {
+        IndexRef(self.used.iter().position(|&used| used == position).unwrap_or_else(|| {
+            self.used.push(position);
             self.used.len() - 1
         }))
     }
@@ -264,7 +264,7 @@ impl Producers {
 impl Inputs for Producers {
     fn prefix(&mut self, parameters: &mut Fields) -> IndexRef {
         let name = parameters.text(PREFIX_KEY).unwrap_or(PREFIX.into());
-        let place =
+        let position =
             self.declared.iter().position(|index| index.name == name).unwrap_or_else(|| {
                 if name != PREFIX {
                     self.report_unknown(
@@ -282,12 +282,12 @@ impl Inputs for Producers {
                 });
                 self.declared.len() - 1
             });
-        self.use_index(place)
+        self.use_index(position)
     }
 
     fn exact_prefix(&mut self, parameters: &mut Fields) -> IndexRef {
-        match self.exact_place() {
-            Some(place) => self.use_index(place),
+        match self.exact_position() {
+            Some(position) => self.use_index(position),
             None => self.prefix(parameters),
         }
     }

@@ -43,8 +43,9 @@ pub fn read(document: &mut Fields, declared: &Declarations) -> Vec<Draft> {
     if drafts.is_empty() {
         let has_policy = declared.has_displaced || declared.all.iter().any(takes_part_in_choice);
         let is_member = |d: &Declaration| has_policy && d.role().is_some() && !d.is_default;
-        let places = (0..declared.all.len()).filter(|&place| is_member(&declared.all[place]));
-        let members = places.map(|place| (place, 1.0)).collect();
+        let positions =
+            (0..declared.all.len()).filter(|&position| is_member(&declared.all[position]));
+        let members = positions.map(|position| (position, 1.0)).collect();
         drafts.push(Draft { name: "default".into(), line: document.line, members });
     }
     for draft in &drafts {
@@ -63,12 +64,13 @@ pub fn note_unused(
     detector: usize,
     declared: &Declarations,
 ) {
-    for (place, unused) in declared.all.iter().enumerate() {
-        let is_member = drafts.iter().flat_map(|d| &d.members).any(|&(member, _)| member == place);
+    for (position, unused) in declared.all.iter().enumerate() {
+        let is_member =
+            drafts.iter().flat_map(|d| &d.members).any(|&(member, _)| member == position);
         let reason = match unused.role() {
-            Some(Role::Decider) if !handler.asks(place) => ": no profile handler asks it",
+            Some(Role::Decider) if !handler.asks(position) => ": no profile handler asks it",
             _ if is_member => continue,
-            Some(Role::Detector) if place != detector => {
+            Some(Role::Detector) if position != detector => {
                 ": neither saturationDetector nor a profile names it"
             }
             Some(Role::Picker) => continue,
@@ -77,7 +79,7 @@ pub fn note_unused(
         };
         declared.report.note(unused.line, format!("{} has no effect{reason}", unused.name));
     }
-    let is_idle = |&(place, _): &(usize, _)| drafts.len() > 1 && !handler.runs(place);
+    let is_idle = |&(position, _): &(usize, _)| drafts.len() > 1 && !handler.runs(position);
     for (_, idle) in
         drafts.iter().enumerate().filter(is_idle).filter(|_| !declared.report.has_errors())
     {
@@ -92,7 +94,7 @@ impl Draft {
         &self,
         declared: &'d Declarations<'a>,
     ) -> impl Iterator<Item = &'d Declaration<'a>> {
-        self.members.iter().map(|&(place, _)| &declared.all[place])
+        self.members.iter().map(|&(position, _)| &declared.all[position])
     }
 
     /// `declares_policy` is whether the config has any filter, scorer or picker.
@@ -142,7 +144,7 @@ pub fn finish(
     declared: &Declarations,
     steps: &[Option<Step>],
 ) -> Option<Vec<Profile>> {
-    let finish_one = |(place, draft): (usize, &Draft)| {
+    let finish_one = |(position, draft): (usize, &Draft)| {
         let (mut filters, mut scorers, mut picker) = (Vec::new(), Vec::new(), None);
         for &(member, weight) in &draft.members {
             let Some((role, step)) = declared.all[member].role().zip(steps[member].clone()) else {
@@ -167,7 +169,7 @@ pub fn finish(
             }
         }
         let stage =
-            handler.stage_of(place).unwrap_or_else(|| draft.stage_by_filter(drafts, declared));
+            handler.stage_of(position).unwrap_or_else(|| draft.stage_by_filter(drafts, declared));
         Some(Profile { name: draft.name.as_str().into(), stage, filters, scorers, picker: picker? })
     };
     drafts.iter().enumerate().map(finish_one).collect()

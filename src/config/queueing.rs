@@ -33,7 +33,7 @@ struct Reader<'a, 'd> {
 pub fn read(block: &mut Fields, declared: &mut Declarations, is_older_api: bool) -> Rules {
     let plugins = declared.all.iter_mut().enumerate();
     let plugins =
-        plugins.filter_map(|(place, d)| Some((place, (read_plugin(d)?, false)))).collect();
+        plugins.filter_map(|(position, d)| Some((position, (read_plugin(d)?, false)))).collect();
     let mut reader = Reader { declared, plugins };
     if block.flag("enableEviction") == Some(true) {
         block.error("enableEviction", "is refused: usher never ends a request that is running");
@@ -119,15 +119,15 @@ impl Reader<'_, '_> {
         found
     }
 
-    fn take<T>(&mut self, place: usize, of: impl Fn(Plugin) -> Option<T>) -> Option<T> {
-        let (plugin, is_used) = self.plugins.get_mut(&place)?;
+    fn take<T>(&mut self, position: usize, of: impl Fn(Plugin) -> Option<T>) -> Option<T> {
+        let (plugin, is_used) = self.plugins.get_mut(&position)?;
         *is_used = true;
         of(*plugin)
     }
 
     fn note_unused(&self) {
-        for (&place, _) in self.plugins.iter().filter(|(_, (_, is_used))| !is_used) {
-            let unused = &self.declared.all[place];
+        for (&position, _) in self.plugins.iter().filter(|(_, (_, is_used))| !is_used) {
+            let unused = &self.declared.all[position];
             if !unused.is(GLOBAL) && !unused.is(FCFS) {
                 let message =
                     format!("{} has no effect: flowControl does not name it", unused.name);

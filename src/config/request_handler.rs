@@ -44,11 +44,11 @@ pub fn read(document: &mut Fields, declared: &Declarations) -> Parsers {
 
     let mut parsers = Parsers::default();
     for mut reference in references {
-        let Some(place) = declared.resolve(&mut reference, "pluginRef", "a parser", is_parser)
+        let Some(position) = declared.resolve(&mut reference, "pluginRef", "a parser", is_parser)
         else {
             continue;
         };
-        let parser = &declared.all[place];
+        let parser = &declared.all[position];
         if parsers.passthrough {
             let message = format!("{} has no effect after {PASSTHROUGH}", parser.name);
             declared.report.note(reference.line, message);

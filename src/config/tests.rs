@@ -6,7 +6,7 @@ use super::*;
 use crate::core::{
     payload::{Api, MediaCosts, Request, VideoHints},
     pool::Reading,
-    scheduler::{Demand, Extent, Profile},
+    scheduler::{Extent, Profile, RequestFeatures},
 };
 use crate::testing::{PREAMBLE, policy, pool_of};
 
@@ -255,7 +255,7 @@ fn an_index_follows_the_engines_block_size_and_stops_at_its_reach() {
             "plugins: [{{type: prefix-cache-scorer, parameters: {{{parameters}}}}}]"
         ));
         assert_eq!(
-            Demand::of(&request, "m", policy, &pool.members()).chains[0].hashes.len(),
+            RequestFeatures::of(&request, "m", policy, &pool.members()).chains[0].hashes.len(),
             blocks
         );
     }
@@ -302,10 +302,10 @@ fn an_unchanged_plugin_keeps_its_state_over_a_reload() {
     let (old, text) = (policy(&body(1)), format!("{PREAMBLE}{}", body(2)));
     let new =
         Config::load(&text, PolicyChoice::Config, Some(&old), &Report::default()).unwrap().policy;
-    let is_kept = |place: usize| {
+    let is_kept = |position: usize| {
         Arc::ptr_eq(
-            &old.profiles[0].scorers[place].0.plugin,
-            &new.profiles[0].scorers[place].0.plugin,
+            &old.profiles[0].scorers[position].0.plugin,
+            &new.profiles[0].scorers[position].0.plugin,
         )
     };
     assert_eq!([0, 1].map(is_kept), [true, false]);

@@ -65,7 +65,7 @@ impl<T> Item<T> {
 
 /// Names a request while it waits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Spot {
+pub struct QueueKey {
     priority: i32,
     number: u64,
 }
@@ -80,7 +80,7 @@ pub struct Queue<T> {
     /// Since when the pool has had endpoints.
     served_since: Option<Instant>,
     /// When each request that has a TTL of its own expires.
-    own_expiries: BTreeSet<(Instant, Spot)>,
+    own_expiries: BTreeSet<(Instant, QueueKey)>,
 }
 
 impl<T> Queue<T> {
@@ -113,7 +113,7 @@ impl<T> Queue<T> {
         self.own_expiries.clear();
         for (&priority, band) in &self.bands {
             self.own_expiries.extend(band.items().filter_map(|(number, item)| {
-                Some((item.own_expiry(self.served_since)?, Spot { priority, number }))
+                Some((item.own_expiry(self.served_since)?, QueueKey { priority, number }))
             }));
         }
     }
@@ -138,17 +138,17 @@ impl<T> Queue<T> {
             && rules.flow_limits.take(own, bytes)
     }
 
-    pub fn push(&mut self, item: Item<T>) -> Spot {
+    pub fn push(&mut self, item: Item<T>) -> QueueKey {
         self.arrivals += 1;
         self.load.add(item.bytes);
-        let spot = Spot { priority: item.flow.priority, number: self.arrivals };
+        let spot = QueueKey { priority: item.flow.priority, number: self.arrivals };
         self.own_expiries.extend(item.own_expiry(self.served_since).map(|at| (at, spot)));
         let open = || Band::new(*self.rules.band(spot.priority));
         self.bands.entry(spot.priority).or_insert_with(open).push(spot.number, item);
         spot
     }
 
-    pub fn remove(&mut self, spot @ Spot { priority, number }: Spot) -> Option<Item<T>> {
+    pub fn remove(&mut self, spot @ QueueKey { priority, number }: QueueKey) -> Option<Item<T>> {
         let band = self.bands.get_mut(&priority)?;
         let item = band.remove(number)?;
         if band.load.requests == 0 {
@@ -165,7 +165,7 @@ impl<T> Queue<T> {
     pub fn pop(&mut self, programs: &Programs, now: Instant) -> Option<Item<T>> {
         let (&priority, band) = self.bands.iter_mut().next_back()?;
         let number = band.take_turn(programs, now)?;
-        self.remove(Spot { priority, number })
+        self.remove(QueueKey { priority, number })
     }
 
     pub fn pop_expired(&mut self, now: Instant) -> Option<Item<T>> {
@@ -178,7 +178,7 @@ impl<T> Queue<T> {
     }
 
     /// The wait for a first endpoint does not count against the wait for room on it.
-    fn first_to_expire(&self) -> Option<(Instant, Spot)> {
+    fn first_to_expire(&self) -> Option<(Instant, QueueKey)> {
         let oldest = |(&priority, band): (&i32, &Band<T>)| {
             let (number, &Item { enqueued_at, .. }) = band.items().next()?;
             let ttl = self.rules.band(priority).ttl;
@@ -186,7 +186,7 @@ impl<T> Queue<T> {
                 Some(since) => (since.max(enqueued_at), ttl),
                 None => (enqueued_at, self.rules.no_endpoint_ttl.unwrap_or(ttl)),
             };
-            (!ttl.is_zero()).then_some((from + ttl, Spot { priority, number }))
+            (!ttl.is_zero()).then_some((from + ttl, QueueKey { priority, number }))
         };
         self.bands.iter().filter_map(oldest).chain(self.own_expiries.first().copied()).min()
     }

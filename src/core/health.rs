@@ -12,8 +12,8 @@ use fastrand::Rng;
 
 use crate::core::pool::EndpointId;
 
-const LEAST_STRIKES: f64 = 3.0;
-const MOST_STRIKES: f64 = 30.0;
+const MIN_FAILURES: f64 = 3.0;
+const MAX_FAILURES: f64 = 30.0;
 /// How likely a run of strikes may be at the others' rate of failures, and still eject.
 const CHANCE: f64 = 1e-5;
 /// A peer's strikes excuse an endpoint's only while they are this recent.
@@ -30,22 +30,22 @@ const RAMP: Duration = Duration::from_secs(5);
 
 /// A request goes to the best standing that any candidate has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Standing {
+pub enum HealthTier {
     Good,
     /// It is coming back gradually, seems hung, or has just failed this same request.
-    Doubtful,
+    Degraded,
     Ejected,
     Unreachable,
 }
 
-impl Standing {
-    pub const ALL: [Self; 4] = [Self::Good, Self::Doubtful, Self::Ejected, Self::Unreachable];
+impl HealthTier {
+    pub const ALL: [Self; 4] = [Self::Good, Self::Degraded, Self::Ejected, Self::Unreachable];
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 enum State {
     #[default]
-    Sound,
+    Healthy,
     Ejected {
         since: Instant,
         probe_at: Instant,
@@ -58,7 +58,7 @@ enum State {
 #[derive(Debug, Default)]
 pub struct Health {
     state: State,
-    strikes: u32,
+    failures: u32,
     /// How many of them each other endpoint was involved in.
     shared: Vec<(EndpointId, u32)>,
     /// The last one involved none.
@@ -68,7 +68,7 @@ pub struct Health {
     /// Ejections and probes since it was last sound.
     relapses: u32,
     /// It reported a fault itself, so no peer's failure excuses it.
-    has_confessed: bool,
+    reported_device_loss: bool,
     record: Record,
 }
 
@@ -90,35 +90,35 @@ pub struct Peers {
 impl Peers {
     pub fn among<'a>(all: impl Iterator<Item = (usize, &'a Health)>, now: Instant) -> Self {
         let mut peers = Self::default();
-        for (place, health) in all.filter(|(_, health)| !health.is_ejected()) {
+        for (position, health) in all.filter(|(_, health)| !health.is_ejected()) {
             peers.record.failures += health.record.failures;
             peers.record.successes += health.record.successes;
             let is_recent = health.has_failed_within(PEER_MEMORY, now);
-            peers.cleanest.push((if is_recent { health.strikes } else { 0 }, place));
+            peers.cleanest.push((if is_recent { health.failures } else { 0 }, position));
             peers.cleanest.sort_unstable();
             peers.cleanest.truncate(2);
         }
         peers
     }
 
-    /// Stands in a peer that has not failed, if the endpoint at `place` has none.
-    pub fn or_clean_one(mut self, place: usize) -> Self {
-        if self.cleanest.iter().all(|&(_, other)| other == place) {
+    /// Stands in a peer that has not failed, if the endpoint at `position` has none.
+    pub fn or_clean_one(mut self, position: usize) -> Self {
+        if self.cleanest.iter().all(|&(_, other)| other == position) {
             self.cleanest.push((0, usize::MAX));
         }
         self
     }
 
     /// With no other endpoint to compare it with, none is to blame.
-    fn blame(&self, place: usize, health: &Health) -> bool {
-        let Some((least, _)) = self.cleanest.iter().find(|(_, other)| *other != place) else {
+    fn blame(&self, position: usize, health: &Health) -> bool {
+        let Some((least, _)) = self.cleanest.iter().find(|(_, other)| *other != position) else {
             return false;
         };
         let own = if health.is_ejected() { Record::default() } else { health.record };
         let failures = (self.record.failures - own.failures).max(0.0);
         let rate = failures / (failures + (self.record.successes - own.successes).max(0.0) + 1.0);
-        let unlikely_run = (CHANCE.ln() / rate.ln()).clamp(LEAST_STRIKES, MOST_STRIKES);
-        f64::from(health.strikes) >= unlikely_run + 2.0 * f64::from(*least)
+        let unlikely_run = (CHANCE.ln() / rate.ln()).clamp(MIN_FAILURES, MAX_FAILURES);
+        f64::from(health.failures) >= unlikely_run + 2.0 * f64::from(*least)
     }
 }
 
@@ -128,14 +128,14 @@ impl Health {
     }
 
     /// Its state and the reason for it, unless it is sound.
-    pub fn trouble(&self, now: Instant) -> Option<(&'static str, String)> {
+    pub fn problem(&self, now: Instant) -> Option<(&'static str, String)> {
         match self.state {
-            State::Ejected { .. } if self.has_confessed => {
+            State::Ejected { .. } if self.reported_device_loss => {
                 Some(("ejected", "it has lost its device".into()))
             }
             State::Ejected { .. } => Some((
                 "ejected",
-                format!("{} replies in a row failed, and its peers' did not", self.strikes),
+                format!("{} replies in a row failed, and its peers' did not", self.failures),
             )),
             State::Returning { since } if now - since < RAMP => {
                 Some(("returning", "a probe succeeded, and its share is rising".into()))
@@ -145,17 +145,17 @@ impl Health {
     }
 
     /// Only a request with a `fingerprint` has a reply that is judged, so only it can be a probe.
-    pub fn standing(&self, fingerprint: Option<u64>, now: Instant, random: &mut Rng) -> Standing {
+    pub fn tier(&self, fingerprint: Option<u64>, now: Instant, random: &mut Rng) -> HealthTier {
         let is_repeat = fingerprint.is_some_and(|request| self.remembers(request, now));
         match self.state {
             State::Ejected { probe_at, .. } if now < probe_at || fingerprint.is_none() => {
-                Standing::Ejected
+                HealthTier::Ejected
             }
             State::Returning { since } if random.f64() >= share_after(now - since) => {
-                Standing::Doubtful
+                HealthTier::Degraded
             }
-            _ if is_repeat => Standing::Doubtful,
-            _ => Standing::Good,
+            _ if is_repeat => HealthTier::Degraded,
+            _ => HealthTier::Good,
         }
     }
 
@@ -177,13 +177,13 @@ impl Health {
             State::Ejected { .. } => self.state = State::Returning { since: now },
             State::Returning { since } if now - since < RAMP => {}
             _ => {
-                self.record.failures += f64::from(self.strikes);
-                (self.state, self.relapses) = (State::Sound, 0);
+                self.record.failures += f64::from(self.failures);
+                (self.state, self.relapses) = (State::Healthy, 0);
             }
         }
         self.record.successes += 1.0;
-        self.has_confessed = false;
-        self.clear_strikes();
+        self.reported_device_loss = false;
+        self.clear_failures();
         was_ejected
     }
 
@@ -192,67 +192,71 @@ impl Health {
         match self.state {
             State::Ejected { since, .. } if dispatched_at < since => return false,
             State::Ejected { .. } => {}
-            _ if !self.has_failed_within(OWN_MEMORY, now) => self.clear_strikes(),
+            _ if !self.has_failed_within(OWN_MEMORY, now) => self.clear_failures(),
             _ => {}
         }
-        let is_strike = !self.remembers(fingerprint, now);
-        if is_strike {
-            self.strikes += 1;
+        let is_new = !self.remembers(fingerprint, now);
+        if is_new {
+            self.failures += 1;
             self.has_failed_alone = true;
             if self.failed.len() == REMEMBERED_REQUESTS {
                 self.failed.pop_front();
             }
             self.failed.push_back((fingerprint, now));
         }
-        is_strike
+        is_new
     }
 
-    pub fn strikes(&self) -> u32 {
-        self.strikes
+    pub fn failures(&self) -> u32 {
+        self.failures
     }
 
     /// `other` was involved in the last strike.
-    pub fn share_strike(&mut self, other: EndpointId) {
+    pub fn share_failure(&mut self, other: EndpointId) {
         self.has_failed_alone = false;
         match self.shared.iter().position(|&(id, _)| id == other) {
-            Some(place) => self.shared[place].1 += 1,
+            Some(position) => self.shared[position].1 += 1,
             None if self.shared.len() < REMEMBERED_PARTNERS => self.shared.push((other, 1)),
             None => {}
         }
     }
 
     /// Whether others that have not succeeded since can account for all of its failures.
-    pub fn may_be_victim(&self, strikes_of: impl Fn(EndpointId) -> u32, is_helper: bool) -> bool {
-        let accounted = self.shared.iter().map(|&(id, count)| count.min(strikes_of(id)));
+    pub fn is_explained_by_partners(
+        &self,
+        failures_of: impl Fn(EndpointId) -> u32,
+        is_helper: bool,
+    ) -> bool {
+        let accounted = self.shared.iter().map(|&(id, count)| count.min(failures_of(id)));
         // A destination can be tried alone, so several helpers together may excuse it.
         let accounted = if is_helper { accounted.max().unwrap_or(0) } else { accounted.sum() };
-        !self.has_failed_alone && accounted >= self.strikes
+        !self.has_failed_alone && accounted >= self.failures
     }
 
     /// Only a request with no helpers can show whose the failures are.
     pub fn must_try_alone(&self, now: Instant) -> bool {
-        f64::from(self.strikes) >= LEAST_STRIKES
+        f64::from(self.failures) >= MIN_FAILURES
             && !self.has_failed_alone
             && self.has_failed_within(OWN_MEMORY, now)
     }
 
     pub fn fails_only_with(&self, other: EndpointId, now: Instant) -> bool {
-        self.strikes > 1
-            && self.shared.contains(&(other, self.strikes))
+        self.failures > 1
+            && self.shared.contains(&(other, self.failures))
             && self.has_failed_within(OWN_MEMORY, now)
     }
 
     /// Takes back the strikes that `culprit` was involved in.
     pub fn forgive(&mut self, culprit: EndpointId) {
-        if let Some(place) = self.shared.iter().position(|&(id, _)| id == culprit) {
-            self.strikes = self.strikes.saturating_sub(self.shared.swap_remove(place).1);
-            self.shared.iter_mut().for_each(|(_, count)| *count = self.strikes.min(*count));
+        if let Some(position) = self.shared.iter().position(|&(id, _)| id == culprit) {
+            self.failures = self.failures.saturating_sub(self.shared.swap_remove(position).1);
+            self.shared.iter_mut().for_each(|(_, count)| *count = self.failures.min(*count));
         }
     }
 
     /// True if this ejects it.
-    pub fn eject_if_to_blame(&mut self, place: usize, peers: &Peers, now: Instant) -> bool {
-        let ejects = !self.is_ejected() && peers.blame(place, self);
+    pub fn eject_if_to_blame(&mut self, position: usize, peers: &Peers, now: Instant) -> bool {
+        let ejects = !self.is_ejected() && peers.blame(position, self);
         if ejects {
             self.eject(now);
         }
@@ -261,17 +265,17 @@ impl Health {
 
     /// Failures that moved on to the others, once this one was out, were the requests' own.
     /// True if this ends an ejection.
-    pub fn pardon_if_excused(&mut self, place: usize, peers: &Peers) -> bool {
-        let is_accused = self.is_ejected() && !self.has_confessed;
-        let pardons = is_accused && !peers.cleanest.is_empty() && !peers.blame(place, self);
-        if pardons {
-            (self.state, self.relapses) = (State::Sound, 0);
+    pub fn restore_if_peers_fail_too(&mut self, position: usize, peers: &Peers) -> bool {
+        let is_accused = self.is_ejected() && !self.reported_device_loss;
+        let restores = is_accused && !peers.cleanest.is_empty() && !peers.blame(position, self);
+        if restores {
+            (self.state, self.relapses) = (State::Healthy, 0);
         }
-        pardons
+        restores
     }
 
     pub fn note_device_loss(&mut self, now: Instant) {
-        self.has_confessed = true;
+        self.reported_device_loss = true;
         self.eject(now);
     }
 
@@ -280,8 +284,8 @@ impl Health {
         self.record.successes *= kept;
     }
 
-    fn clear_strikes(&mut self) {
-        self.strikes = 0;
+    fn clear_failures(&mut self) {
+        self.failures = 0;
         self.shared.clear();
     }
 

@@ -131,7 +131,9 @@ mod prelude {
 
     pub use super::{Built, Inputs};
     pub use crate::{
-        core::scheduler::{Ask, Candidate, IndexRef, LoadRef, Member, Plugin, Served},
+        core::scheduler::{
+            Candidate, IndexRef, LoadRef, Participant, Plugin, PluginContext, Served,
+        },
         support::yaml::Fields,
     };
 

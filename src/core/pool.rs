@@ -142,10 +142,10 @@ impl Endpoint {
     /// Publishes a scrape, during which `ours` of the server's requests were sent by us.
     pub fn publish(&self, reading: Reading, ours: u32, due_at: Instant, staleness: Duration) {
         let load = [reading.waiting, reading.running].into_iter().flatten();
-        let foreign = load.reduce(u64::saturating_add).map(|n| n.saturating_sub(ours.into()));
-        let last_foreign = foreign.or(self.snapshot().last_foreign);
+        let external = load.reduce(u64::saturating_add).map(|n| n.saturating_sub(ours.into()));
+        let last_external = external.or(self.snapshot().last_external);
         let (due_at, stale_at) = (Some(due_at), Some(due_at + staleness));
-        self.snapshot.store(Arc::new(Snapshot { reading, last_foreign, ours, due_at, stale_at }));
+        self.snapshot.store(Arc::new(Snapshot { reading, last_external, ours, due_at, stale_at }));
         self.publications.fetch_add(1, Release);
     }
 }
@@ -166,8 +166,9 @@ impl Pool {
 
     pub fn find(&self, address: SocketAddr) -> Option<Arc<Endpoint>> {
         let members = self.members();
-        let place = members.binary_search_by_key(&address, |member| member.target.address).ok()?;
-        Some(Arc::clone(&members[place]))
+        let position =
+            members.binary_search_by_key(&address, |member| member.target.address).ok()?;
+        Some(Arc::clone(&members[position]))
     }
 
     pub fn changes(&self) -> watch::Receiver<()> {
@@ -235,9 +236,9 @@ mod tests {
     }
 
     #[test]
-    fn foreign_load_is_what_we_did_not_send() {
+    fn external_load_is_what_we_did_not_send() {
         let (endpoint, now) = (Endpoint::new(target(0)), Instant::now());
-        for (waiting, running, foreign) in
+        for (waiting, running, external) in
             [(None, Some(1), Some(0)), (Some(3), Some(4), Some(5)), (None, None, None)]
         {
             endpoint.publish(
@@ -246,9 +247,9 @@ mod tests {
                 now,
                 Duration::ZERO,
             );
-            assert_eq!(endpoint.snapshot().foreign(now), foreign);
-            assert_eq!(endpoint.snapshot().foreign(now + Duration::from_millis(1)), None);
+            assert_eq!(endpoint.snapshot().external(now), external);
+            assert_eq!(endpoint.snapshot().external(now + Duration::from_millis(1)), None);
         }
-        assert_eq!(endpoint.snapshot().last_foreign, Some(5));
+        assert_eq!(endpoint.snapshot().last_external, Some(5));
     }
 }

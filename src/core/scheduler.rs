@@ -28,28 +28,30 @@ mod verdicts;
 
 use std::{sync::Arc, time::Instant};
 
-pub use crate::core::index::exact::{Copies, Holdings, KeyChange, MAX_TIERS, TokenKeys};
+pub use crate::core::index::exact::{Copies, ExactIndex, KeyChange, MAX_TIERS, TokenKeys};
 pub use crate::core::index::spec::{
     ExactSpec, Extent, IndexSpec, LoadSpec, MAX_BLOCK_TOKENS, MIN_BLOCK_TOKENS, OutputEstimate,
 };
-pub use assignment::{Outcome, Placement};
+pub use assignment::{Assignment, Outcome};
 pub use candidate::{Candidate, IndexRef, LoadRef};
-use candidates::ask_for_gauges;
+use candidates::request_gauges;
 pub use endpoint_state::Account;
-use endpoint_state::{IndexId, Ledger};
+use endpoint_state::{EndpointState, IndexId};
 use fastrand::Rng;
-pub use features::{Chain, Demand, Flow, Tokenized};
+pub use features::{Chain, Flow, RequestFeatures, Tokenized};
 use foldhash::HashMap;
-pub use handler::{Handler, Handover};
+pub use handler::{Handler, HelperStage};
 pub use journal::{Event, Journal, Page};
-use policy::Lap;
-pub use policy::{Ask, HeaderLookup, Measure, NoHeaders, Plugin, Policy, Served, Step};
+use policy::PluginTimer;
+pub use policy::{
+    HeaderLookup, NoHeaders, Plugin, PluginContext, PluginMetric, Policy, Served, Step,
+};
 pub use preview::Preview;
 pub use profile::{Profile, Stage};
 pub use reasoning::{Contender, Reasoning, Scores};
 pub use report::Overview;
-pub use select::{BestMatch, Member};
-use select::{Choice, Chooser};
+pub use select::{BestMatch, Participant};
+use select::{Selection, Selector};
 pub use subset::Subset;
 pub use verdicts::{Change, HealthChanges};
 
@@ -79,14 +81,14 @@ impl Default for Settings {
 
 /// A request to place.
 pub struct Order<'a> {
-    pub demand: Arc<Demand>,
+    pub features: Arc<RequestFeatures>,
     pub flow: Flow,
     pub headers: &'a dyn HeaderLookup,
     pub subset: Option<&'a Subset>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Unplaced {
+pub enum Unassigned {
     EmptyPool,
     EmptySubset,
     /// The request may be shed, and the pool is saturated.
@@ -102,10 +104,10 @@ pub enum Unplaced {
 pub struct Scheduler {
     /// Hears of this replica's own requests.
     pub journal: Option<Arc<Journal>>,
-    placements_made: u64,
+    assignments_made: u64,
     members: Members,
-    ledgers: Vec<Ledger>,
-    places: HashMap<EndpointId, usize>,
+    endpoints: Vec<EndpointState>,
+    positions: HashMap<EndpointId, usize>,
     indexes: Vec<(IndexId, IndexSpec)>,
     indexes_made: u64,
     pub settings: Settings,
@@ -117,10 +119,10 @@ impl Scheduler {
     pub fn new(settings: Settings, seed: u64, now: Instant) -> Self {
         Self {
             journal: None,
-            placements_made: 0,
+            assignments_made: 0,
             members: Members::default(),
-            ledgers: Vec::new(),
-            places: HashMap::default(),
+            endpoints: Vec::new(),
+            positions: HashMap::default(),
             indexes: Vec::new(),
             indexes_made: 0,
             settings,
@@ -135,12 +137,12 @@ impl Scheduler {
             return;
         }
         let mut before: HashMap<_, _> =
-            self.ledgers.drain(..).map(|l| (l.endpoint.id, l)).collect();
+            self.endpoints.drain(..).map(|l| (l.endpoint.id, l)).collect();
         let keep_or_open = |endpoint: &Arc<Endpoint>| {
-            before.remove(&endpoint.id).unwrap_or_else(|| Ledger::new(Arc::clone(endpoint)))
+            before.remove(&endpoint.id).unwrap_or_else(|| EndpointState::new(Arc::clone(endpoint)))
         };
-        self.ledgers.extend(members.iter().map(keep_or_open));
-        self.places = members.iter().enumerate().map(|(place, e)| (e.id, place)).collect();
+        self.endpoints.extend(members.iter().map(keep_or_open));
+        self.positions = members.iter().enumerate().map(|(position, e)| (e.id, position)).collect();
         self.members = Arc::clone(members);
         self.enforce_memory_cap();
     }
@@ -152,8 +154,8 @@ impl Scheduler {
             self.indexes_made += 1;
             indexes.push((self.id_of(spec).unwrap_or(IndexId(self.indexes_made)), spec.clone()));
         }
-        for ledger in &mut self.ledgers {
-            ledger.caches.retain(|(held, _)| indexes.iter().any(|(id, _)| id == held));
+        for state in &mut self.endpoints {
+            state.caches.retain(|(held, _)| indexes.iter().any(|(id, _)| id == held));
         }
         self.indexes = indexes;
         self.enforce_memory_cap();
@@ -164,26 +166,30 @@ impl Scheduler {
         &mut self,
         order: Order,
         now: Instant,
-        lap: Lap,
-    ) -> Result<Placement, Unplaced> {
-        let Order { demand, flow, headers, subset } = order;
-        let (policy, priority) = (&demand.policy, flow.priority);
-        if self.ledgers.is_empty() && !policy.sheds(priority) {
-            return Err(Unplaced::EmptyPool);
+        timer: PluginTimer,
+    ) -> Result<Assignment, Unassigned> {
+        let Order { features, flow, headers, subset } = order;
+        let (policy, priority) = (&features.policy, flow.priority);
+        if self.endpoints.is_empty() && !policy.sheds(priority) {
+            return Err(Unassigned::EmptyPool);
         }
-        self.catch_up(now);
+        self.sync_with_scrapes(now);
         self.age_evidence(now);
         let profile = policy.handler.main_profile(&policy.profiles, headers)?;
-        let ask = Ask { demand: &demand, headers, profile, now };
+        let context = PluginContext { features: &features, headers, profile, now };
         let (Settings { alternatives, keeps_scores, .. }, mut random) =
             (self.settings, self.random.fork());
-        let choice = self.with_candidates(ask, subset, &mut random, |candidates, random| {
-            ask_for_gauges(policy, priority, &candidates);
-            Chooser { alternatives, keeps_scores, ..Chooser::new(ask, priority, random, lap) }
-                .choose(candidates)
+        let choice = self.with_candidates(context, subset, &mut random, |candidates, random| {
+            request_gauges(policy, priority, &candidates);
+            Selector {
+                alternatives,
+                keeps_scores,
+                ..Selector::new(context, priority, random, timer)
+            }
+            .choose(candidates)
         })?;
-        let Choice {
-            place,
+        let Selection {
+            position,
             stage,
             fallbacks,
             helpers,
@@ -192,34 +198,34 @@ impl Scheduler {
             scores,
             best_matches,
         } = choice;
-        let mut send = |(place, stage): (usize, Stage)| {
-            let ledger = &mut self.ledgers[place];
-            ledger.unanswered = ledger.unanswered.saturating_add(1);
-            ledger.health.note_dispatch(now);
-            self.place(place, stage, &demand, Some(flow.clone()), now)
+        let mut send = |(position, stage): (usize, Stage)| {
+            let state = &mut self.endpoints[position];
+            state.unanswered = state.unanswered.saturating_add(1);
+            state.health.note_dispatch(now);
+            self.assign(position, stage, &features, Some(flow.clone()), now)
         };
-        let mut placement = send((place, stage));
-        placement.helpers = helpers.into_iter().map(send).collect();
-        (placement.fallbacks, placement.cache_source) = (fallbacks, cache_source);
-        (placement.reasoning, placement.scores) = (reasoning, scores);
-        placement.best_matches = best_matches;
-        Ok(placement)
+        let mut assignment = send((position, stage));
+        assignment.helpers = helpers.into_iter().map(send).collect();
+        (assignment.fallbacks, assignment.cache_source) = (fallbacks, cache_source);
+        (assignment.reasoning, assignment.scores) = (reasoning, scores);
+        assignment.best_matches = best_matches;
+        Ok(assignment)
     }
 
     /// Each index's name and blocks.
     pub fn index_sizes(&self) -> Vec<(Arc<str>, usize)> {
-        let size = |id| self.ledgers.iter().filter_map(|l| l.cache(id)).map(|c| c.len()).sum();
+        let size = |id| self.endpoints.iter().filter_map(|l| l.cache(id)).map(|c| c.len()).sum();
         self.indexes.iter().map(|(id, spec)| (Arc::clone(&spec.name), size(*id))).collect()
     }
 
     pub fn accounts(&self) -> Vec<(Arc<Endpoint>, Vec<Account>)> {
-        self.ledgers.iter().map(|l| (Arc::clone(&l.endpoint), l.accounts.clone())).collect()
+        self.endpoints.iter().map(|l| (Arc::clone(&l.endpoint), l.accounts.clone())).collect()
     }
 
     /// The most blocks that one index may hold for one endpoint.
     pub fn block_share(&self) -> usize {
         let exact = self.indexes.iter().filter(|(_, spec)| spec.exact.is_some()).count();
-        let shares = self.ledgers.len() * (self.indexes.len() + exact);
+        let shares = self.endpoints.len() * (self.indexes.len() + exact);
         self.settings.index_bytes / BYTES_PER_BLOCK / shares.max(1)
     }
 
@@ -228,18 +234,18 @@ impl Scheduler {
         self.block_share() / 2
     }
 
-    pub fn holdings_of(&mut self, endpoint: &Endpoint) -> Option<&mut Holdings> {
-        Some(self.ledgers[*self.places.get(&endpoint.id)?].holdings.get_or_insert_default())
+    pub fn exact_index_of(&mut self, endpoint: &Endpoint) -> Option<&mut ExactIndex> {
+        Some(self.endpoints[*self.positions.get(&endpoint.id)?].exact_index.get_or_insert_default())
     }
 
     /// Each endpoint's publishers, whether events were lost, and its blocks.
-    pub fn holdings(&self) -> Vec<(Arc<Endpoint>, [usize; 3])> {
+    pub fn exact_index(&self) -> Vec<(Arc<Endpoint>, [usize; 3])> {
         let figures =
-            |held: &Holdings| [held.feeds as usize, (held.partial_feeds > 0).into(), held.len()];
-        let of = |l: &Ledger| {
-            (Arc::clone(&l.endpoint), l.holdings.as_deref().map(figures).unwrap_or_default())
+            |held: &ExactIndex| [held.feeds as usize, (held.partial_feeds > 0).into(), held.len()];
+        let of = |l: &EndpointState| {
+            (Arc::clone(&l.endpoint), l.exact_index.as_deref().map(figures).unwrap_or_default())
         };
-        self.ledgers.iter().map(of).collect()
+        self.endpoints.iter().map(of).collect()
     }
 
     /// At most once a second.
@@ -250,18 +256,18 @@ impl Scheduler {
         }
         self.faded_at = now;
         let kept = (-seconds / EVIDENCE_HALF_LIFE_SECONDS).exp2();
-        for ledger in &mut self.ledgers {
-            ledger.speed.fade(kept);
-            ledger.credit.fade(kept);
-            ledger.health.fade(kept);
-            ledger.hit_rates.fade(kept);
-            ledger.credit.read(&ledger.snapshot.reading);
+        for state in &mut self.endpoints {
+            state.speed.fade(kept);
+            state.confidence.fade(kept);
+            state.health.fade(kept);
+            state.hit_rates.fade(kept);
+            state.confidence.read(&state.snapshot.reading);
         }
     }
 
     fn enforce_memory_cap(&mut self) {
         let share = self.block_share();
-        let caches = self.ledgers.iter_mut().flat_map(|ledger| &mut ledger.caches);
+        let caches = self.endpoints.iter_mut().flat_map(|state| &mut state.caches);
         caches.for_each(|(_, cache)| cache.resize(cache.capacity(), share));
     }
 

@@ -42,9 +42,9 @@ impl Activity {
 
 /// Counts one stream on the thread that it stays on.
 #[derive(Debug)]
-pub(super) struct Presence(());
+pub(super) struct StreamActivity(());
 
-impl Presence {
+impl StreamActivity {
     pub fn new() -> Self {
         ACTIVITY.with_borrow_mut(|activity| activity.open_streams += 1);
         Self(())
@@ -59,7 +59,7 @@ impl Presence {
     }
 }
 
-impl Drop for Presence {
+impl Drop for StreamActivity {
     fn drop(&mut self) {
         ACTIVITY.with_borrow_mut(|a| a.open_streams = a.open_streams.saturating_sub(1));
     }

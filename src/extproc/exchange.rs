@@ -27,23 +27,23 @@ use super::{
 };
 use crate::core::scheduler::Subset;
 use crate::router::{
-    Picker, Refusal,
+    Refusal, Router,
     budget::Claim,
     headers::{Headers, REQUEST_ID},
-    parse::{Inspection, Summary},
-    response::Flight,
+    parse::{ParseJob, RequestSummary},
+    response::ResponseTracker,
 };
 use crate::support::log::Throttle;
 use crate::telemetry::{Decision, Ending, Labels};
 
 /// How long a guessed full-duplex stream may go without a body before the guess counts as wrong.
-const GUESS_PATIENCE: Duration = Duration::from_secs(5);
+const GUESSED_MODE_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a silent upload may keep buffers that others need.
-const UPLOAD_PATIENCE: Duration = Duration::from_secs(10);
+const STALLED_UPLOAD_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug)]
 pub struct Exchange {
-    picker: Arc<Picker>,
+    router: Arc<Router>,
     settings: Arc<Settings>,
     modes: Modes,
     arrived_at: Instant,
@@ -54,7 +54,7 @@ pub struct Exchange {
     /// Both are kept only until the request is routed.
     headers: Arc<Headers>,
     subset: Option<Subset>,
-    flight: Option<Flight>,
+    tracker: Option<ResponseTracker>,
     /// Time spent on the reply; `None` until it begins.
     reply_work: Option<Duration>,
     has_reply_ended: bool,
@@ -65,9 +65,9 @@ pub struct Exchange {
 }
 
 impl Exchange {
-    pub fn new(picker: Arc<Picker>, settings: Arc<Settings>, now: Instant) -> Self {
+    pub fn new(router: Arc<Router>, settings: Arc<Settings>, now: Instant) -> Self {
         Self {
-            picker,
+            router,
             modes: settings.assumed_modes,
             upload_claim: Claim::on(&settings.budget),
             settings,
@@ -76,7 +76,7 @@ impl Exchange {
             upload: Upload::AwaitingHeaders,
             headers: Arc::default(),
             subset: None,
-            flight: None,
+            tracker: None,
             reply_work: None,
             has_reply_ended: false,
             is_refused: false,
@@ -85,8 +85,8 @@ impl Exchange {
         }
     }
 
-    /// If this returns an inspection, its result must reach `handle_inspected` before anything else.
-    pub fn handle(&mut self, message: Inbound, now: Instant) -> Option<Inspection> {
+    /// If this returns an inspection, its result must reach `handle_parsed` before anything else.
+    pub fn handle(&mut self, message: Inbound, now: Instant) -> Option<ParseJob> {
         if self.is_refused {
             return None;
         }
@@ -98,7 +98,7 @@ impl Exchange {
             Inbound::Other(message) => *message,
         };
         self.try_handle(message, now).unwrap_or_else(|refusal| {
-            self.refuse(&refusal, &Summary::default(), now);
+            self.refuse(&refusal, &RequestSummary::default(), now);
             None
         })
     }
@@ -107,7 +107,7 @@ impl Exchange {
         &mut self,
         message: ProcessingRequest,
         now: Instant,
-    ) -> Result<Option<Inspection>, Refusal> {
+    ) -> Result<Option<ParseJob>, Refusal> {
         if message.observability_mode {
             let problem = "observability_mode is on, so every pick would be ignored; turn it off";
             return Err(Refusal::Misconfigured(problem.into()));
@@ -136,21 +136,23 @@ impl Exchange {
         Ok(None)
     }
 
-    /// How long the stream may now be silent before `handle_silence` is due.
-    pub fn patience(&self) -> Option<Duration> {
+    /// How long the stream may now be silent before `handle_idle_timeout` is due.
+    pub fn idle_timeout(&self) -> Option<Duration> {
         match self.upload {
-            Upload::Collecting { .. } if self.modes.is_guess => Some(GUESS_PATIENCE),
-            Upload::Collecting { .. } if !self.upload_claim.is_empty() => Some(UPLOAD_PATIENCE),
+            Upload::Collecting { .. } if self.modes.is_guess => Some(GUESSED_MODE_TIMEOUT),
+            Upload::Collecting { .. } if !self.upload_claim.is_empty() => {
+                Some(STALLED_UPLOAD_TIMEOUT)
+            }
             _ => None,
         }
     }
 
-    pub fn handle_silence(&mut self, now: Instant) {
+    pub fn handle_idle_timeout(&mut self, now: Instant) {
         let budget = &self.settings.budget;
         if self.modes.is_guess {
             self.refuse_wrong_guess(now);
         } else if budget.used() > budget.limit / 2 {
-            self.refuse(&Refusal::Stalled, &Summary::default(), now);
+            self.refuse(&Refusal::Stalled, &RequestSummary::default(), now);
         }
     }
 
@@ -159,11 +161,11 @@ impl Exchange {
         let problem = "no body followed the request's headers, so request_body_mode is probably not \
                        FULL_DUPLEX_STREAMED; set it to that, or give usher \
                        --assume-request-body-mode";
-        self.refuse(&Refusal::Misconfigured(problem.into()), &Summary::default(), now);
+        self.refuse(&Refusal::Misconfigured(problem.into()), &RequestSummary::default(), now);
     }
 
     pub fn handle_oversized_message(&mut self, now: Instant) {
-        let refusal = match self.flight.as_ref().is_some_and(Flight::has_reply_begun) {
+        let refusal = match self.tracker.as_ref().is_some_and(ResponseTracker::has_reply_begun) {
             true => Refusal::Misconfigured(
                 "response_body_mode is BUFFERED and a reply exceeds --max-request-body; set it \
                  to FULL_DUPLEX_STREAMED"
@@ -174,7 +176,7 @@ impl Exchange {
                 None => Refusal::body_too_large(self.settings.max_body_bytes),
             },
         };
-        self.refuse(&refusal, &Summary::default(), now);
+        self.refuse(&refusal, &RequestSummary::default(), now);
     }
 
     /// Whether the gateway still wants an answer after it has closed its side. For Envoy and
@@ -185,21 +187,23 @@ impl Exchange {
 
     pub fn handle_close(&mut self, now: Instant) {
         self.give_up_routing(None, now);
-        match self.flight.take() {
-            Some(flight) if self.is_bare_gateway && !flight.has_reply_begun() => flight.hand_off(),
-            Some(flight) if self.modes.response == ResponseMode::None => {
-                download::note_close(flight.close_unseen(now));
+        match self.tracker.take() {
+            Some(tracker) if self.is_bare_gateway && !tracker.has_reply_begun() => {
+                tracker.hand_off()
             }
-            Some(flight) => flight.abandon(),
+            Some(tracker) if self.modes.response == ResponseMode::None => {
+                download::note_close(tracker.close_unseen(now));
+            }
+            Some(tracker) => tracker.abandon(),
             None => {}
         }
         if let Some(work) = self.reply_work.take() {
-            self.picker.metrics.requests.response_processing.observe_time(work);
+            self.router.metrics.requests.response_processing.observe_time(work);
         }
     }
 
     pub fn is_streaming(&self) -> bool {
-        self.flight.as_ref().is_some_and(Flight::has_first_token)
+        self.tracker.as_ref().is_some_and(ResponseTracker::has_first_token)
     }
 
     pub fn count_work(&mut self, work: Duration) {
@@ -227,9 +231,9 @@ impl Exchange {
     }
 
     /// As of now, for a request that has no endpoint yet.
-    fn decision(&self, id: &str, summary: &Summary, now: Instant) -> Decision {
+    fn decision(&self, id: &str, summary: &RequestSummary, now: Instant) -> Decision {
         let wait = self.queued_at.map_or(Duration::ZERO, |at| now - at);
-        let labels = summary.labels(&self.headers, &self.picker);
+        let labels = summary.labels(&self.headers, &self.router);
         let decision = Decision::new(id, labels, now - self.arrived_at, wait);
         Decision { prompt_tokens: summary.prompt_tokens, ..decision }
     }
@@ -237,14 +241,14 @@ impl Exchange {
     /// Records a request that ends with no endpoint, and returns its labels.
     fn record_unrouted(
         &self,
-        summary: &Summary,
+        summary: &RequestSummary,
         outcome: &'static str,
         status: Option<u16>,
         now: Instant,
     ) -> Labels {
         let decision =
             self.decision(&self.headers.get(REQUEST_ID).unwrap_or_default(), summary, now);
-        let mut open = self.picker.metrics.decisions.open(decision, &*self.headers);
+        let mut open = self.router.metrics.decisions.open(decision, &*self.headers);
         open.close(Ending {
             outcome,
             status,
@@ -254,17 +258,17 @@ impl Exchange {
         open.decision.labels.clone()
     }
 
-    fn refuse(&mut self, refusal: &Refusal, summary: &Summary, now: Instant) {
+    fn refuse(&mut self, refusal: &Refusal, summary: &RequestSummary, now: Instant) {
         static MISCONFIGURED: Throttle = Throttle::new();
         match refusal {
             Refusal::Misconfigured(_) if MISCONFIGURED.allows(now) => error!("{refusal}"),
             _ => debug!(%refusal, "request refused"),
         }
         // A refusal counts as a request too, so that errors over requests is a true ratio.
-        if self.flight.take().is_none() {
+        if self.tracker.take().is_none() {
             let labels =
                 self.record_unrouted(summary, refusal.code(), Some(refusal.status().as_u16()), now);
-            let series = self.picker.metrics.requests.series(labels);
+            let series = self.router.metrics.requests.series(labels);
             series.requests.fetch_add(1, Relaxed);
             series.count_error(refusal.error_code());
         }

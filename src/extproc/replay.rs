@@ -8,11 +8,11 @@ use prost::Message as _;
 
 use super::{Exchange, Inbound};
 use crate::app::flags::ServeFlags;
-use crate::router::Picker;
+use crate::router::Router;
 
 /// Returns how many bytes of the buffer budget are in use once the stream has closed.
 pub fn replay<'a>(
-    picker: &Arc<Picker>,
+    router: &Arc<Router>,
     messages: impl Iterator<Item = &'a [u8]>,
     now: Instant,
 ) -> usize {
@@ -20,11 +20,11 @@ pub fn replay<'a>(
         static FLAGS: ServeFlags = ServeFlags::default();
     }
     let settings = Arc::new(FLAGS.with(|flags| flags.routing.settings()));
-    let mut exchange = Exchange::new(Arc::clone(picker), Arc::clone(&settings), now);
+    let mut exchange = Exchange::new(Arc::clone(router), Arc::clone(&settings), now);
     for message in messages.filter_map(|bytes| Inbound::decode(Bytes::copy_from_slice(bytes)).ok())
     {
-        if let Some(inspection) = exchange.handle(message, now) {
-            exchange.handle_inspected(inspection.run(), now);
+        if let Some(parse_job) = exchange.handle(message, now) {
+            exchange.handle_parsed(parse_job.run(), now);
         }
         while let Some(reply) = exchange.poll_message() {
             let mut bytes = Vec::new();

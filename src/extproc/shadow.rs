@@ -19,14 +19,14 @@ use tracing::{error, warn};
 use super::{Settings, codec::Inbound, metadata};
 use crate::core::{
     payload::Api,
-    scheduler::{Demand, Preview, Subset},
+    scheduler::{Preview, RequestFeatures, Subset},
 };
 use crate::router::{
-    Application, Picker,
+    RouteRequest, Router,
     budget::Claim,
     headers::{Headers, REQUEST_ID},
-    parse::{Inspected, Inspection, Summary},
-    response::Flight,
+    parse::{ParseJob, Parsed, RequestSummary},
+    response::ResponseTracker,
 };
 use crate::support::log::Throttle;
 use crate::telemetry::{Agreement, Comparison, Decision, Ending, OpenDecision};
@@ -46,50 +46,50 @@ enum Phase {
 }
 
 struct Previewed {
-    application: Application,
+    request: RouteRequest,
     /// Taken when the request is first placed.
-    summary: Option<Summary>,
+    summary: Option<RequestSummary>,
     preview: Preview,
     served_by: Option<SocketAddr>,
 }
 
 impl Previewed {
-    fn open_decision(&mut self, picker: &Picker, headers: &Headers, age: Duration) -> OpenDecision {
-        let Application { demand, series, .. } = &self.application;
+    fn open_decision(&mut self, router: &Router, headers: &Headers, age: Duration) -> OpenDecision {
+        let RouteRequest { features, series, .. } = &self.request;
         let id = headers.get(REQUEST_ID).unwrap_or_default();
         let decision = Decision {
-            prompt_tokens: demand.prompt_tokens,
+            prompt_tokens: features.prompt_tokens,
             picks: mem::take(&mut self.preview.reasoning),
             ..Decision::new(&id, series.labels.clone(), age, Duration::ZERO)
         };
-        picker.metrics.decisions.open(decision, headers)
+        router.metrics.decisions.open(decision, headers)
     }
 }
 
 pub struct Shadow {
-    picker: Arc<Picker>,
+    router: Arc<Router>,
     settings: Arc<Settings>,
     arrived_at: Instant,
     headers: Arc<Headers>,
     subset: Option<Subset>,
     claim: Claim,
     phase: Phase,
-    flight: Option<Flight>,
+    tracker: Option<ResponseTracker>,
 }
 
 impl Shadow {
-    pub fn new(picker: Arc<Picker>, settings: Arc<Settings>) -> Self {
+    pub fn new(router: Arc<Router>, settings: Arc<Settings>) -> Self {
         let (claim, arrived_at, phase) =
             (Claim::on(&settings.budget), Instant::now(), Phase::AwaitingHeaders);
         Self {
-            picker,
+            router,
             settings,
             arrived_at,
             headers: Arc::default(),
             subset: None,
             claim,
             phase,
-            flight: None,
+            tracker: None,
         }
     }
 
@@ -125,7 +125,7 @@ impl Shadow {
             {
                 let has_body = !headers.end_of_stream;
                 self.headers = Arc::new(headers.into());
-                let api = self.picker.policy().parsers.api_of(self.headers.path().as_deref());
+                let api = self.router.policy().parsers.api_of(self.headers.path().as_deref());
                 self.phase = match has_body && !self.headers.is_upgrade() {
                     true => Phase::Collecting {
                         api: api.filter(|_| !self.headers.is_compressed()),
@@ -143,16 +143,16 @@ impl Shadow {
             Some(Request::RequestTrailers(_)) => self.preview().await,
             Some(Request::ResponseHeaders(headers)) => {
                 self.preview().await;
-                self.place(served, now);
-                self.warn_if_unplaced(now);
+                self.assign(served, now);
+                self.warn_if_unassigned(now);
                 let (is_whole_reply, headers) = (headers.end_of_stream, Headers::from(headers));
-                self.flight
+                self.tracker
                     .iter_mut()
-                    .for_each(|flight| flight.handle_headers(&headers, None, now));
+                    .for_each(|tracker| tracker.handle_headers(&headers, None, now));
                 self.end_if(is_whole_reply, now);
             }
             Some(Request::ResponseBody(chunk)) => {
-                self.flight
+                self.tracker
                     .iter_mut()
                     .for_each(|f| _ = f.handle_chunk(&chunk.body, chunk.end_of_stream, now));
                 self.end_if(chunk.end_of_stream, now);
@@ -174,56 +174,58 @@ impl Shadow {
 
     async fn preview(&mut self) {
         let Phase::Collecting { api, body } = &mut self.phase else { return };
-        let (picker, headers) = (Arc::clone(&self.picker), Arc::clone(&self.headers));
+        let (router, headers) = (Arc::clone(&self.router), Arc::clone(&self.headers));
         // The picker in use has rewritten the model already.
-        let inspection =
-            Inspection { picker, api: *api, body: mem::take(body), headers, may_rewrite: false };
-        let (summary, demand) = match inspection.run_slowly().await {
-            Ok(Inspected { summary, demand, .. }) if summary.is_understood => (summary, demand),
-            _ => (Summary::default(), Demand::unread(self.picker.policy(), true)),
+        let parse_job =
+            ParseJob { router, api: *api, body: mem::take(body), headers, may_rewrite: false };
+        let (summary, features) = match parse_job.run_slowly().await {
+            Ok(Parsed { summary, features, .. }) if summary.is_understood => (summary, features),
+            _ => (RequestSummary::default(), RequestFeatures::unread(self.router.policy(), true)),
         };
         self.claim.release();
-        let labels = summary.labels(&self.headers, &self.picker);
-        let application =
-            Application::new(&self.picker, demand, labels, Arc::clone(&self.headers) as _);
-        let application = Application { subset: self.subset.take(), ..application };
+        let labels = summary.labels(&self.headers, &self.router);
+        let request =
+            RouteRequest::new(&self.router, features, labels, Arc::clone(&self.headers) as _);
+        let request = RouteRequest { subset: self.subset.take(), ..request };
         let (now, summary) = (Instant::now(), Some(summary));
-        let preview = self.picker.scheduler().preview(application.order(), now);
-        self.phase = Phase::Previewed(Box::new(Previewed {
-            application,
-            summary,
-            preview,
-            served_by: None,
-        }));
+        let preview = self.router.scheduler().preview(request.order(), now);
+        self.phase =
+            Phase::Previewed(Box::new(Previewed { request, summary, preview, served_by: None }));
         // The picker in use says this at once, and the gateway only with the reply.
-        self.place(self.headers.destination(), now);
+        self.assign(self.headers.destination(), now);
     }
 
-    fn place(&mut self, destination: Option<SocketAddr>, now: Instant) {
+    fn assign(&mut self, destination: Option<SocketAddr>, now: Instant) {
         let address = destination.map(|destination| self.headers.endpoint_behind(destination));
         let (Phase::Previewed(request), Some(address)) = (&mut self.phase, address) else { return };
         if request.served_by.replace(address) == Some(address) {
             return;
         }
-        if let Some(flight) = &mut self.flight {
-            return flight.handle_served(&address.to_string(), now);
+        if let Some(tracker) = &mut self.tracker {
+            return tracker.handle_served(&address.to_string(), now);
         }
-        let Some(in_flight) = self.picker.observe(&request.application, address, now) else {
+        let Some(in_flight) = self.router.observe(&request.request, address, now) else {
             return;
         };
-        let decision = request.open_decision(&self.picker, &self.headers, now - self.arrived_at);
+        let decision = request.open_decision(&self.router, &self.headers, now - self.arrived_at);
         let (series, summary) =
-            (Arc::clone(&request.application.series), request.summary.take().unwrap_or_default());
+            (Arc::clone(&request.request.series), request.summary.take().unwrap_or_default());
         let claim = Claim::on(&self.settings.budget);
-        self.flight =
-            Some(Flight::new(in_flight, Some(series), summary, claim, decision, self.arrived_at));
+        self.tracker = Some(ResponseTracker::new(
+            in_flight,
+            Some(series),
+            summary,
+            claim,
+            decision,
+            self.arrived_at,
+        ));
     }
 
-    fn warn_if_unplaced(&self, now: Instant) {
-        static UNPLACED: Throttle = Throttle::new();
+    fn warn_if_unassigned(&self, now: Instant) {
+        static UNASSIGNED: Throttle = Throttle::new();
         if let Phase::Previewed(request) = &self.phase
-            && self.flight.is_none()
-            && UNPLACED.allows(now)
+            && self.tracker.is_none()
+            && UNASSIGNED.allows(now)
         {
             match request.served_by {
                 Some(served) => {
@@ -238,7 +240,7 @@ impl Shadow {
 
     fn end_if(&mut self, has_ended: bool, now: Instant) {
         if has_ended {
-            self.flight.take().into_iter().for_each(|flight| flight.complete(now));
+            self.tracker.take().into_iter().for_each(|tracker| tracker.complete(now));
             self.count();
         }
     }
@@ -249,26 +251,26 @@ impl Shadow {
         };
         if request.summary.is_some() {
             let duration = self.arrived_at.elapsed();
-            request.open_decision(&self.picker, &self.headers, duration).close(Ending {
+            request.open_decision(&self.router, &self.headers, duration).close(Ending {
                 outcome: "outside_pool",
                 served_by: request.served_by.map(|address| address.to_string()),
                 duration,
                 ..Ending::default()
             });
         }
-        let Previewed { application, preview, served_by, .. } = *request;
-        let (agreement, gain) =
-            match (preview.choice, served_by.and_then(|at| preview.standpoint_of(at))) {
-                (Some(ours), Some(_)) if served_by == Some(ours.address) => (Agreement::Same, 0),
-                (Some(ours), Some(theirs)) if theirs.score >= ours.score => (Agreement::Tie, 0),
-                (Some(ours), Some(theirs)) => (
-                    Agreement::Other,
-                    i64::from(ours.matched_tokens) - i64::from(theirs.matched_tokens),
-                ),
-                _ => (Agreement::Unknown, 0),
-            };
-        let prompt_tokens = application.demand.prompt_tokens;
-        application.series.shadow.count(Comparison { agreement, prompt_tokens, gain });
+        let Previewed { request, preview, served_by, .. } = *request;
+        let (agreement, gain) = match (preview.choice, served_by.and_then(|at| preview.view_of(at)))
+        {
+            (Some(ours), Some(_)) if served_by == Some(ours.address) => (Agreement::Same, 0),
+            (Some(ours), Some(theirs)) if theirs.score >= ours.score => (Agreement::Tie, 0),
+            (Some(ours), Some(theirs)) => (
+                Agreement::Other,
+                i64::from(ours.matched_tokens) - i64::from(theirs.matched_tokens),
+            ),
+            _ => (Agreement::Unknown, 0),
+        };
+        let prompt_tokens = request.features.prompt_tokens;
+        request.series.shadow.count(Comparison { agreement, prompt_tokens, gain });
     }
 }
 

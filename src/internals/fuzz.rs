@@ -16,10 +16,10 @@ use crate::core::{
     index::hash_blocks,
     payload::{Api, Framing, MediaCosts, Rename, ReplyReader, Request},
     pool::Pool,
-    scheduler::{ExactSpec, Holdings, Subset},
+    scheduler::{ExactIndex, ExactSpec, Subset},
 };
 use crate::extproc;
-use crate::router::Picker;
+use crate::router::Router;
 use crate::sources::{
     discovery, kv_events,
     replicas::{Moment, Peers},
@@ -139,40 +139,41 @@ fn text(text: &[u8]) {
     }
 }
 
-fn idle_picker() -> Arc<Picker> {
+fn idle_router() -> Arc<Router> {
     let config = Config::load(config::EMPTY, PolicyChoice::Config, None, &Report::default());
     let (policy, pool) = (config.expect("the default").policy, Arc::new(Pool::numbered(2)));
-    Arc::new(Picker::new(pool, policy, Metrics::new(4), Default::default()))
+    Arc::new(Router::new(pool, policy, Metrics::new(4), Default::default()))
 }
 
 /// Whatever a replica has said, even twice, its load ends when it falls silent.
 fn replica(entry: &[u8]) {
-    let (picker, at) = (idle_picker(), Instant::now());
-    let mut peers = Peers::new(Arc::clone(&picker), 0, 64 << 10);
+    let (router, at) = (idle_router(), Instant::now());
+    let mut peers = Peers::new(Arc::clone(&router), 0, 64 << 10);
     for is_past in [true, false] {
         peers.apply(Default::default(), entry, Moment { at, is_past });
     }
     peers.expire(at + Duration::from_secs(10));
-    assert!(picker.scheduler().accounts().iter().all(|(_, open)| open.is_empty()));
+    assert!(router.scheduler().accounts().iter().all(|(_, open)| open.is_empty()));
 }
 
 /// Whatever a publisher has said, even twice, clearing it leaves nothing in the index.
 fn events(payload: &[u8]) {
     let Some(batch) = kv_events::decode(payload) else { return };
     let spec = ExactSpec { block_tokens: 24, tiers: vec![("gpu".into(), 1.0)], speculation: None };
-    let (mut mirror, mut holdings) = (kv_events::Mirror::new(Arc::new(spec)), Holdings::default());
+    let (mut mirror, mut exact_index) =
+        (kv_events::Mirror::new(Arc::new(spec)), ExactIndex::default());
     batch.events.iter().chain(&batch.events).for_each(|event| _ = mirror.apply(event, 100));
     mirror.clear();
-    mirror.changes.drain(..).for_each(|change| holdings.apply(change));
-    assert_eq!(holdings.len(), 0);
+    mirror.changes.drain(..).for_each(|change| exact_index.apply(change));
+    assert_eq!(exact_index.len(), 0);
 }
 
 /// ext_proc messages, each after a byte with its length. Whatever they are, nothing is left over.
 fn exchange(input: &[u8]) {
-    let (picker, messages) = (idle_picker(), length_prefixed(input));
-    assert_eq!(extproc::replay(&picker, messages, Instant::now()), 0, "bytes are still claimed");
-    picker.settle_unobserved(Duration::ZERO, Instant::now());
-    let accounts = picker.scheduler().accounts();
+    let (router, messages) = (idle_router(), length_prefixed(input));
+    assert_eq!(extproc::replay(&router, messages, Instant::now()), 0, "bytes are still claimed");
+    router.settle_unobserved(Duration::ZERO, Instant::now());
+    let accounts = router.scheduler().accounts();
     assert!(accounts.iter().all(|(_, open)| open.is_empty()), "{accounts:?}");
 }
 

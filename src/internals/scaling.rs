@@ -11,9 +11,9 @@ use crate::config::{self, Config, PolicyChoice};
 use crate::core::{
     payload::{Api, Request},
     pool::{Pool, Reading},
-    scheduler::{Demand, Outcome, Subset},
+    scheduler::{Outcome, RequestFeatures, Subset},
 };
-use crate::router::{Application, Picker};
+use crate::router::{RouteRequest, Router};
 use crate::support::yaml::Report;
 use crate::telemetry::Metrics;
 
@@ -35,7 +35,7 @@ pub fn report() {
                 times.sort();
                 times[times.len() / 2].as_secs_f64() * 1e6
             });
-            let blocks = rig.picker.scheduler().index_sizes()[0].1;
+            let blocks = rig.router.scheduler().index_sizes()[0].1;
             println!(
                 "{name:<6}{endpoints:>12}{tokens:>16}{read:>19.0}{choose:>12.0}{finish:>12.0}{blocks:>15}"
             );
@@ -44,7 +44,7 @@ pub fn report() {
 }
 
 struct Rig {
-    picker: Arc<Picker>,
+    router: Arc<Router>,
     words: Words,
     prefix: Part,
 }
@@ -59,8 +59,8 @@ impl Rig {
             let idle = Reading { waiting: Some(0), kv_usage: Some(0.0), ..Reading::default() };
             member.publish(idle, 0, Instant::now(), Duration::from_secs(3600));
         }
-        let picker = Arc::new(Picker::new(pool, policy, Metrics::new(10), Default::default()));
-        let rig = Self { picker, words: Words::new(), prefix: Part { id: 0, tokens } };
+        let router = Arc::new(Router::new(pool, policy, Metrics::new(10), Default::default()));
+        let rig = Self { router, words: Words::new(), prefix: Part { id: 0, tokens } };
         for address in addresses {
             let mut only = Subset::default();
             only.add(&address.to_string());
@@ -76,15 +76,16 @@ impl Rig {
             self.words.write(part, &mut body);
         }
         body += r#""}"#;
-        let picker = &self.picker;
+        let router = &self.router;
 
         let started = Instant::now();
-        let policy = picker.policy();
+        let policy = router.policy();
         let request = Request::scan(Api::Completions, body.as_bytes(), &policy.media);
-        let demand = Demand::of(&request.expect("valid JSON"), "m", policy, &picker.pool.members());
+        let features =
+            RequestFeatures::of(&request.expect("valid JSON"), "m", policy, &router.pool.members());
         let read = Instant::now();
-        let application = Application { subset, ..Application::bare(picker, demand) };
-        let mut in_flight = black_box(picker.dispatch(&application, read).expect("a full pool"));
+        let request = RouteRequest { subset, ..RouteRequest::bare(router, features) };
+        let mut in_flight = black_box(router.dispatch(&request, read).expect("a full pool"));
         in_flight.outcome = Outcome::ran(0);
         let chosen = Instant::now();
         drop(in_flight);

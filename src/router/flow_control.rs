@@ -21,15 +21,15 @@ use tokio::{
     time::sleep_until,
 };
 
-use super::{Application, InFlight, Picker};
+use super::{InFlightGuard, RouteRequest, Router};
 use crate::core::{
-    flow_control::{Dropped, Fairness, Item, Load, Programs, Queue, Rules, Spot},
-    scheduler::{Policy, Unplaced},
+    flow_control::{Dropped, Fairness, Item, Load, Programs, Queue, QueueKey, Rules},
+    scheduler::{Policy, Unassigned},
 };
 use crate::telemetry::QueueOutcome;
 
 #[derive(Debug)]
-pub struct Gate {
+pub struct FlowController {
     queue: Mutex<Queue<Waiter>>,
     pub programs: Mutex<Programs>,
     has_waiters: AtomicBool,
@@ -39,17 +39,17 @@ pub struct Gate {
 
 #[derive(Debug)]
 struct Waiter {
-    application: Application,
+    request: RouteRequest,
     verdict: oneshot::Sender<Verdict>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Denial {
-    Unplaced(Unplaced),
+pub enum Rejection {
+    Unassigned(Unassigned),
     Dropped(Dropped),
 }
 
-pub type Verdict = Result<InFlight, Denial>;
+pub type Verdict = Result<InFlightGuard, Rejection>;
 
 #[expect(clippy::large_enum_variant, reason = "it is matched at once")]
 pub enum Admission {
@@ -57,7 +57,7 @@ pub enum Admission {
     Waiting(Ticket),
 }
 
-impl Gate {
+impl FlowController {
     pub fn new(policy: &Policy) -> Self {
         Self {
             queue: Mutex::new(Queue::new(policy.queueing.clone().unwrap_or_default())),
@@ -93,27 +93,27 @@ impl Gate {
     }
 }
 
-impl Picker {
+impl Router {
     /// `claim_buffer` is asked, if the request must wait, whether its body may stay in memory.
     pub fn admit(
         self: &Arc<Self>,
-        application: Application,
+        request: RouteRequest,
         claim_buffer: impl FnOnce() -> bool,
         now: Instant,
     ) -> Admission {
-        if application.demand.policy.queueing.is_none() || !application.demand.has_body {
-            return Admission::Decided(self.dispatch(&application, now).map_err(Denial::Unplaced));
+        if request.features.policy.queueing.is_none() || !request.features.has_body {
+            return Admission::Decided(self.dispatch(&request, now).map_err(Rejection::Unassigned));
         }
-        let (started, series) = (Instant::now(), Arc::clone(&application.series));
-        let mut queue = self.gate.queue.lock();
+        let (started, series) = (Instant::now(), Arc::clone(&request.series));
+        let mut queue = self.flow_control.queue.lock();
         let has_room = self.has_room(&mut queue, now);
-        let (flow, bytes) = (application.queue_flow(), application.bytes);
+        let (flow, bytes) = (request.queue_flow(), request.bytes);
         let dropped = if has_room == Some(true) && queue.load().requests == 0 {
             series.queue.count_enqueue(QueueOutcome::NotYetFinalized, started.elapsed());
-            let verdict = self.release(&queue, &application, now, now);
+            let verdict = self.release(&queue, &request, now, now);
             self.metrics.dispatch_cycle.observe_time(started.elapsed());
             return Admission::Decided(verdict);
-        } else if self.gate.is_closed.load(SeqCst) {
+        } else if self.flow_control.is_closed.load(SeqCst) {
             Some(Dropped::ShuttingDown)
         } else {
             let is_full = !queue.has_room(&flow, bytes) || !claim_buffer();
@@ -122,18 +122,18 @@ impl Picker {
         if let Some(dropped) = dropped {
             series.queue.count_enqueue(dropped.into(), started.elapsed());
             series.queue.count_outcome(dropped.into(), Default::default());
-            return Admission::Decided(Err(Denial::Dropped(dropped)));
+            return Admission::Decided(Err(Rejection::Dropped(dropped)));
         }
 
         let (verdict, receiver) = oneshot::channel();
-        let Application { due_at, queue_ttl: ttl, .. } = application;
-        let payload = Waiter { application, verdict };
-        let spot = queue.push(Item { flow, bytes, enqueued_at: now, due_at, ttl, payload });
+        let RouteRequest { due_at, queue_ttl: ttl, .. } = request;
+        let payload = Waiter { request, verdict };
+        let key = queue.push(Item { flow, bytes, enqueued_at: now, due_at, ttl, payload });
         series.queue.join(bytes);
         series.queue.count_enqueue(QueueOutcome::NotYetFinalized, started.elapsed());
-        self.gate.has_waiters.store(true, SeqCst);
-        self.gate.wake();
-        Admission::Waiting(Ticket { picker: Arc::clone(self), spot, receiver })
+        self.flow_control.has_waiters.store(true, SeqCst);
+        self.flow_control.wake();
+        Admission::Waiting(Ticket { router: Arc::clone(self), key, receiver })
     }
 
     pub async fn run_queue(self: Arc<Self>) {
@@ -141,7 +141,7 @@ impl Picker {
             while self.settle_one(Instant::now()) {
                 tokio::task::coop::consume_budget().await;
             }
-            let expiry = self.gate.queue.lock().next_expiry();
+            let expiry = self.flow_control.queue.lock().next_expiry();
             let expired = async {
                 match expiry {
                     Some(at) => sleep_until(at.into()).await,
@@ -149,7 +149,7 @@ impl Picker {
                 }
             };
             tokio::select! {
-                () = self.gate.has_news.notified() => {}
+                () = self.flow_control.has_news.notified() => {}
                 () = expired => {}
             }
         }
@@ -157,37 +157,36 @@ impl Picker {
 
     /// Gives one waiting request its verdict. False if none can have one yet.
     pub fn settle_one(self: &Arc<Self>, now: Instant) -> bool {
-        let (started, mut queue) = (Instant::now(), self.gate.queue.lock());
+        let (started, mut queue) = (Instant::now(), self.flow_control.queue.lock());
         if queue.load().requests == 0 {
-            self.gate.has_waiters.store(false, SeqCst);
+            self.flow_control.has_waiters.store(false, SeqCst);
             return false;
         }
         let has_room = self.has_room(&mut queue, now);
         let (item, dropped) = if let Some(item) = queue.pop_expired(now) {
             (Some(item), Some(Dropped::Expired { has_endpoints: has_room.is_some() }))
         } else if has_room == Some(true) {
-            (queue.pop(&self.gate.programs.lock(), now), None)
-        } else if self.gate.is_closed.load(SeqCst) {
-            (queue.pop(&self.gate.programs.lock(), now), Some(Dropped::ShuttingDown))
+            (queue.pop(&self.flow_control.programs.lock(), now), None)
+        } else if self.flow_control.is_closed.load(SeqCst) {
+            (queue.pop(&self.flow_control.programs.lock(), now), Some(Dropped::ShuttingDown))
         } else {
             (None, None)
         };
-        let Some(Item { payload: Waiter { mut application, verdict }, bytes, enqueued_at, .. }) =
-            item
+        let Some(Item { payload: Waiter { mut request, verdict }, bytes, enqueued_at, .. }) = item
         else {
-            self.ask_for_gauges();
+            self.request_gauges();
             return false;
         };
-        application.series.queue.leave(bytes);
+        request.series.queue.leave(bytes);
         // The policy that found room must be the one that uses it.
-        if !Arc::ptr_eq(&application.demand.policy, &self.policy.load()) {
-            application.demand = Arc::new(application.demand.under(self.policy()));
+        if !Arc::ptr_eq(&request.features.policy, &self.policy.load()) {
+            request.features = Arc::new(request.features.under(self.policy()));
         }
         let outcome = match dropped {
-            None => self.release(&queue, &application, enqueued_at, now),
+            None => self.release(&queue, &request, enqueued_at, now),
             Some(dropped) => {
-                application.series.queue.count_outcome(dropped.into(), now - enqueued_at);
-                Err(Denial::Dropped(dropped))
+                request.series.queue.count_outcome(dropped.into(), now - enqueued_at);
+                Err(Rejection::Dropped(dropped))
             }
         };
         drop(queue);
@@ -209,23 +208,23 @@ impl Picker {
     fn release(
         self: &Arc<Self>,
         queue: &Queue<Waiter>,
-        application: &Application,
+        request: &RouteRequest,
         enqueued_at: Instant,
         now: Instant,
     ) -> Verdict {
-        let (flow, waited) = (application.queue_flow(), now - enqueued_at);
-        application.series.queue.count_outcome(QueueOutcome::Dispatched, waited);
-        let mut in_flight = self.dispatch(application, now).map_err(Denial::Unplaced)?;
+        let (flow, waited) = (request.queue_flow(), now - enqueued_at);
+        request.series.queue.count_outcome(QueueOutcome::Dispatched, waited);
+        let mut in_flight = self.dispatch(request, now).map_err(Rejection::Unassigned)?;
         if let Fairness::ProgramAware(rule) = queue.rules().band(flow.priority).fairness {
-            let (id, tokens) = (flow.fairness_id, application.demand.prompt_tokens);
-            self.gate.programs.lock().note_dispatch(&id, rule, tokens, waited, now);
+            let (id, tokens) = (flow.fairness_id, request.features.prompt_tokens);
+            self.flow_control.programs.lock().note_dispatch(&id, rule, tokens, waited, now);
             in_flight.program = Some(id);
         }
         Ok(in_flight)
     }
 
     /// An engine's queue drains with no event that we would see.
-    fn ask_for_gauges(&self) {
+    fn request_gauges(&self) {
         if self.policy().detector.plugin.needs_live_gauges() {
             self.pool.members().iter().for_each(|endpoint| endpoint.gauges_wanted.notify_one());
         }
@@ -235,8 +234,8 @@ impl Picker {
 /// A request's place in the queue, which it gives up when this is dropped.
 #[derive(Debug)]
 pub struct Ticket {
-    picker: Arc<Picker>,
-    spot: Spot,
+    router: Arc<Router>,
+    key: QueueKey,
     receiver: oneshot::Receiver<Verdict>,
 }
 
@@ -244,16 +243,16 @@ impl Future for Ticket {
     type Output = Verdict;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<Verdict> {
-        let stopped = Denial::Dropped(Dropped::ShuttingDown);
+        let stopped = Rejection::Dropped(Dropped::ShuttingDown);
         self.receiver.poll_unpin(cx).map(|verdict| verdict.unwrap_or(Err(stopped)))
     }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        let item = self.picker.gate.queue.lock().remove(self.spot);
+        let item = self.router.flow_control.queue.lock().remove(self.key);
         if let Some(Item { payload, bytes, enqueued_at, .. }) = item {
-            let metrics = &payload.application.series.queue;
+            let metrics = &payload.request.series.queue;
             metrics.leave(bytes);
             metrics.count_outcome(QueueOutcome::EvictedContextCancelled, enqueued_at.elapsed());
         }

@@ -7,7 +7,7 @@ use twox_hash::XxHash3_64;
 
 use crate::core::{
     payload::{Framing, VideoHints},
-    scheduler::{HeaderLookup, Placement, Stage},
+    scheduler::{Assignment, HeaderLookup, Stage},
 };
 use crate::support::text;
 
@@ -58,18 +58,22 @@ pub fn list<'a>(addresses: impl Iterator<Item = &'a SocketAddr>) -> String {
 }
 
 /// What tells the destination's sidecar whom to call.
-pub fn for_sidecar(placement: &Placement) -> Vec<(&'static str, String)> {
+pub fn for_sidecar(assignment: &Assignment) -> Vec<(&'static str, String)> {
     let helpers = |stage| {
-        let parts = placement.helpers.iter().filter(|helper| helper.stage == stage);
+        let parts = assignment.helpers.iter().filter(|helper| helper.stage == stage);
         list(parts.map(|helper| &helper.endpoint.target.address))
     };
-    let rank =
-        placement.demand.policy.handler.primary_port.map(|_| &placement.endpoint.target.address);
+    let rank = assignment
+        .features
+        .policy
+        .handler
+        .primary_port
+        .map(|_| &assignment.endpoint.target.address);
     let all = [
         (PREFILLER, helpers(Stage::Prefill)),
         (ENCODERS, helpers(Stage::Encode)),
         (&[RANK], list(rank.into_iter())),
-        (CACHE_SOURCE, list(placement.cache_source.iter())),
+        (CACHE_SOURCE, list(assignment.cache_source.iter())),
     ];
     let given = all.iter().filter(|(_, value)| !value.is_empty());
     given.flat_map(|(names, value)| names.iter().map(|&name| (name, value.clone()))).collect()

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use twox_hash::XxHash3_64;
 
-use super::{Picker, Refusal, headers::Headers, tokenizer::RenderJob};
+use super::{Refusal, Router, headers::Headers, tokenizer::RenderJob};
 use crate::core::{
     payload::{Api, MediaCosts, Request},
-    scheduler::{Demand, IndexSpec},
+    scheduler::{IndexSpec, RequestFeatures},
 };
 use crate::telemetry::Labels;
 
@@ -17,8 +17,8 @@ const INLINE_SCAN_BYTES: usize = 1 << 20;
 const MAX_MODEL_BYTES: usize = 1024;
 
 #[derive(Debug)]
-pub struct Inspection {
-    pub picker: Arc<Picker>,
+pub struct ParseJob {
+    pub router: Arc<Router>,
     /// `None` for a body that is not read.
     pub api: Option<Api>,
     pub body: Vec<u8>,
@@ -28,22 +28,22 @@ pub struct Inspection {
 }
 
 #[derive(Debug)]
-pub struct Inspected {
+pub struct Parsed {
     /// As it should reach the engine.
     pub body: Vec<u8>,
-    pub summary: Summary,
-    pub demand: Demand,
+    pub summary: RequestSummary,
+    pub features: RequestFeatures,
 }
 
-impl Inspected {
-    fn unread(body: Vec<u8>, demand: Demand) -> (Self, Option<RenderJob>) {
-        (Self { body, summary: Summary::default(), demand }, None)
+impl Parsed {
+    fn unread(body: Vec<u8>, features: RequestFeatures) -> (Self, Option<RenderJob>) {
+        (Self { body, summary: RequestSummary::default(), features }, None)
     }
 }
 
 /// The default is a request that was not read.
 #[derive(Debug, Default)]
-pub struct Summary {
+pub struct RequestSummary {
     pub is_understood: bool,
     pub asks_for_stream: bool,
     pub model: String,
@@ -53,11 +53,11 @@ pub struct Summary {
     pub prompt_tokens: u32,
 }
 
-impl Summary {
-    pub fn labels(&self, headers: &Headers, picker: &Picker) -> Labels {
-        let of = |objective: &str| picker.pool.rules.load().priorities.get(objective).copied();
+impl RequestSummary {
+    pub fn labels(&self, headers: &Headers, router: &Router) -> Labels {
+        let of = |objective: &str| router.pool.rules.load().priorities.get(objective).copied();
         let priority = headers.objective().and_then(|objective| of(&objective)).unwrap_or(0);
-        let tenant = headers.fairness_id(&picker.policy().identity_headers);
+        let tenant = headers.fairness_id(&router.policy().identity_headers);
         Labels::new(&self.model, &self.target_model, tenant.as_deref(), priority)
     }
 
@@ -66,18 +66,18 @@ impl Summary {
     }
 }
 
-impl Inspection {
+impl ParseJob {
     pub fn is_quick(&self) -> bool {
-        self.body.len() <= INLINE_SCAN_BYTES && self.picker.tokenizer.load().is_none()
+        self.body.len() <= INLINE_SCAN_BYTES && self.router.tokenizer.load().is_none()
     }
 
-    pub fn run(self) -> Result<Inspected, Refusal> {
-        self.scan().map(|(inspected, _)| inspected)
+    pub fn run(self) -> Result<Parsed, Refusal> {
+        self.scan().map(|(parsed, _)| parsed)
     }
 
     /// Scans a large body on another thread, and waits for any tokenizer.
-    pub async fn run_slowly(self) -> Result<Inspected, Refusal> {
-        let (mut inspected, rendering) = match self.body.len() > INLINE_SCAN_BYTES {
+    pub async fn run_slowly(self) -> Result<Parsed, Refusal> {
+        let (mut parsed, rendering) = match self.body.len() > INLINE_SCAN_BYTES {
             true => {
                 tokio::task::spawn_blocking(|| self.scan()).await.map_err(|_| Refusal::Bug)??
             }
@@ -86,39 +86,39 @@ impl Inspection {
         if let Some(job) = rendering
             && let Some(tokens) = job.run().await
         {
-            inspected.demand.set_tokens(tokens);
+            parsed.features.set_tokens(tokens);
         }
-        Ok(inspected)
+        Ok(parsed)
     }
 
-    fn scan(self) -> Result<(Inspected, Option<RenderJob>), Refusal> {
-        let Self { picker, api, mut body, headers, may_rewrite } = self;
-        let policy = picker.policy();
+    fn scan(self) -> Result<(Parsed, Option<RenderJob>), Refusal> {
+        let Self { router, api, mut body, headers, may_rewrite } = self;
+        let policy = router.policy();
         let Some(api) = api.filter(|_| !body.is_empty()) else {
-            let demand = if body.is_empty() {
-                Demand::unjudged(policy, true)
+            let features = if body.is_empty() {
+                RequestFeatures::empty(policy, true)
             } else {
-                Demand::unread(policy, true)
+                RequestFeatures::unread(policy, true)
             };
-            return Ok(Inspected::unread(body, demand));
+            return Ok(Parsed::unread(body, features));
         };
         let costs = MediaCosts { hints: headers.video_hints(), ..policy.media };
         let request = match Request::scan(api, &body, &costs) {
             Ok(request) => request,
             // With no path to say otherwise, it may well be an upload of audio.
             Err(_) if api == Api::Unnamed => {
-                return Ok(Inspected::unread(body, Demand::unread(policy, true)));
+                return Ok(Parsed::unread(body, RequestFeatures::unread(policy, true)));
             }
             Err(error) => return Err(Refusal::BadJson(error.locate(&body).to_string())),
         };
         // A rule beats the header.
-        let rules = picker.pool.rules.load_full();
+        let rules = router.pool.rules.load_full();
         let rule = rules.rewrite_of(&request.model).filter(|_| may_rewrite);
         let drawn = rule.map(|rule| rule.draw(&mut fastrand::Rng::new()).to_owned());
         let rewrite = headers.model_rewrite().filter(|_| may_rewrite);
         let target_model = drawn.or(rewrite).unwrap_or_else(|| request.model.clone());
-        let rendering = picker.tokenizer.load().as_ref().and_then(|tokenizer| {
-            let adapter = if picker.adapters.contains(&target_model) { &*target_model } else { "" };
+        let rendering = router.tokenizer.load().as_ref().and_then(|tokenizer| {
+            let adapter = if router.adapters.contains(&target_model) { &*target_model } else { "" };
             let block_tokens = policy.indexes.iter().find_map(IndexSpec::exact_block_tokens);
             let authorization = headers.get("authorization");
             tokenizer.job(&request, &body, authorization.as_deref(), adapter, block_tokens)
@@ -133,16 +133,17 @@ impl Inspection {
             request.set_model(&mut body, &target_model);
             target_model
         };
-        let demand = Demand::of(&request, &target_model, policy, &picker.pool.members());
-        let (demand, model) = (Demand { fingerprint, ..demand }, shorten(&request.model));
-        let summary = Summary {
+        let features = RequestFeatures::of(&request, &target_model, policy, &router.pool.members());
+        let (features, model) =
+            (RequestFeatures { fingerprint, ..features }, shorten(&request.model));
+        let summary = RequestSummary {
             is_understood: true,
             asks_for_stream: request.stream,
             model,
             target_model,
             rule: rule.map(|rule| Arc::clone(&rule.source)),
-            ..Summary::default()
+            ..RequestSummary::default()
         };
-        Ok((Inspected { body, summary, demand }, rendering))
+        Ok((Parsed { body, summary, features }, rendering))
     }
 }

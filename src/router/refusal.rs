@@ -4,8 +4,8 @@ use bytesize::ByteSize;
 use http::StatusCode;
 use serde_json::json;
 
-use super::Denial;
-use crate::core::{flow_control::Dropped, scheduler::Unplaced};
+use super::Rejection;
+use crate::core::{flow_control::Dropped, scheduler::Unassigned};
 use crate::telemetry::ErrorCode;
 
 #[derive(Debug, thiserror::Error)]
@@ -25,7 +25,7 @@ pub enum Refusal {
     #[error("a client may not send {0}, which names a host for the model server's sidecar to call")]
     ForbiddenHeader(&'static str),
     #[error("{}", explain(*.0).message)]
-    Denied(Denial),
+    Rejected(Rejection),
     #[error("the gateway's ext_proc filter cannot work with the endpoint picker: {0}")]
     Misconfigured(String),
     #[error("the endpoint picker failed on this request; its log says why")]
@@ -49,33 +49,33 @@ struct Explanation {
 }
 
 #[rustfmt::skip]
-fn explain(denial: Denial) -> Explanation {
-    use {Dropped::*, Unplaced::*};
+fn explain(rejection: Rejection) -> Explanation {
+    use {Dropped::*, Unassigned::*};
     let (none, saturated) = (Some("rejected-no-endpoints"), Some("rejected-saturated"));
-    let (class, code, dropped_reason, message) = match denial {
-        Denial::Unplaced(EmptyPool) => (UNAVAILABLE, "no_endpoints", none,
+    let (class, code, dropped_reason, message) = match rejection {
+        Rejection::Unassigned(EmptyPool) => (UNAVAILABLE, "no_endpoints", none,
             "no model server is available: the pool has no endpoints"),
-        Denial::Unplaced(EmptySubset) => (UNAVAILABLE, "no_endpoints", none,
+        Rejection::Unassigned(EmptySubset) => (UNAVAILABLE, "no_endpoints", none,
             "no model server is available: the gateway's subset hint matches no endpoint"),
-        Denial::Unplaced(ScreenedOut) => (UNAVAILABLE, "no_endpoints", none,
+        Rejection::Unassigned(ScreenedOut) => (UNAVAILABLE, "no_endpoints", none,
             "no model server is available: no complete revision matches the request"),
-        Denial::Unplaced(Shed) => (BUSY, "saturated", None,
+        Rejection::Unassigned(Shed) => (BUSY, "saturated", None,
             "the model servers are saturated, and this request's priority is below 0"),
-        Denial::Unplaced(FilteredOut) => (BUSY, "saturated", saturated,
+        Rejection::Unassigned(FilteredOut) => (BUSY, "saturated", saturated,
             "no model server is available: the picker's filters left none"),
-        Denial::Unplaced(UnknownProfile) => (BAD, "unknown_profile", None,
+        Rejection::Unassigned(UnknownProfile) => (BAD, "unknown_profile", None,
             "the request does not name one of the picker's scheduling profiles"),
-        Denial::Unplaced(NotCached) => (UNMET, "not_cached", None,
+        Rejection::Unassigned(NotCached) => (UNMET, "not_cached", None,
             "the chosen model server holds none of the prompt"),
-        Denial::Dropped(Full { has_endpoints: true }) => (BUSY, "queue_full", saturated,
+        Rejection::Dropped(Full { has_endpoints: true }) => (BUSY, "queue_full", saturated,
             "the model servers are saturated, and the queue is full"),
-        Denial::Dropped(Full { has_endpoints: false }) => (UNAVAILABLE, "queue_full", none,
+        Rejection::Dropped(Full { has_endpoints: false }) => (UNAVAILABLE, "queue_full", none,
             "no model server is available, and the queue is full"),
-        Denial::Dropped(Expired { has_endpoints: true }) => (BUSY, "queue_timeout",
+        Rejection::Dropped(Expired { has_endpoints: true }) => (BUSY, "queue_timeout",
             Some("rejected-ttl-expired"), "the request timed out in the queue"),
-        Denial::Dropped(Expired { has_endpoints: false }) => (UNAVAILABLE, "queue_timeout", none,
+        Rejection::Dropped(Expired { has_endpoints: false }) => (UNAVAILABLE, "queue_timeout", none,
             "the request timed out in the queue, and no model server is available"),
-        Denial::Dropped(ShuttingDown) => (UNAVAILABLE, "shutting_down", Some("rejected-shutting-down"),
+        Rejection::Dropped(ShuttingDown) => (UNAVAILABLE, "shutting_down", Some("rejected-shutting-down"),
             "the endpoint picker is shutting down"),
     };
     Explanation { class, code, dropped_reason, message }
@@ -99,8 +99,8 @@ impl Refusal {
             }
             Self::NoParser => (BAD, "unsupported_path"),
             Self::ForbiddenHeader(_) => (BAD, "forbidden_header"),
-            Self::Denied(denial) => {
-                let Explanation { class, code, .. } = explain(*denial);
+            Self::Rejected(rejection) => {
+                let Explanation { class, code, .. } = explain(*rejection);
                 (class, code)
             }
             Self::Misconfigured(_) => (INTERNAL, "gateway_misconfigured"),
@@ -124,7 +124,7 @@ impl Refusal {
     }
 
     pub fn dropped_reason(&self) -> Option<&'static str> {
-        if let Self::Denied(denial) = self { explain(*denial).dropped_reason } else { None }
+        if let Self::Rejected(rejection) = self { explain(*rejection).dropped_reason } else { None }
     }
 
     /// In OpenAI's form, which the client libraries turn into a readable exception.

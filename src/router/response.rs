@@ -9,10 +9,10 @@ use std::{
 
 use tracing::warn;
 
-use super::{InFlight, budget::Claim, headers::Headers, parse::Summary};
+use super::{InFlightGuard, budget::Claim, headers::Headers, parse::RequestSummary};
 use crate::core::{
     payload::{Framing, Rename, ReplyReader},
-    scheduler::Placement,
+    scheduler::Assignment,
 };
 use crate::support::log::Throttle;
 use crate::telemetry::{OpenDecision, RequestSeries};
@@ -21,11 +21,11 @@ use crate::telemetry::{OpenDecision, RequestSeries};
 const AT_ONCE: Duration = Duration::from_millis(20);
 
 #[derive(Debug)]
-pub struct Flight {
-    in_flight: InFlight,
+pub struct ResponseTracker {
+    in_flight: InFlightGuard,
     /// `None` for a request with no body, which is not inference.
     series: Option<Arc<RequestSeries>>,
-    summary: Summary,
+    summary: RequestSummary,
     status: Option<u16>,
     framing: Option<Framing>,
     reader: Option<ReplyReader>,
@@ -41,11 +41,11 @@ pub struct Flight {
     is_headers_only: bool,
 }
 
-impl Flight {
+impl ResponseTracker {
     pub fn new(
-        in_flight: InFlight,
+        in_flight: InFlightGuard,
         series: Option<Arc<RequestSeries>>,
-        summary: Summary,
+        summary: RequestSummary,
         claim: Claim,
         decision: OpenDecision,
         arrived_at: Instant,
@@ -76,8 +76,8 @@ impl Flight {
         }
     }
 
-    pub fn placement(&self) -> &Placement {
-        self.in_flight.placement()
+    pub fn assignment(&self) -> &Assignment {
+        self.in_flight.assignment()
     }
 
     pub fn record_request_size(&self, bytes: usize) {
@@ -104,7 +104,7 @@ impl Flight {
         self.headers_at = Some(now);
         let is_ours = served.is_none_or(|served| served.parse() == Ok(self.in_flight.address()));
         if let Some(status) = self.status.filter(|_| is_ours) {
-            self.in_flight.judge(status, now);
+            self.in_flight.record_response(status, now);
         }
     }
 
@@ -112,10 +112,10 @@ impl Flight {
     /// too soon to be that, so that only the engine's gauges can tell when the request ends.
     pub fn close_unseen(self, now: Instant) -> bool {
         let has_more_to_come = self.headers_at.is_none() || self.framing == Some(Framing::Events);
-        let last_heard_at = self.headers_at.unwrap_or(self.placement().dispatched_at);
+        let last_heard_at = self.headers_at.unwrap_or(self.assignment().dispatched_at);
         let is_early = has_more_to_come && now - last_heard_at < AT_ONCE;
         if is_early {
-            self.placement().endpoint.gauges_wanted.notify_one();
+            self.assignment().endpoint.gauges_wanted.notify_one();
         }
         match (self.has_reply_begun(), is_early) {
             (true, _) => self.complete(now),
@@ -127,7 +127,7 @@ impl Flight {
 
     /// The gateway has its destination, and will tell us no more.
     pub fn hand_off(mut self) {
-        match self.placement().demand.has_body {
+        match self.assignment().features.has_body {
             true => self.in_flight.is_unobserved = true,
             false => self.end_on_headers(),
         }
@@ -135,8 +135,9 @@ impl Flight {
 
     /// How long it was queued, if flow control had a say.
     pub fn queue_duration(&self) -> Option<Duration> {
-        let demand = &self.placement().demand;
-        (demand.has_body && demand.policy.queueing.is_some()).then_some(self.decision.decision.wait)
+        let features = &self.assignment().features;
+        (features.has_body && features.policy.queueing.is_some())
+            .then_some(self.decision.decision.wait)
     }
 
     pub fn handle_served(&mut self, served: &str, now: Instant) {
@@ -188,12 +189,13 @@ impl Flight {
     /// The stream ended before its reply did. That may be the client's doing, so it is no strike.
     pub fn abandon(self) {
         if !self.reader.as_ref().is_some_and(ReplyReader::has_last_event) {
-            self.in_flight.doubt();
+            self.in_flight.request_scrape();
         }
     }
 
     fn new_reader(&self) -> ReplyReader {
-        let Summary { is_understood, asks_for_stream, model, target_model, .. } = &self.summary;
+        let RequestSummary { is_understood, asks_for_stream, model, target_model, .. } =
+            &self.summary;
         let framing = match self.framing {
             _ if !is_understood => Framing::Opaque,
             Some(framing) => framing,

@@ -302,11 +302,11 @@ impl RenderJob {
         marks.extend((!self.salt.is_empty()).then(|| Mark::new(0, &self.salt)));
         for features in first.features.iter() {
             for (modality, ids) in &features.mm_hashes {
-                let places = features.mm_placeholders.get(modality).into_iter().flatten();
+                let positions = features.mm_placeholders.get(modality).into_iter().flatten();
                 marks.extend(
-                    places
+                    positions
                         .zip(ids)
-                        .map(|(place, id)| Mark::new(place.offset as usize, id.as_bytes())),
+                        .map(|(position, id)| Mark::new(position.offset as usize, id.as_bytes())),
                 );
             }
         }

@@ -13,10 +13,10 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::{sync::Notify, time::sleep};
 
-use super::Picker;
+use super::Router;
 use crate::core::{
     pool::{Endpoint, EndpointId},
-    scheduler::{Outcome, Placement, Scheduler},
+    scheduler::{Assignment, Outcome, Scheduler},
 };
 
 const TICK: Duration = Duration::from_millis(50);
@@ -35,18 +35,18 @@ pub struct Unobserved {
 
 #[derive(Debug)]
 struct Request {
-    placement: Placement,
+    assignment: Assignment,
     /// The endpoint's count of snapshots when the request must have reached it.
     arrived_by: Option<u32>,
     has_first_token: bool,
 }
 
-impl Picker {
-    pub(super) fn keep_unobserved(&self, mut placement: Placement) {
-        placement.mark_late();
+impl Router {
+    pub(super) fn keep_unobserved(&self, mut assignment: Assignment) {
+        assignment.mark_late();
         let mut all = self.unobserved.by_endpoint.lock();
-        let requests = all.entry(placement.endpoint.id).or_default();
-        requests.push_back(Request { placement, arrived_by: None, has_first_token: false });
+        let requests = all.entry(assignment.endpoint.id).or_default();
+        requests.push_back(Request { assignment, arrived_by: None, has_first_token: false });
         self.unobserved.has_some.notify_one();
     }
 
@@ -64,12 +64,12 @@ impl Picker {
     pub fn settle_unobserved(&self, longest: Duration, now: Instant) -> bool {
         let mut all = self.unobserved.by_endpoint.lock();
         all.retain(|_, requests| {
-            let endpoint = Arc::clone(&requests[0].placement.endpoint);
+            let endpoint = Arc::clone(&requests[0].assignment.endpoint);
             settle(requests, &endpoint, &mut self.scheduler(), longest, now);
             endpoint.gauges_wanted.notify_one();
             !requests.is_empty()
         });
-        self.gate.wake();
+        self.flow_control.wake();
         !all.is_empty()
     }
 }
@@ -81,7 +81,7 @@ fn settle(
     longest: Duration,
     now: Instant,
 ) {
-    let age = |request: &Request| now.saturating_duration_since(request.placement.dispatched_at);
+    let age = |request: &Request| now.saturating_duration_since(request.assignment.dispatched_at);
     let (publications, snapshot) = (endpoint.publications(), endpoint.snapshot());
     for request in requests.iter_mut().filter(|request| age(request) >= TRAVEL_TIME) {
         request.arrived_by.get_or_insert(publications);
@@ -105,9 +105,9 @@ fn settle(
 
     for request in requests.iter_mut().take(started).filter(|request| !request.has_first_token) {
         request.has_first_token = true;
-        scheduler.first_token(&mut request.placement, now);
+        scheduler.first_token(&mut request.assignment, now);
     }
     requests
         .drain(..ended)
-        .for_each(|request| scheduler.finish(request.placement, Outcome::ran(0)));
+        .for_each(|request| scheduler.finish(request.assignment, Outcome::ran(0)));
 }

@@ -2,9 +2,9 @@
 //!
 //! All of it runs on a thread of its own, so the store is never on a request's path.
 
-mod lineage;
 mod link;
 mod peers;
+mod prefix_history;
 mod store;
 #[cfg(test)]
 mod tests;
@@ -26,7 +26,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
 use crate::core::scheduler::Journal;
-use crate::router::Picker;
+use crate::router::Router;
 use crate::support::process::single_threaded_runtime;
 
 /// How long a new replica may stay unready, once its pool is loaded, to read what it has missed.
@@ -35,18 +35,18 @@ const EXPIRY_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Begins once the pool `has_loaded`, since events for unknown endpoints are lost.
 pub fn start(
-    picker: Arc<Picker>,
+    router: Arc<Router>,
     store: Store,
     mut has_loaded: tokio::sync::watch::Receiver<bool>,
     set_caught_up: impl FnOnce() + Send + 'static,
 ) -> io::Result<()> {
     let (journal, runtime) = (Arc::new(Journal::default()), single_threaded_runtime()?);
-    picker.scheduler().journal = Some(Arc::clone(&journal));
-    picker.metrics.sharing.is_on.store(true, Relaxed);
+    router.scheduler().journal = Some(Arc::clone(&journal));
+    router.metrics.sharing.is_on.store(true, Relaxed);
     let run = async move || {
         let _ = has_loaded.wait_for(|&has_loaded| has_loaded).await;
-        let peers = RefCell::new(Peers::new(Arc::clone(&picker), fastrand::u64(..), store.size));
-        let (metrics, caught_up) = (&picker.metrics.sharing, CancellationToken::new());
+        let peers = RefCell::new(Peers::new(Arc::clone(&router), fastrand::u64(..), store.size));
+        let (metrics, caught_up) = (&router.metrics.sharing, CancellationToken::new());
         let link = Link {
             store: &store,
             journal: &journal,

@@ -25,7 +25,7 @@ use tokio::{sync::watch, time::sleep_until};
 use tracing::{info, warn};
 
 use crate::core::pool::{Endpoint, Scraping};
-use crate::router::Picker;
+use crate::router::Router;
 
 /// A server that keeps failing is asked this often, so that its own log stays readable.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -40,14 +40,14 @@ const GROUPS: u32 = 20;
 const GROUP_GAP: Duration = Duration::from_micros(2500);
 
 struct Scraper {
-    picker: Arc<Picker>,
+    router: Arc<Router>,
     /// `None` if the config wants no metrics.
     scraping: Option<(Settings, Access)>,
 }
 
-pub async fn follow(picker: Arc<Picker>, scraping: Option<(Settings, Access)>) {
-    let pool = Arc::clone(&picker.pool);
-    let scraper = Arc::new(Scraper { picker, scraping });
+pub async fn follow(router: Arc<Router>, scraping: Option<(Settings, Access)>) {
+    let pool = Arc::clone(&router.pool);
+    let scraper = Arc::new(Scraper { router, scraping });
     let started_at = Instant::now();
     let mut origins =
         (0..GROUP_SIZE * GROUPS).map(|n| started_at + n / GROUP_SIZE * GROUP_GAP).cycle();
@@ -61,17 +61,20 @@ async fn observe(endpoint: Arc<Endpoint>, scraper: Arc<Scraper>, origin: Instant
     let (answered, answers) = watch::channel(false);
     let scrape = async {
         if let Some((settings, access)) = &scraper.scraping {
-            let fetcher = Fetcher::new(settings.url_of(&endpoint, &scraper.picker.pool), access);
-            poll(&endpoint, &scraper.picker, settings, fetcher, origin, &answered).await;
+            let fetcher = Fetcher::new(settings.url_of(&endpoint, &scraper.router.pool), access);
+            poll(&endpoint, &scraper.router, settings, fetcher, origin, &answered).await;
         }
     };
-    tokio::join!(scrape, reach::watch_port(&endpoint, answers, || scraper.picker.gate.wake()));
+    tokio::join!(
+        scrape,
+        reach::watch_port(&endpoint, answers, || scraper.router.flow_control.wake())
+    );
 }
 
 /// Scrapes begin on ticks that are counted from `origin`.
 async fn poll(
     endpoint: &Endpoint,
-    picker: &Picker,
+    router: &Router,
     settings: &Settings,
     mut fetcher: Fetcher,
     origin: Instant,
@@ -107,7 +110,7 @@ async fn poll(
             }
             Err(error) => {
                 log.failure(endpoint, &error);
-                let errors = &picker.metrics.scrapes;
+                let errors = &router.metrics.scrapes;
                 match error {
                     ScrapeError::UnknownEngine | ScrapeError::Json => {
                         errors.unrecognised.fetch_add(1, Relaxed)
@@ -117,7 +120,7 @@ async fn poll(
                 pause = (pause * 2).min(RETRY_INTERVAL).max(pace.shortest());
             }
         }
-        picker.gate.wake();
+        router.flow_control.wake();
         let prompted = async {
             pace.prompt(endpoint).await;
             tick_by(origin.elapsed() + pace.shortest()).await;

@@ -61,9 +61,9 @@ impl DecisionLog {
         self.counts.dropped.load(Relaxed)
     }
 
-    /// Blocks until every line is written, or for `patience`.
-    pub fn flush(&self, patience: Duration) {
-        let deadline = Instant::now() + patience;
+    /// Blocks until every line is written, or for `idle_timeout`.
+    pub fn flush(&self, idle_timeout: Duration) {
+        let deadline = Instant::now() + idle_timeout;
         while self.counts.waiting.load(Relaxed) > 0 && Instant::now() < deadline {
             thread::sleep(Duration::from_millis(2));
         }

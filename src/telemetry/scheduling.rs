@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use super::histogram::{Histogram, bounds};
 use crate::core::{
     payload::{BYTES_PER_TOKEN, Modalities},
-    scheduler::{Placement, Policy, Stage, Step},
+    scheduler::{Assignment, Policy, Stage, Step},
 };
 
 /// A plugin's extension point, name and type.
@@ -74,15 +74,15 @@ impl SchedulingMetrics {
         entry.or_insert_with(|| Histogram::new(bounds::FAST)).observe_time(took);
     }
 
-    pub fn record(&self, target_model: &Arc<str>, placement: Option<&Placement>, took: Duration) {
+    pub fn record(&self, target_model: &Arc<str>, assignment: Option<&Assignment>, took: Duration) {
         self.duration.observe_time(took);
-        let Some(placement @ Placement { endpoint, demand, matched, helpers, .. }) = placement
+        let Some(assignment @ Assignment { endpoint, features, matched, helpers, .. }) = assignment
         else {
             *self.failures.lock().entry(Arc::clone(target_model)).or_default() += 1;
             return;
         };
         endpoint.count_pick(target_model);
-        if demand.has_body && !demand.policy.handler.handovers.is_empty() {
+        if features.has_body && !features.policy.handler.helper_stages.is_empty() {
             let has = |stage| helpers.iter().any(|helper| helper.stage == stage);
             let decision = match (has(Stage::Encode), has(Stage::Prefill)) {
                 (false, false) => "decode-only",
@@ -92,7 +92,7 @@ impl SchedulingMetrics {
             };
             *self.splits.lock().entry((Arc::clone(target_model), decision)).or_default() += 1;
         }
-        let indexes = demand.policy.indexes.iter().zip(&demand.chains).zip(matched);
+        let indexes = features.policy.indexes.iter().zip(&features.chains).zip(matched);
         for ((index, chain), &matched) in indexes.filter(|((_, chain), _)| chain.units() > 0) {
             let mut all = self.hits.lock();
             let hits = all.entry(Arc::clone(&index.name)).or_insert_with(|| Hits {
@@ -102,28 +102,29 @@ impl SchedulingMetrics {
             hits.ratio.observe(matched as f64 / chain.units() as f64);
             hits.bytes.observe((matched * chain.unit_tokens() as usize * BYTES_PER_TOKEN) as f64);
         }
-        if demand.prompt_tokens > 0 {
-            self.record_predictions(placement);
+        if features.prompt_tokens > 0 {
+            self.record_predictions(assignment);
         }
     }
 
     /// They are those of the endpoint that prefills the prompt.
-    fn record_predictions(&self, placement: &Placement) {
-        let prefiller = placement.parts().find(|part| part.stage == Stage::Prefill);
-        let (role, demand) = (prefiller.map_or("decode", |_| "prefill"), &placement.demand);
+    fn record_predictions(&self, assignment: &Assignment) {
+        let prefiller = assignment.parts().find(|part| part.stage == Stage::Prefill);
+        let (role, features) = (prefiller.map_or("decode", |_| "prefill"), &assignment.features);
         let mut all = self.predictions.lock();
-        for (index, spec) in demand.policy.indexes.iter().enumerate() {
-            let tokens = |blocks| demand.tokens_in(index, blocks).min(demand.prompt_tokens);
-            let picked = tokens(prefiller.unwrap_or(placement).matched[index]);
-            let best = placement.best_matches[index];
-            let series = all.entry((Arc::clone(&spec.name), role, demand.modalities)).or_default();
-            series.prompt.observe(demand.prompt_tokens.into());
+        for (index, spec) in features.policy.indexes.iter().enumerate() {
+            let tokens = |blocks| features.tokens_in(index, blocks).min(features.prompt_tokens);
+            let picked = tokens(prefiller.unwrap_or(assignment).matched[index]);
+            let best = assignment.best_matches[index];
+            let series =
+                all.entry((Arc::clone(&spec.name), role, features.modalities)).or_default();
+            series.prompt.observe(features.prompt_tokens.into());
             series.picked.observe(picked.into());
             series.best_ranked.observe(tokens(best.ranked).into());
             series.best_available.observe(tokens(best.available).into());
-            if spec.exact.is_some() && !demand.media_spans.is_empty() {
+            if spec.exact.is_some() && !features.media_spans.is_empty() {
                 let media_before = |end: u32| {
-                    let spans = demand.media_spans.iter();
+                    let spans = features.media_spans.iter();
                     spans.map(|span| (span.start..span.end.min(end)).len() as f64).sum()
                 };
                 series.media.observe(media_before(u32::MAX));

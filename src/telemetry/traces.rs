@@ -89,10 +89,10 @@ impl Tracer {
         )
     }
 
-    /// Blocks until the last spans are sent, or for `patience`.
-    pub fn shut_down(&self, patience: Duration) {
+    /// Blocks until the last spans are sent, or for `idle_timeout`.
+    pub fn shut_down(&self, idle_timeout: Duration) {
         // The exporter has said so already if the collector is away.
-        let _ = self.provider.shutdown_with_timeout(patience);
+        let _ = self.provider.shutdown_with_timeout(idle_timeout);
     }
 }
 

@@ -1,26 +1,26 @@
 //! The families of the exact index and its tokenizer.
 
 use super::alpha;
-use crate::router::{Picker, tokenizer::Tokenizer};
+use crate::router::{Router, tokenizer::Tokenizer};
 use crate::telemetry::{
     Page, Value,
     kv_events::{BREAKS, KvEvents},
     renders::{FAILURES, RESULTS},
 };
 
-pub(super) fn write(page: &mut Page, shows_upstream: bool, picker: &Picker) {
-    if let Some(tokenizer) = &*picker.tokenizer.load() {
+pub(super) fn write(page: &mut Page, shows_upstream: bool, router: &Router) {
+    if let Some(tokenizer) = &*router.tokenizer.load() {
         page.family("usher_tokenizer_up", "0 while requests do not wait for the tokenizer.")
             .add(&[], Value::Gauge((!tokenizer.is_down()).into()));
         if shows_upstream {
             write_renders(page, tokenizer);
         }
     }
-    if picker.policy().exact_index().is_none() {
+    if router.policy().exact_index().is_none() {
         return;
     }
-    let (metrics, mut subscribers) = (&picker.metrics.kv_events, 0);
-    let reports = picker.scheduler().holdings();
+    let (metrics, mut subscribers) = (&router.metrics.kv_events, 0);
+    let reports = router.scheduler().exact_index();
     for (endpoint, [feeds, is_partial, blocks]) in reports {
         subscribers += feeds;
         let labels =

@@ -10,7 +10,7 @@ use crate::core::{
     flow_control::{Limits, Load},
     pool::{DECODING_ROLES, PREFILLING_ROLES},
 };
-use crate::router::Picker;
+use crate::router::Router;
 use crate::telemetry::{Page, RequestSeries, Value};
 
 /// Clients choose the ids, so only the latest have series.
@@ -46,13 +46,19 @@ pub(super) fn write_queues(page: &mut Page, era: Era, pool: &str, all: &[Arc<Req
     }
 }
 
-pub(super) fn write_gate(page: &mut Page, era: Era, pool: &str, picker: &Picker, now: Instant) {
+pub(super) fn write_controller(
+    page: &mut Page,
+    era: Era,
+    pool: &str,
+    router: &Router,
+    now: Instant,
+) {
     let prefix = era.choose("inference_extension_flow_control", "llm_d_epp_flow_control");
-    let (policy, pool) = (picker.policy(), ("inference_pool", pool));
+    let (policy, pool) = (router.policy(), ("inference_pool", pool));
     let Some(rules) = &policy.queueing else { return };
     alpha(page, prefix, "dispatch_cycle_duration_seconds", "Seconds to let one request go.")
-        .add(&[], picker.metrics.dispatch_cycle.value());
-    let found = picker.scheduler().saturation(&policy, now);
+        .add(&[], router.metrics.dispatch_cycle.value());
+    let found = router.scheduler().saturation(&policy, now);
     let effective = found.effective.or(Some(1.0));
     for (stage, value) in
         [("prefill", found.prefill), ("decode", found.decode), ("effective", effective)]
@@ -65,7 +71,7 @@ pub(super) fn write_gate(page: &mut Page, era: Era, pool: &str, picker: &Picker,
     }
 
     if policy.detector.plugin.needs_live_gauges() {
-        let members = picker.pool.members();
+        let members = router.pool.members();
         let stages = [("prefill", PREFILLING_ROLES, false), ("decode", DECODING_ROLES, true)];
         let help = "Endpoints that are judged without their metrics.";
         let mut add = |stage, stale: usize| {
@@ -90,20 +96,20 @@ pub(super) fn write_gate(page: &mut Page, era: Era, pool: &str, picker: &Picker,
                 .add(labels, limit.map(|limit| Value::Gauge(used as f64 / limit as f64)));
         }
     };
-    let (total, bands) = picker.gate.loads();
+    let (total, bands) = router.flow_control.loads();
     let bands: Vec<_> =
         bands.into_iter().map(|(p, load)| (p.to_string(), rules.band(p), load)).collect();
     add_use("global_", &[pool], total, rules.limits);
     for (priority, band, load) in &bands {
         add_use("", &[pool, ("priority", priority)], *load, band.limits);
     }
-    write_programs(page, picker, now);
+    write_programs(page, router, now);
 }
 
-fn write_programs(page: &mut Page, picker: &Picker, now: Instant) {
+fn write_programs(page: &mut Page, router: &Router, now: Instant) {
     let prefix = "llm_d_epp_program_aware";
     let programs: Vec<_> =
-        picker.gate.programs.lock().reports(now).take(MAX_PROGRAM_SERIES).collect();
+        router.flow_control.programs.lock().reports(now).take(MAX_PROGRAM_SERIES).collect();
     let (mut sum, mut squares) = (0.0, 0.0);
     for program in &programs {
         let (labels, wait) =

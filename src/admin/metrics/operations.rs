@@ -4,11 +4,11 @@ use std::{sync::atomic::Ordering::Relaxed, time::Instant};
 
 use super::{Era, alpha};
 use crate::core::scheduler::Account;
-use crate::router::Picker;
+use crate::router::Router;
 use crate::telemetry::{Metrics, Page, Value};
 
-pub(super) fn write_in_flight(page: &mut Page, picker: &Picker) {
-    let (policy, accounts) = (picker.policy(), picker.scheduler().accounts());
+pub(super) fn write_in_flight(page: &mut Page, router: &Router) {
+    let (policy, accounts) = (router.policy(), router.scheduler().accounts());
     for (endpoint, accounts) in accounts {
         let mut add = |producer: &str, fairness_id: &str, priority: i32, counts: [u64; 2]| {
             let labels = [
@@ -25,7 +25,7 @@ pub(super) fn write_in_flight(page: &mut Page, picker: &Picker) {
             }
         };
         // An idle endpoint has series too, so that no load can be told from no data.
-        let tenant = picker.metrics.requests.idle_tenant();
+        let tenant = router.metrics.requests.idle_tenant();
         policy.loads.iter().for_each(|load| add(&load.name, tenant, 0, [0, 0]));
         for Account { producer, flow, requests, tokens } in accounts {
             flow.inspect(|flow| {
@@ -46,8 +46,8 @@ pub(super) fn write_scrape_errors(page: &mut Page, era: Era, metrics: &Metrics) 
         .add(&[source, extractor], Value::from(&metrics.scrapes.unrecognised));
 }
 
-pub(super) fn write_ejections(page: &mut Page, picker: &Picker, now: Instant) {
-    let ejections = picker.scheduler().ejections(now);
+pub(super) fn write_ejections(page: &mut Page, router: &Router, now: Instant) {
+    let ejections = router.scheduler().ejections(now);
     let gauges = page.family("usher_endpoint_ejected", "1 while an endpoint is out of use.");
     for (endpoint, is_out) in ejections {
         let labels =
@@ -55,7 +55,7 @@ pub(super) fn write_ejections(page: &mut Page, picker: &Picker, now: Instant) {
         gauges.add(&labels, Value::Gauge(f64::from(is_out)));
     }
     page.family("usher_ejections_total", "Times that failed replies ejected an endpoint.")
-        .add(&[], Value::from(&picker.metrics.ejections));
+        .add(&[], Value::from(&router.metrics.ejections));
 }
 
 pub(super) fn write_reloads(page: &mut Page, Metrics { reloads, .. }: &Metrics) {

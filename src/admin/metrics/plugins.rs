@@ -1,16 +1,16 @@
 //! The families that belong to a profile handler or to one plugin.
 
 use super::{Era, alpha};
-use crate::core::scheduler::Measure;
-use crate::router::Picker;
+use crate::core::scheduler::PluginMetric;
+use crate::router::Router;
 use crate::telemetry::{Page, Value};
 
-pub(super) fn write(page: &mut Page, era: Era, picker: &Picker) {
-    let (policy, prefix) = (picker.policy(), era.choose("llm_d_inference_scheduler", "llm_d_epp"));
+pub(super) fn write(page: &mut Page, era: Era, router: &Router) {
+    let (policy, prefix) = (router.policy(), era.choose("llm_d_inference_scheduler", "llm_d_epp"));
     let handler = [("plugin_name", &*policy.handler.name), ("plugin_type", policy.handler.kind)];
     let is_older = policy.handler.kind == "pd-profile-handler";
     let suffix = if is_older { "pd_decision_total" } else { "disagg_decision_total" };
-    for ((model, decision), &count) in picker.metrics.scheduling.splits.lock().iter() {
+    for ((model, decision), &count) in router.metrics.scheduling.splits.lock().iter() {
         let model = if model.is_empty() { "unknown" } else { model };
         let labels = [("model_name", model), ("decision_type", *decision)];
         alpha(page, prefix, suffix, "Requests, by the stages that went to endpoints of their own.")
@@ -18,8 +18,8 @@ pub(super) fn write(page: &mut Page, era: Era, picker: &Picker) {
     }
 
     for step in policy.observers.iter().filter(|_| era == Era::New) {
-        for Measure { suffix, help, labels, has_type_label, value } in
-            step.plugin.measures(&picker.pool.members())
+        for PluginMetric { suffix, help, labels, has_type_label, value } in
+            step.plugin.metrics(&router.pool.members())
         {
             let mut all = vec![("plugin_name", &*step.name)];
             all.extend(has_type_label.then_some(("plugin_type", step.kind)));

@@ -3,12 +3,12 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Era, alpha};
-use crate::router::Picker;
+use crate::router::Router;
 use crate::telemetry::{Labels, Page, Value, streams::CODES};
 
-pub(super) fn write(page: &mut Page, era: Era, picker: &Picker) {
+pub(super) fn write(page: &mut Page, era: Era, router: &Router) {
     let prefix = era.choose("inference_extension", "llm_d_epp");
-    let metrics = &picker.metrics.scheduling;
+    let metrics = &router.metrics.scheduling;
 
     let commit = option_env!("USHER_COMMIT").unwrap_or_default();
     let build = [("commit", commit), ("build_ref", concat!("usher-", env!("CARGO_PKG_VERSION")))];
@@ -22,13 +22,13 @@ pub(super) fn write(page: &mut Page, era: Era, picker: &Picker) {
         steps.add(&labels, durations.value());
     }
 
-    write_attempts(page, era, prefix, picker);
-    write_rewrites(page, prefix, picker);
-    write_indexes(page, era, prefix, picker);
+    write_attempts(page, era, prefix, router);
+    write_rewrites(page, prefix, router);
+    write_indexes(page, era, prefix, router);
     if era == Era::New {
-        write_predictions(page, picker);
-        write_streams(page, picker);
-        let requests = &picker.metrics.requests;
+        write_predictions(page, router);
+        write_streams(page, router);
+        let requests = &router.metrics.requests;
         alpha(
             page,
             prefix,
@@ -46,7 +46,7 @@ pub(super) fn write(page: &mut Page, era: Era, picker: &Picker) {
     }
 }
 
-fn write_attempts(page: &mut Page, era: Era, prefix: &str, picker: &Picker) {
+fn write_attempts(page: &mut Page, era: Era, prefix: &str, router: &Router) {
     let attempts =
         alpha(page, prefix, "scheduler_attempts_total", "Attempts to choose an endpoint.");
     let mut add_attempts = |status, model: &str, [name, namespace, port]: [&str; 3], count| {
@@ -59,10 +59,10 @@ fn write_attempts(page: &mut Page, era: Era, prefix: &str, picker: &Picker) {
         ];
         attempts.add(&labels, Value::Counter(count));
     };
-    for (model, count) in picker.metrics.scheduling.failures.lock().clone() {
+    for (model, count) in router.metrics.scheduling.failures.lock().clone() {
         add_attempts("failure", &model, [""; 3], count);
     }
-    for endpoint in picker.pool.members().iter() {
+    for endpoint in router.pool.members().iter() {
         let port = endpoint.target.address.port().to_string();
         let picks = endpoint.picks.lock().clone();
         for (model, count) in picks {
@@ -76,14 +76,14 @@ fn write_attempts(page: &mut Page, era: Era, prefix: &str, picker: &Picker) {
     }
 }
 
-fn write_rewrites(page: &mut Page, prefix: &str, picker: &Picker) {
+fn write_rewrites(page: &mut Page, prefix: &str, router: &Router) {
     let rewrites = alpha(
         page,
         prefix,
         "model_rewrite_decisions_total",
         "Requests that a rewrite rule matched.",
     );
-    for series in picker.metrics.requests.used() {
+    for series in router.metrics.requests.used() {
         let Labels { model, target_model, .. } = &series.labels;
         for (rule, count) in series.rewrites.lock().iter() {
             let labels = [
@@ -96,14 +96,14 @@ fn write_rewrites(page: &mut Page, prefix: &str, picker: &Picker) {
     }
 }
 
-fn write_indexes(page: &mut Page, era: Era, prefix: &str, picker: &Picker) {
-    let sizes = picker.scheduler().index_sizes();
+fn write_indexes(page: &mut Page, era: Era, prefix: &str, router: &Router) {
+    let sizes = router.scheduler().index_sizes();
     for (name, blocks) in sizes {
-        let producer = producer_labels(picker, &name);
+        let producer = producer_labels(router, &name);
         let producer = era.choose(&[][..], &producer);
         alpha(page, prefix, "prefix_indexer_size", "Blocks in the prefix index.")
             .add(producer, Value::Gauge(blocks as f64));
-        if let Some(hits) = picker.metrics.scheduling.hits.lock().get(&name) {
+        if let Some(hits) = router.metrics.scheduling.hits.lock().get(&name) {
             alpha(
                 page,
                 prefix,
@@ -122,16 +122,16 @@ fn write_indexes(page: &mut Page, era: Era, prefix: &str, picker: &Picker) {
     }
 }
 
-fn producer_labels<'a>(picker: &Picker, name: &'a str) -> [(&'static str, &'a str); 2] {
-    let is_exact = picker.policy().indexes.iter().any(|i| *i.name == *name && i.exact.is_some());
+fn producer_labels<'a>(router: &Router, name: &'a str) -> [(&'static str, &'a str); 2] {
+    let is_exact = router.policy().indexes.iter().any(|i| *i.name == *name && i.exact.is_some());
     let kind =
         if is_exact { "precise-prefix-cache-producer" } else { "approx-prefix-cache-producer" };
     [("plugin_name", name), ("plugin_type", kind)]
 }
 
-fn write_predictions(page: &mut Page, picker: &Picker) {
-    for ((index, role, modalities), all) in picker.metrics.scheduling.predictions.lock().iter() {
-        let [name, kind] = producer_labels(picker, index);
+fn write_predictions(page: &mut Page, router: &Router) {
+    for ((index, role, modalities), all) in router.metrics.scheduling.predictions.lock().iter() {
+        let [name, kind] = producer_labels(router, index);
         let labels = [name, kind, ("endpoint_role", *role), ("modality", modalities.label())];
         let (with_modality, without) = (&labels[..], &labels[..3]);
         #[rustfmt::skip]
@@ -149,8 +149,8 @@ fn write_predictions(page: &mut Page, picker: &Picker) {
     }
 }
 
-fn write_streams(page: &mut Page, picker: &Picker) {
-    let Some(streams) = &picker.metrics.streams else { return };
+fn write_streams(page: &mut Page, router: &Router) {
+    let Some(streams) = &router.metrics.streams else { return };
     let prefix = "llm_d_epp_extproc";
     alpha(page, prefix, "streams_inflight", "Open gRPC streams.")
         .add(&[], Value::Gauge(streams.open.load(Relaxed) as f64));

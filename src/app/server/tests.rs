@@ -10,13 +10,13 @@ use tokio::sync::mpsc;
 
 use super::*;
 use crate::app::flags::ServeFlags;
-use crate::core::scheduler::{Ask, Candidate, Plugin, Step};
+use crate::core::scheduler::{Candidate, Plugin, PluginContext, Step};
 use crate::extproc;
-use crate::router::Picker;
+use crate::router::Router;
 use crate::telemetry::Metrics;
 use crate::testing::{policy, pool_of};
 
-fn server(routes: Router) -> Arc<Server> {
+fn server(routes: axum::Router) -> Arc<Server> {
     Arc::new(Server::new(routes, Protocol::Grpc, &PortErrors::new("test")))
 }
 
@@ -25,7 +25,7 @@ fn server(routes: Router) -> Arc<Server> {
 struct Bomb(AtomicBool);
 
 impl Plugin for Bomb {
-    fn filter(&self, _: Ask, candidates: &mut Vec<Candidate>, _: &mut Rng) {
+    fn filter(&self, _: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {
         assert!(candidates[0].in_flight() == 0 || self.0.swap(true, Relaxed), "a planted bug");
     }
 }
@@ -35,9 +35,9 @@ async fn a_panic_ends_its_own_stream_and_no_other_on_the_connection() {
     let mut policy = Arc::into_inner(policy("")).unwrap();
     let profile = &mut policy.profiles[0];
     profile.filters.push(Step { plugin: Arc::new(Bomb(false.into())), ..profile.picker.clone() });
-    let picker =
-        Arc::new(Picker::new(pool_of(1), policy.into(), Metrics::new(1), Default::default()));
-    let routes = extproc::routes(picker.clone(), ServeFlags::default().routing.settings());
+    let router =
+        Arc::new(Router::new(pool_of(1), policy.into(), Metrics::new(1), Default::default()));
+    let routes = extproc::routes(router.clone(), ServeFlags::default().routing.settings());
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
     tokio::spawn(server(routes).accept(listener));
@@ -59,7 +59,7 @@ async fn a_panic_ends_its_own_stream_and_no_other_on_the_connection() {
     let _later = open().await.unwrap();
     earlier.send(message(Request::ResponseHeaders(HttpHeaders::default()))).unwrap();
     assert!(replies.message().await.unwrap().is_some());
-    assert_eq!(picker.pool.members()[0].in_flight.load(Relaxed), 2);
+    assert_eq!(router.pool.members()[0].in_flight.load(Relaxed), 2);
 }
 
 #[tokio::test]
@@ -69,6 +69,6 @@ async fn nagles_algorithm_is_off_on_each_connection() {
     let (socket, peer) = listener.accept().unwrap();
     socket.set_nonblocking(true).unwrap();
     let same_socket = socket.try_clone().unwrap();
-    server(Router::new()).serve(socket, peer).await;
+    server(axum::Router::new()).serve(socket, peer).await;
     assert!(same_socket.nodelay().unwrap());
 }

@@ -92,7 +92,7 @@ fn read_index(parameters: &mut Fields) -> ExactSpec {
         let name = tier.required_text("name").unwrap_or_default().to_lowercase();
         let worth = tier.number_or("weight", 0.0..=1.0, 1.0);
         match tiers.iter().position(|(known, _)| *known == name) {
-            Some(place) => tiers[place].1 = worth,
+            Some(position) => tiers[position].1 = worth,
             None if tiers.len() < MAX_TIERS - 1 => tiers.push((name, worth)),
             None => {
                 tier.error("name", format_args!("is past the limit of {} tiers", MAX_TIERS - 1))

@@ -29,7 +29,12 @@ impl Rig {
     }
 
     /// A name's first letter is its tenant.
-    fn offer(&mut self, name: &'static str, priority: i32, due_in: Option<u32>) -> Option<Spot> {
+    fn offer(
+        &mut self,
+        name: &'static str,
+        priority: i32,
+        due_in: Option<u32>,
+    ) -> Option<QueueKey> {
         self.now += Duration::from_millis(1);
         let flow = Flow { fairness_id: name[..1].into(), priority };
         let due_at = due_in.map(|seconds| self.now + seconds * SECOND);

@@ -16,7 +16,7 @@ pub struct Prediction {
 }
 
 #[derive(Debug, Default)]
-pub struct Credit {
+pub struct IndexConfidence {
     predicted: f64,
     reported: f64,
     /// The engine's hits and queries, when they last moved.
@@ -27,7 +27,7 @@ pub struct Credit {
     is_caching_off: bool,
 }
 
-impl Credit {
+impl IndexConfidence {
     /// From 0 to 1: how much of a match to count.
     pub fn share(&self) -> f64 {
         let expected = TOLERATED_SHARE * self.predicted;
@@ -78,17 +78,17 @@ mod tests {
 
     /// After 11 such requests, each followed by a scrape whose counters rose by this much.
     fn share_after(hits: u64, queries: u64) -> f64 {
-        let mut credit = Credit::default();
+        let mut confidence = IndexConfidence::default();
         for step in 0..=11 {
             let (prefix_hits, prefix_queries) = (Some(step * hits), Some(step * queries));
-            credit.read(&Reading { prefix_hits, prefix_queries, ..Reading::default() });
-            credit.add(ALL_BUT_A_TENTH, None);
+            confidence.read(&Reading { prefix_hits, prefix_queries, ..Reading::default() });
+            confidence.add(ALL_BUT_A_TENTH, None);
         }
-        (credit.share() * 100.0).round() / 100.0
+        (confidence.share() * 100.0).round() / 100.0
     }
 
     #[test]
-    fn only_far_fewer_hits_than_predicted_shrink_the_credit() {
+    fn only_far_fewer_hits_than_predicted_lower_the_confidence() {
         assert_eq!(share_after(0, 100_000), 0.02);
         assert_eq!(share_after(20_000, 100_000), 0.42);
         let (longer_tokens, in_blocks) = ((60_000, 67_000), (5_600, 6_250));
@@ -100,19 +100,19 @@ mod tests {
 
     #[test]
     fn replies_serve_where_there_are_no_counters_and_evidence_fades() {
-        let mut credit = Credit::default();
-        credit.add(ALL_BUT_A_TENTH, None);
-        assert_eq!(credit.share(), 1.0);
-        credit.add(ALL_BUT_A_TENTH, Some(6000));
-        assert_eq!(credit.share(), 0.25);
-        credit.fade(0.0);
-        assert_eq!(credit.share(), 1.0);
+        let mut confidence = IndexConfidence::default();
+        confidence.add(ALL_BUT_A_TENTH, None);
+        assert_eq!(confidence.share(), 1.0);
+        confidence.add(ALL_BUT_A_TENTH, Some(6000));
+        assert_eq!(confidence.share(), 0.25);
+        confidence.fade(0.0);
+        assert_eq!(confidence.share(), 1.0);
     }
 
     #[test]
     fn an_engine_that_says_that_caching_is_off_is_believed_at_once() {
-        let mut credit = Credit::default();
-        credit.read(&Reading { is_prefix_caching_off: true, ..Reading::default() });
-        assert_eq!(credit.share(), 0.0);
+        let mut confidence = IndexConfidence::default();
+        confidence.read(&Reading { is_prefix_caching_off: true, ..Reading::default() });
+        assert_eq!(confidence.share(), 0.0);
     }
 }

@@ -31,7 +31,7 @@ pub struct KeyChange {
 }
 
 #[derive(Debug)]
-pub struct Holdings {
+pub struct ExactIndex {
     /// The connected publishers. With none, the approximate index stands in.
     pub feeds: u32,
     /// Those of whose blocks some are unknown, because events were lost.
@@ -43,7 +43,7 @@ pub struct Holdings {
     expiries: VecDeque<(Instant, Pinned)>,
 }
 
-impl Default for Holdings {
+impl Default for ExactIndex {
     fn default() -> Self {
         let (held, expiries) = Default::default();
         Self {
@@ -57,7 +57,7 @@ impl Default for Holdings {
     }
 }
 
-impl Holdings {
+impl ExactIndex {
     pub fn len(&self) -> usize {
         self.held.len()
     }

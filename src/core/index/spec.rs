@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use super::exact::CPU_TIER;
 use crate::core::{
     pool::{Endpoint, Reading},
-    scheduler::{Copies, Demand, MAX_TIERS},
+    scheduler::{Copies, MAX_TIERS, RequestFeatures},
 };
 
 /// Smaller blocks would cost much memory for little gain in matching.
@@ -110,17 +110,19 @@ pub struct OutputEstimate {
 
 impl LoadSpec {
     /// `matched` holds the matched blocks in each index.
-    pub fn tokens_of(&self, demand: &Demand, matched: &[usize]) -> u64 {
+    pub fn tokens_of(&self, features: &RequestFeatures, matched: &[usize]) -> u64 {
         let output = self.output.map_or(0, |OutputEstimate { ratio, cap }| {
             let (estimate, asked) = match ratio {
                 Some(ratio) => {
-                    let tokens = (f64::from(demand.prompt_tokens) * ratio).round() as u32;
-                    (tokens.into(), demand.max_tokens)
+                    let tokens = (f64::from(features.prompt_tokens) * ratio).round() as u32;
+                    (tokens.into(), features.max_tokens)
                 }
-                None => (demand.output_length.tokens(), demand.max_tokens.filter(|&most| most > 0)),
+                None => {
+                    (features.output_length.tokens(), features.max_tokens.filter(|&most| most > 0))
+                }
             };
             [asked.map(u64::from), cap].into_iter().flatten().fold(estimate, u64::min)
         });
-        u64::from(demand.uncached_tokens(self.index, matched)) + output
+        u64::from(features.uncached_tokens(self.index, matched)) + output
     }
 }

@@ -9,7 +9,7 @@ const MAX_VALUE_BYTES: usize = 64 << 10;
 const MAX_KEY_BYTES: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Place {
+enum Position {
     Key,
     Usage,
     Timings,
@@ -24,15 +24,15 @@ pub(super) struct DocumentReader {
     depth: u64,
     in_string: bool,
     after_backslash: bool,
-    place: Place,
+    position: Position,
     /// The text of the current key or wanted value.
     kept: Vec<u8>,
 }
 
 impl DocumentReader {
     pub fn new(rename: Option<Rename>) -> Self {
-        let (place, kept) = (Place::OtherValue, Vec::new());
-        Self { rename, depth: 0, in_string: false, after_backslash: false, place, kept }
+        let (position, kept) = (Position::OtherValue, Vec::new());
+        Self { rename, depth: 0, in_string: false, after_backslash: false, position, kept }
     }
 
     pub fn feed(&mut self, chunk: &[u8], is_last: bool, tally: &mut Tally) -> Option<Vec<u8>> {
@@ -86,42 +86,44 @@ impl DocumentReader {
     }
 
     fn take_in(&mut self, bytes: &[u8], out: &mut Option<Vec<u8>>) {
-        let bytes_to_keep = match self.place {
-            Place::Key if self.kept.is_empty() => bytes.trim_ascii_start(),
+        let bytes_to_keep = match self.position {
+            Position::Key if self.kept.is_empty() => bytes.trim_ascii_start(),
             _ => bytes,
         };
-        let limit = if self.place == Place::Key { MAX_KEY_BYTES } else { MAX_VALUE_BYTES };
+        let limit = if self.position == Position::Key { MAX_KEY_BYTES } else { MAX_VALUE_BYTES };
         if self.kept.len() + bytes_to_keep.len() > limit {
             self.give_up(out);
         }
-        if self.place != Place::OtherValue {
+        if self.position != Position::OtherValue {
             self.kept.extend_from_slice(bytes_to_keep);
         }
-        if let Some(out) = out.as_mut().filter(|_| self.place != Place::Model) {
+        if let Some(out) = out.as_mut().filter(|_| self.position != Position::Model) {
             out.extend_from_slice(bytes);
         }
     }
 
     fn cross(&mut self, separator: u8, tally: &mut Tally, out: &mut Option<Vec<u8>>) {
         let mut next =
-            if matches!(separator, b'{' | b',') { Place::Key } else { Place::OtherValue };
+            if matches!(separator, b'{' | b',') { Position::Key } else { Position::OtherValue };
         // A value that is not JSON is the client's business.
-        match self.place {
-            Place::Key if separator == b':' => {
+        match self.position {
+            Position::Key if separator == b':' => {
                 next = match self.kept.trim_ascii() {
-                    br#""usage""# => Place::Usage,
-                    br#""timings""# => Place::Timings,
-                    br#""model""# if self.rename.is_some() => Place::Model,
-                    _ => Place::OtherValue,
+                    br#""usage""# => Position::Usage,
+                    br#""timings""# => Position::Timings,
+                    br#""model""# if self.rename.is_some() => Position::Model,
+                    _ => Position::OtherValue,
                 };
             }
-            Place::Usage => drop(Cursor::document(&self.kept, |value| tally.read_usage(value))),
-            Place::Timings => drop(Cursor::document(&self.kept, |value| tally.read_timings(value))),
-            Place::Model => self.restore_model(),
-            Place::Key | Place::OtherValue => {}
+            Position::Usage => drop(Cursor::document(&self.kept, |value| tally.read_usage(value))),
+            Position::Timings => {
+                drop(Cursor::document(&self.kept, |value| tally.read_timings(value)))
+            }
+            Position::Model => self.restore_model(),
+            Position::Key | Position::OtherValue => {}
         }
         self.give_up(out);
-        self.place = next;
+        self.position = next;
         if let Some(out) = out {
             out.push(separator);
         }
@@ -138,10 +140,10 @@ impl DocumentReader {
 
     /// Stops keeping the current key or value, and releases it if it was held back.
     fn give_up(&mut self, out: &mut Option<Vec<u8>>) {
-        if let Some(out) = out.as_mut().filter(|_| self.place == Place::Model) {
+        if let Some(out) = out.as_mut().filter(|_| self.position == Position::Model) {
             out.extend_from_slice(&self.kept);
         }
         self.kept.clear();
-        self.place = Place::OtherValue;
+        self.position = Position::OtherValue;
     }
 }

@@ -20,11 +20,11 @@ pub struct Request {
     pub max_tokens: Option<u32>,
     pub output_length: OutputLength,
     pub prompt: Prompt,
-    model_place: ModelPlace,
+    model_span: ModelSpan,
 }
 
 #[derive(Debug, Default)]
-enum ModelPlace {
+enum ModelSpan {
     Value(Range<usize>),
     /// The object has no `model`; one can go in at this offset.
     Missing {
@@ -61,9 +61,9 @@ impl Request {
                     Ok(())
                 })
             })?;
-            if matches!(request.model_place, ModelPlace::Nowhere) {
-                request.model_place =
-                    ModelPlace::Missing { after_brace: object.start + 1, has_members };
+            if matches!(request.model_span, ModelSpan::Nowhere) {
+                request.model_span =
+                    ModelSpan::Missing { after_brace: object.start + 1, has_members };
             }
             Ok(())
         })?;
@@ -82,7 +82,7 @@ impl Request {
             b"model" => {
                 let (span, name) = cursor.spanned(Cursor::string)?;
                 self.model = String::from_utf8_lossy(&name.unwrap_or_default()).into_owned();
-                self.model_place = ModelPlace::Value(span);
+                self.model_span = ModelSpan::Value(span);
             }
             b"stream" => self.stream = cursor.raw()? == b"true",
             b"cache_salt" => self.cache_salt = cursor.string()?.unwrap_or_default().into_owned(),
@@ -98,13 +98,13 @@ impl Request {
     /// Makes `target` the top-level model of the `body` that was scanned. No other byte changes.
     pub fn set_model(&self, body: &mut Vec<u8>, target: &str) {
         let value = serde_json::Value::from(target);
-        let (span, text) = match &self.model_place {
-            ModelPlace::Value(span) => (span.clone(), value.to_string()),
-            &ModelPlace::Missing { after_brace, has_members } => {
+        let (span, text) = match &self.model_span {
+            ModelSpan::Value(span) => (span.clone(), value.to_string()),
+            &ModelSpan::Missing { after_brace, has_members } => {
                 let comma = if has_members { "," } else { "" };
                 (after_brace..after_brace, format!("\"model\":{value}{comma}"))
             }
-            ModelPlace::Nowhere => return,
+            ModelSpan::Nowhere => return,
         };
         body.splice(span, text.into_bytes());
     }

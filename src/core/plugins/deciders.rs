@@ -31,13 +31,13 @@ pub fn build_prefix_based(parameters: &mut Fields, inputs: &mut dyn Inputs) -> B
 }
 
 impl Plugin for Decider {
-    fn splits(&self, ask: Ask, destination: &Candidate) -> bool {
+    fn splits(&self, context: PluginContext, destination: &Candidate) -> bool {
         match *self {
             Self::Always => true,
-            Self::WithMedia => !ask.demand.modalities.is_empty(),
+            Self::WithMedia => !context.features.modalities.is_empty(),
             Self::ByPrefix { index, uncached_tokens, prompt_tokens } => {
-                let uncached = u64::from(destination.uncached_tokens(ask, index));
-                u64::from(ask.demand.prompt_tokens) >= prompt_tokens
+                let uncached = u64::from(destination.uncached_tokens(context, index));
+                u64::from(context.features.prompt_tokens) >= prompt_tokens
                     && uncached_tokens.is_some_and(|least| uncached >= least)
             }
         }

@@ -32,8 +32,9 @@ pub fn build_random(parameters: &mut Fields, _: &mut dyn Inputs) -> Built {
 
 impl Plugin for Picker {
     fn pick<'a>(&self, candidates: &[Candidate<'a>], random: &mut Rng) -> Vec<Candidate<'a>> {
-        let keyed =
-            |(place, c): (usize, &Candidate)| ((self.key)(c.score, random), random.u32(..), place);
+        let keyed = |(position, c): (usize, &Candidate)| {
+            ((self.key)(c.score, random), random.u32(..), position)
+        };
         let mut order: Vec<_> = candidates.iter().enumerate().map(keyed).collect();
         let best_first =
             |a: &(f64, u32, usize), b: &(f64, u32, usize)| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1));
@@ -42,7 +43,7 @@ impl Plugin for Picker {
             order.truncate(self.count);
         }
         order.sort_unstable_by(best_first);
-        order.into_iter().map(|(.., place)| candidates[place]).collect()
+        order.into_iter().map(|(.., position)| candidates[position]).collect()
     }
 }
 
@@ -52,9 +53,9 @@ mod tests {
     use crate::testing::target;
 
     /// The queue scorer gives 0.25, 1, 0 and 1.
-    fn bench(picker: &str) -> Bench {
+    fn fixture(picker: &str) -> Fixture {
         let plugins = format!("{{type: queue-scorer}}, {{{picker}}}");
-        Bench::reading(&plugins, [waiting(3), waiting(0), waiting(4), waiting(0)])
+        Fixture::reading(&plugins, [waiting(3), waiting(0), waiting(4), waiting(0)])
     }
 
     #[test]
@@ -64,8 +65,8 @@ mod tests {
             ("weighted-random-picker", [200, 800, 0, 800]),
             ("random-picker", [450; 4]),
         ] {
-            let (mut bench, mut counts) = (bench(&format!("type: {picker}")), [0_u32; 4]);
-            (0..1800).for_each(|_| counts[bench.serve(prompt(1, 0, 0))] += 1);
+            let (mut fixture, mut counts) = (fixture(&format!("type: {picker}")), [0_u32; 4]);
+            (0..1800).for_each(|_| counts[fixture.serve(prompt(1, 0, 0))] += 1);
             let is_near = |(count, expected): (&u32, u32)| count.abs_diff(expected) <= expected / 5;
             assert!(counts.iter().zip(expected).all(is_near), "{picker}: {counts:?}");
         }
@@ -73,10 +74,10 @@ mod tests {
 
     #[test]
     fn r23_fallbacks_are_distinct_and_best_first() {
-        assert!(bench("type: max-score-picker").send(prompt(1, 0, 0)).fallbacks.is_empty());
-        let placement = bench("type: max-score-picker, parameters: {maxNumOfEndpoints: 3}")
+        assert!(fixture("type: max-score-picker").send(prompt(1, 0, 0)).fallbacks.is_empty());
+        let assignment = fixture("type: max-score-picker, parameters: {maxNumOfEndpoints: 3}")
             .send(prompt(1, 0, 0));
-        let other_idle = 4 - index_of(&placement);
-        assert_eq!(placement.fallbacks, [target(other_idle).address, target(0).address]);
+        let other_idle = 4 - index_of(&assignment);
+        assert_eq!(assignment.fallbacks, [target(other_idle).address, target(0).address]);
     }
 }

@@ -10,7 +10,7 @@ use kube::core::{Selector, SelectorExt as _};
 use super::{label_query, prelude::*};
 use crate::core::{
     pool::Endpoint,
-    scheduler::{Measure, Placement},
+    scheduler::{Assignment, PluginMetric},
 };
 use crate::telemetry::Value;
 
@@ -152,10 +152,10 @@ impl Gating {
 }
 
 impl Plugin for Screener {
-    fn filter(&self, ask: Ask, candidates: &mut Vec<Candidate>, random: &mut Rng) {
+    fn filter(&self, context: PluginContext, candidates: &mut Vec<Candidate>, random: &mut Rng) {
         let strict = self.selectors.iter().filter(|selector| selector.is_strict);
         let wanted: Vec<_> = strict
-            .filter_map(|s| Some((s, ask.headers.header(&s.header).filter(|v| !v.is_empty())?)))
+            .filter_map(|s| Some((s, context.headers.header(&s.header).filter(|v| !v.is_empty())?)))
             .collect();
         if let Some(gating) = &self.gating {
             // A strict header for something else, such as a slice, still leaves the revision open.
@@ -168,8 +168,8 @@ impl Plugin for Screener {
         wanted.iter().for_each(|(selector, value)| selector.keep(value, candidates));
     }
 
-    fn reply_headers(&self, placement: &Placement, _: Served, add: &mut dyn FnMut(&str, &str)) {
-        let labels = placement.endpoint.labels.load();
+    fn reply_headers(&self, assignment: &Assignment, _: Served, add: &mut dyn FnMut(&str, &str)) {
+        let labels = assignment.endpoint.labels.load();
         for selector in &self.selectors {
             let value = labels.get(&selector.label);
             let is_fit = |value: &&String| http::HeaderValue::from_str(value).is_ok();
@@ -177,34 +177,34 @@ impl Plugin for Screener {
         }
     }
 
-    fn measures(&self, members: &[Arc<Endpoint>]) -> Vec<Measure> {
-        let misses = self.selectors.iter().filter(|s| s.is_strict).map(|selector| Measure {
+    fn metrics(&self, members: &[Arc<Endpoint>]) -> Vec<PluginMetric> {
+        let misses = self.selectors.iter().filter(|s| s.is_strict).map(|selector| PluginMetric {
             suffix: "disaggregatedset_strict_header_no_match_total",
             help: "Requests whose strict header matched no endpoint.",
             labels: vec![("selector", selector.name.clone())],
             has_type_label: true,
             value: Value::Counter(selector.misses.load(Relaxed)),
         });
-        let mut measures: Vec<_> = misses.collect();
+        let mut metrics: Vec<_> = misses.collect();
         let by_revision = self.selectors.iter().filter(|s| s.label == self.revision_key);
-        measures.push(Measure {
+        metrics.push(PluginMetric {
             suffix: "disaggregatedset_strict_revision_no_match_total",
             help: "Requests for a revision that has no endpoint.",
             labels: Vec::new(),
             has_type_label: true,
             value: Value::Counter(by_revision.map(|selector| selector.misses.load(Relaxed)).sum()),
         });
-        let Some(gating) = &self.gating else { return measures };
+        let Some(gating) = &self.gating else { return metrics };
         let weights = gating.weights(members.iter().map(|member| &**member));
         let total = weights.values().sum::<usize>().max(1) as f64;
-        measures.extend(weights.into_iter().map(|(revision, weight)| Measure {
+        metrics.extend(weights.into_iter().map(|(revision, weight)| PluginMetric {
             suffix: "disaggregatedset_revision_gating_share",
             help: "Each revision's share of the requests.",
             labels: vec![("mode", gating.mode.into()), ("revision", revision)],
             has_type_label: true,
             value: Value::Gauge(weight as f64 / total),
         }));
-        measures
+        metrics
     }
 }
 

@@ -33,10 +33,11 @@ impl Utilization {
     }
 
     /// 1 at either limit. Where the queue is unknown, our own count stands in for it.
-    fn of(&self, ask: Ask, candidate: &Candidate) -> f64 {
-        let reading = candidate.reading_within(self.staleness, ask);
+    fn of(&self, context: PluginContext, candidate: &Candidate) -> f64 {
+        let reading = candidate.reading_within(self.staleness, context);
         // Otherwise flow control would let its whole queue go between two scrapes.
-        let unseen = if ask.demand.policy.queueing.is_some() { candidate.growth() } else { 0 };
+        let unseen =
+            if context.features.policy.queueing.is_some() { candidate.growth() } else { 0 };
         let waiting = reading.and_then(|r| r.waiting).map(|n| n.saturating_add_signed(unseen));
         let queue = waiting.unwrap_or(candidate.in_flight().into());
         let kv_usage = reading.and_then(|r| r.kv_usage).unwrap_or(0.0);
@@ -49,14 +50,14 @@ impl Plugin for Utilization {
         true
     }
 
-    fn saturation(&self, ask: Ask, candidates: &[Candidate]) -> f64 {
-        mean(candidates, |candidate| self.of(ask, candidate))
+    fn saturation(&self, context: PluginContext, candidates: &[Candidate]) -> f64 {
+        mean(candidates, |candidate| self.of(context, candidate))
     }
 
-    fn filter(&self, ask: Ask, candidates: &mut Vec<Candidate>, _: &mut Rng) {
+    fn filter(&self, context: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {
         prefer(candidates, |candidate| {
-            candidate.reading_within(self.staleness, ask).is_some()
-                && self.of(ask, candidate) < 1.0 + self.headroom
+            candidate.reading_within(self.staleness, context).is_some()
+                && self.of(context, candidate) < 1.0 + self.headroom
         });
     }
 }
@@ -77,8 +78,8 @@ pub fn build_admitter(parameters: &mut Fields, _: &mut dyn Inputs) -> Built {
 }
 
 impl Plugin for Admitter {
-    fn admits(&self, ask: Ask, candidates: &[Candidate], random: &mut Rng) -> bool {
-        random.f64() >= self.factor * self.detector.saturation(ask, candidates).powf(self.power)
+    fn admits(&self, context: PluginContext, candidates: &[Candidate], random: &mut Rng) -> bool {
+        random.f64() >= self.factor * self.detector.saturation(context, candidates).powf(self.power)
     }
 }
 
@@ -108,9 +109,9 @@ pub fn build_concurrency(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Bu
 }
 
 impl Concurrency {
-    fn of(&self, ask: Ask, candidate: &Candidate, headroom: f64) -> f64 {
+    fn of(&self, context: PluginContext, candidate: &Candidate, headroom: f64) -> f64 {
         let share = |count: f64, limit: f64| count / (limit * (1.0 + headroom)).floor();
-        let tokens = candidate.tokens_in_flight(ask, self.load) as f64;
+        let tokens = candidate.tokens_in_flight(context, self.load) as f64;
         share(candidate.in_flight().into(), self.request_limit).max(share(tokens, self.token_limit))
     }
 }
@@ -120,12 +121,12 @@ impl Plugin for Concurrency {
         true
     }
 
-    fn saturation(&self, ask: Ask, candidates: &[Candidate]) -> f64 {
-        mean(candidates, |candidate| self.of(ask, candidate, 0.0))
+    fn saturation(&self, context: PluginContext, candidates: &[Candidate]) -> f64 {
+        mean(candidates, |candidate| self.of(context, candidate, 0.0))
     }
 
-    fn filter(&self, ask: Ask, candidates: &mut Vec<Candidate>, _: &mut Rng) {
-        candidates.retain(|candidate| self.of(ask, candidate, self.headroom) < 1.0);
+    fn filter(&self, context: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {
+        candidates.retain(|candidate| self.of(context, candidate, self.headroom) < 1.0);
     }
 }
 
@@ -140,52 +141,52 @@ mod tests {
 
     use crate::core::{
         pool::Reading,
-        scheduler::{Unplaced, test_support::*},
+        scheduler::{Unassigned, test_support::*},
     };
     use crate::testing::policy;
 
-    fn is_shed(bench: &mut Bench, priority: i32) -> bool {
-        bench.priority = priority;
-        let result = bench.try_send(prompt(1, 0, 0));
-        result.map(|placement| bench.scheduler.finish(placement, RAN)) == Err(Unplaced::Shed)
+    fn is_shed(fixture: &mut Fixture, priority: i32) -> bool {
+        fixture.priority = priority;
+        let result = fixture.try_send(prompt(1, 0, 0));
+        result.map(|assignment| fixture.scheduler.finish(assignment, RAN)) == Err(Unassigned::Shed)
     }
 
-    fn filtering(detector: &str, endpoints: usize) -> Bench {
+    fn filtering(detector: &str, endpoints: usize) -> Fixture {
         let config = format!(
             "plugins: [{{name: d, {detector}}}]\nsaturationDetector: {{pluginRef: d}}\n\
              schedulingProfiles: [{{name: p, plugins: [{{pluginRef: d}}]}}]"
         );
-        Bench { policy: policy(&config), ..Bench::new("[]", endpoints) }
+        Fixture { policy: policy(&config), ..Fixture::new("[]", endpoints) }
     }
 
     #[test]
     fn only_negative_priorities_are_shed_and_only_at_saturation() {
         let kv = |usage| Reading { kv_usage: Some(usage), ..waiting(0) };
         // (8 / 5 + 0.32 / 0.8) / 2 = 1
-        let mut bench = Bench::reading("", [waiting(8), kv(0.32)]);
-        assert_eq!([-1, 0].map(|priority| is_shed(&mut bench, priority)), [true, false]);
-        bench.report(1, kv(0.31));
-        assert!(!is_shed(&mut bench, -1));
+        let mut fixture = Fixture::reading("", [waiting(8), kv(0.32)]);
+        assert_eq!([-1, 0].map(|priority| is_shed(&mut fixture, priority)), [true, false]);
+        fixture.report(1, kv(0.31));
+        assert!(!is_shed(&mut fixture, -1));
     }
 
     #[test]
     fn a_stale_endpoint_is_judged_by_our_own_count() {
-        let mut bench = Bench::reading("", [waiting(100)]);
-        bench.now += Duration::from_millis(201);
-        bench.occupy(&[4]);
-        assert!(!is_shed(&mut bench, -1));
-        bench.occupy(&[1]);
-        assert!(is_shed(&mut bench, -1));
+        let mut fixture = Fixture::reading("", [waiting(100)]);
+        fixture.now += Duration::from_millis(201);
+        fixture.occupy(&[4]);
+        assert!(!is_shed(&mut fixture, -1));
+        fixture.occupy(&[1]);
+        assert!(is_shed(&mut fixture, -1));
     }
 
     #[test]
     fn utilization_keeps_fresh_endpoints_under_the_limits_or_else_all() {
-        let mut bench = filtering("type: utilization-detector, parameters: {headroom: 0.2}", 3);
-        bench.now += Duration::from_secs(1);
-        assert_eq!(bench.kept(prompt(1, 0, 0)), [0, 1, 2]);
-        bench.report(0, waiting(5));
-        bench.report(1, waiting(6));
-        assert_eq!(bench.kept(prompt(1, 0, 0)), [0]);
+        let mut fixture = filtering("type: utilization-detector, parameters: {headroom: 0.2}", 3);
+        fixture.now += Duration::from_secs(1);
+        assert_eq!(fixture.kept(prompt(1, 0, 0)), [0, 1, 2]);
+        fixture.report(0, waiting(5));
+        fixture.report(1, waiting(6));
+        assert_eq!(fixture.kept(prompt(1, 0, 0)), [0]);
     }
 
     #[test]
@@ -195,11 +196,11 @@ mod tests {
         {
             let limits =
                 format!("maxConcurrency: 3, maxTokenConcurrency: 128, concurrencyMode: {mode}");
-            let mut bench =
+            let mut fixture =
                 filtering(&format!("type: concurrency-detector, parameters: {{{limits}}}"), 3);
-            bench.occupy(&[1, 2, 3]);
+            fixture.occupy(&[1, 2, 3]);
             assert_eq!(
-                (&bench.kept(prompt(1, 0, 0))[..], is_shed(&mut bench, -1)),
+                (&fixture.kept(prompt(1, 0, 0))[..], is_shed(&mut fixture, -1)),
                 (kept, is_saturated)
             );
         }

@@ -1,7 +1,7 @@
 //! Echoes the gateway's served-endpoint report, for the conformance suite.
 
 use super::prelude::*;
-use crate::core::scheduler::Placement;
+use crate::core::scheduler::Assignment;
 
 #[derive(Debug)]
 struct ServedVerifier;
@@ -11,7 +11,7 @@ pub fn build(_: &mut Fields, _: &mut dyn Inputs) -> Built {
 }
 
 impl Plugin for ServedVerifier {
-    fn reply_headers(&self, _: &Placement, served: Served, add: &mut dyn FnMut(&str, &str)) {
+    fn reply_headers(&self, _: &Assignment, served: Served, add: &mut dyn FnMut(&str, &str)) {
         let value = served.map_or_else(|reason| format!("fail: {reason}"), str::to_owned);
         add("x-conformance-test-served-endpoint", &value);
     }

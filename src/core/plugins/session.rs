@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use super::prelude::*;
 use crate::core::{
     pool::{EndpointId, Target},
-    scheduler::{Demand, Placement, Stage},
+    scheduler::{Assignment, RequestFeatures, Stage},
 };
 
 /// Clients choose the ids, so only their hashes are kept, and only this many.
@@ -82,30 +82,33 @@ fn read_bindings(config: &mut Fields) -> Bindings {
 }
 
 impl Bindings {
-    fn key(&self, ask: Ask) -> Option<u64> {
-        let mut ids = self.headers.iter().filter_map(|name| ask.headers.header(name.trim()));
+    fn key(&self, context: PluginContext) -> Option<u64> {
+        let mut ids = self.headers.iter().filter_map(|name| context.headers.header(name.trim()));
         Some(self.hasher.hash_one(ids.find(|id| !id.trim().is_empty())?.trim()))
     }
 }
 
 impl Session {
-    fn helper_stage(&self, demand: &Demand) -> Option<Stage> {
-        demand.policy.helper_stage(self.profile.as_ref()?)
+    fn helper_stage(&self, features: &RequestFeatures) -> Option<Stage> {
+        features.policy.helper_stage(self.profile.as_ref()?)
     }
 
     /// The session's endpoint, if it is among the candidates.
-    fn home(&self, ask: Ask, candidates: &[Candidate]) -> Option<EndpointId> {
+    fn home(&self, context: PluginContext, candidates: &[Candidate]) -> Option<EndpointId> {
         let mut endpoints = candidates.iter().map(Candidate::endpoint);
         let found = match &self.strategy {
             Strategy::Token { header } => {
                 let token =
-                    String::from_utf8(BASE64.decode(&*ask.headers.header(header)?).ok()?).ok()?;
+                    String::from_utf8(BASE64.decode(&*context.headers.header(header)?).ok()?)
+                        .ok()?;
                 let (namespace, name) = token.split_once('/')?;
                 endpoints.find(|e| e.target.name == name && e.target.namespace == namespace)
             }
             Strategy::Id(bindings) => {
-                let (id, last_seen) = *bindings.bound.lock().peek(&bindings.key(ask)?)?;
-                endpoints.find(|e| e.id == id).filter(|_| ask.now <= last_seen + bindings.lifetime)
+                let (id, last_seen) = *bindings.bound.lock().peek(&bindings.key(context)?)?;
+                endpoints
+                    .find(|e| e.id == id)
+                    .filter(|_| context.now <= last_seen + bindings.lifetime)
             }
         };
         found.map(|endpoint| endpoint.id)
@@ -113,35 +116,35 @@ impl Session {
 }
 
 impl Plugin for Session {
-    fn filter(&self, ask: Ask, candidates: &mut Vec<Candidate>, _: &mut Rng) {
-        if let Some(home) = self.home(ask, candidates) {
+    fn filter(&self, context: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {
+        if let Some(home) = self.home(context, candidates) {
             candidates.retain(|candidate| candidate.endpoint().id == home);
         }
     }
 
-    fn score(&self, ask: Ask, candidates: &[Candidate], scores: &mut [f64]) {
-        let home = self.home(ask, candidates);
+    fn score(&self, context: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
+        let home = self.home(context, candidates);
         score_each(candidates, scores, |c| Some(f64::from(Some(c.endpoint().id) == home)));
     }
 
     /// A session that another scorer outvoted keeps its home. One whose home has gone moves.
-    fn picked(&self, ask: Ask, candidates: &[Candidate], chosen: &Candidate) {
+    fn picked(&self, context: PluginContext, candidates: &[Candidate], chosen: &Candidate) {
         let chosen = chosen.endpoint().id;
-        let follows = self.helper_stage(ask.demand);
+        let follows = self.helper_stage(context.features);
         if let Strategy::Id(bindings) = &self.strategy
-            && follows == ask.demand.policy.helper_stage(&ask.profile.name)
-            && let Some(key) = bindings.key(ask)
-            && self.home(ask, candidates).is_none_or(|home| home == chosen)
+            && follows == context.features.policy.helper_stage(&context.profile.name)
+            && let Some(key) = bindings.key(context)
+            && self.home(context, candidates).is_none_or(|home| home == chosen)
         {
-            bindings.bound.lock().put(key, (chosen, ask.now));
+            bindings.bound.lock().put(key, (chosen, context.now));
         }
     }
 
-    fn reply_headers(&self, placement: &Placement, _: Served, add: &mut dyn FnMut(&str, &str)) {
+    fn reply_headers(&self, assignment: &Assignment, _: Served, add: &mut dyn FnMut(&str, &str)) {
         let Strategy::Token { header } = &self.strategy else { return };
-        let followed = match self.helper_stage(&placement.demand) {
-            Some(stage) => placement.helpers.iter().find(|helper| helper.stage == stage),
-            None => Some(placement),
+        let followed = match self.helper_stage(&assignment.features) {
+            Some(stage) => assignment.helpers.iter().find(|helper| helper.stage == stage),
+            None => Some(assignment),
         };
         if let Some(Target { namespace, name, .. }) = followed.map(|part| &part.endpoint.target) {
             add(header, &BASE64.encode(format!("{namespace}/{name}")));
@@ -157,11 +160,11 @@ mod tests {
 
     #[test]
     fn a_token_leads_back_to_its_endpoint() {
-        let mut scorer = Bench::new("[{type: session-affinity-scorer}]", 3);
-        let mut filter = Bench::new("[{type: session-affinity-filter}]", 3);
-        let (placement, mut token) = (scorer.send_to(1, prompt(9, 0, 0)), String::new());
+        let mut scorer = Fixture::new("[{type: session-affinity-scorer}]", 3);
+        let mut filter = Fixture::new("[{type: session-affinity-filter}]", 3);
+        let (assignment, mut token) = (scorer.send_to(1, prompt(9, 0, 0)), String::new());
         let session = &scorer.policy.observers[0].plugin;
-        session.reply_headers(&placement, Err(""), &mut |_, value| token = value.into());
+        session.reply_headers(&assignment, Err(""), &mut |_, value| token = value.into());
         assert_eq!(BASE64.decode(&token).unwrap(), b"default/127.0.0.1:8001");
         for (token, scores, kept) in
             [(&*token.leak(), [0.0, 1.0, 0.0], &[1][..]), ("!", [0.0; 3], &[0, 1, 2])]
@@ -175,17 +178,19 @@ mod tests {
 
     #[test]
     fn an_id_is_bound_until_its_endpoint_leaves_or_it_expires() {
-        let mut bench =
-            Bench::new("[{type: session-affinity-filter, parameters: {strategy: session_id}}]", 3);
-        bench.headers = vec![("x-session-id", "s")];
-        let home = bench.serve(prompt(1, 0, 0));
-        assert_eq!(bench.kept(prompt(1, 0, 0)), [home]);
+        let mut fixture = Fixture::new(
+            "[{type: session-affinity-filter, parameters: {strategy: session_id}}]",
+            3,
+        );
+        fixture.headers = vec![("x-session-id", "s")];
+        let home = fixture.serve(prompt(1, 0, 0));
+        assert_eq!(fixture.kept(prompt(1, 0, 0)), [home]);
 
-        bench.pool.replace((0..3).filter(|&index| index != home).map(found));
-        let new_home = bench.serve(prompt(1, 0, 0));
-        bench.now += Duration::from_secs(299);
-        assert!((0..10).all(|_| bench.serve(prompt(1, 0, 0)) == new_home));
-        bench.now += Duration::from_secs(301);
-        assert_eq!(bench.kept(prompt(1, 0, 0)).len(), 2);
+        fixture.pool.replace((0..3).filter(|&index| index != home).map(found));
+        let new_home = fixture.serve(prompt(1, 0, 0));
+        fixture.now += Duration::from_secs(299);
+        assert!((0..10).all(|_| fixture.serve(prompt(1, 0, 0)) == new_home));
+        fixture.now += Duration::from_secs(301);
+        assert_eq!(fixture.kept(prompt(1, 0, 0)).len(), 2);
     }
 }

@@ -37,7 +37,7 @@ pub struct LoraSlots {
 pub struct Snapshot {
     pub reading: Reading,
     /// Requests on the server that are not ours, when it last gave a load gauge.
-    pub last_foreign: Option<u64>,
+    pub last_external: Option<u64>,
     /// Those that were ours.
     pub ours: u32,
     /// When the next reading is due; `None` until the first scrape.
@@ -55,8 +55,8 @@ impl Snapshot {
         self.due_at.is_some_and(|due_at| now <= due_at + tolerance).then_some(&self.reading)
     }
 
-    pub fn foreign(&self, now: Instant) -> Option<u64> {
+    pub fn external(&self, now: Instant) -> Option<u64> {
         let reading = self.fresh(now)?;
-        reading.waiting.or(reading.running).and(self.last_foreign)
+        reading.waiting.or(reading.running).and(self.last_external)
     }
 }

@@ -7,8 +7,8 @@ use std::{
 };
 
 use super::{
-    BestMatch, Demand, Event, Flow, LoadSpec, Reasoning, Scheduler, Scores, Stage,
-    endpoint_state::{IndexId, Ledger},
+    BestMatch, Event, Flow, LoadSpec, Reasoning, RequestFeatures, Scheduler, Scores, Stage,
+    endpoint_state::{EndpointState, IndexId},
 };
 use crate::core::{
     index::{Pinned, confidence::Prediction},
@@ -18,7 +18,7 @@ use crate::core::{
 /// A request that is counted on an endpoint until it is handed to [`Scheduler::finish`].
 #[derive(Debug)]
 #[must_use]
-pub struct Placement {
+pub struct Assignment {
     pub endpoint: Arc<Endpoint>,
     /// The picker's further choices, best first.
     pub fallbacks: Vec<SocketAddr>,
@@ -32,8 +32,8 @@ pub struct Placement {
     pub best_matches: Vec<BestMatch>,
     pub stage: Stage,
     /// The stages that this endpoint hands to others. They count until the first token.
-    pub helpers: Vec<Placement>,
-    pub demand: Arc<Demand>,
+    pub helpers: Vec<Assignment>,
+    pub features: Arc<RequestFeatures>,
     /// Blocks that the endpoint held, in each index.
     pub matched: Vec<usize>,
     pub dispatched_at: Instant,
@@ -52,7 +52,7 @@ pub struct Placement {
     is_late: bool,
 }
 
-impl Placement {
+impl Assignment {
     /// This one, then its helpers.
     pub fn parts(&self) -> impl Iterator<Item = &Self> {
         std::iter::once(self).chain(&self.helpers)
@@ -61,7 +61,7 @@ impl Placement {
     /// Where the gateway is to send the request.
     pub fn destination(&self) -> SocketAddr {
         let address = self.endpoint.target.address;
-        (address.ip(), self.demand.policy.handler.primary_port.unwrap_or(address.port())).into()
+        (address.ip(), self.features.policy.handler.primary_port.unwrap_or(address.port())).into()
     }
 
     /// It is heard of too late to say anything of its engine's speed or hits.
@@ -88,47 +88,47 @@ impl Outcome {
 }
 
 impl Scheduler {
-    pub(super) fn place(
+    pub(super) fn assign(
         &mut self,
-        place: usize,
+        position: usize,
         stage: Stage,
-        demand: &Arc<Demand>,
+        features: &Arc<RequestFeatures>,
         flow: Option<Flow>,
         now: Instant,
-    ) -> Placement {
-        self.placements_made += 1;
-        let (policy, share) = (&demand.policy, self.block_share());
+    ) -> Assignment {
+        self.assignments_made += 1;
+        let (policy, share) = (&features.policy, self.block_share());
         let (mut matched, mut pins, mut prediction) =
             (Vec::new(), Vec::new(), Prediction::default());
-        for (spec, chain) in policy.indexes.iter().zip(&demand.chains) {
+        for (spec, chain) in policy.indexes.iter().zip(&features.chains) {
             let mut held = 0;
             let holds_prompt = !chain.hashes.is_empty() && stage != Stage::Encode;
             pins.push(self.id_of(spec).filter(|_| holds_prompt).map(|id| {
-                let ledger = &mut self.ledgers[place];
+                let state = &mut self.endpoints[position];
                 let capacity =
-                    spec.capacity_blocks(&ledger.endpoint.snapshot().reading, chain.block_tokens);
-                let cache = ledger.open_cache(id);
+                    spec.capacity_blocks(&state.endpoint.snapshot().reading, chain.block_tokens);
+                let cache = state.open_cache(id);
                 cache.resize(capacity, share);
                 held = cache.matched(&chain.hashes, 0);
                 (id, cache.pin(&chain.hashes))
             }));
             if spec.follows_engine_hits && holds_prompt {
-                let prompt_tokens = f64::from(demand.prompt_tokens);
+                let prompt_tokens = f64::from(features.prompt_tokens);
                 let cached_tokens = prompt_tokens
-                    .min(held as f64 * f64::from(chain.block_tokens) * demand.token_ratio);
+                    .min(held as f64 * f64::from(chain.block_tokens) * features.token_ratio);
                 prediction = Prediction { cached_tokens, prompt_tokens };
             }
-            matched.push(self.ledgers[place].matched(
+            matched.push(self.endpoints[position].matched(
                 spec,
                 chain,
                 held,
-                chain.stride_among(self.ledgers.len()),
+                chain.stride_among(self.endpoints.len()),
             ));
             let lifetime = spec.exact.as_ref().and_then(|exact| exact.speculation);
             if let Some((exact, lifetime)) =
                 chain.exact.as_ref().zip(lifetime).filter(|_| holds_prompt)
             {
-                self.ledgers[place].holdings.get_or_insert_default().expect(
+                self.endpoints[position].exact_index.get_or_insert_default().expect(
                     &exact.keys,
                     now + lifetime,
                     share,
@@ -136,24 +136,24 @@ impl Scheduler {
             }
         }
 
-        let ledger = &mut self.ledgers[place];
+        let state = &mut self.endpoints[position];
         let backlog_tokens = match stage {
             Stage::Whole | Stage::Prefill => {
-                demand.uncached_tokens(policy.backlog_index, &matched).max(1)
+                features.uncached_tokens(policy.backlog_index, &matched).max(1)
             }
             Stage::Encode | Stage::Decode => 0,
         };
-        ledger.context_tokens += u64::from(demand.prompt_tokens);
-        ledger.backlog_tokens += u64::from(backlog_tokens);
-        ledger.endpoint.in_flight.fetch_add(1, Relaxed);
+        state.context_tokens += u64::from(features.prompt_tokens);
+        state.backlog_tokens += u64::from(backlog_tokens);
+        state.endpoint.in_flight.fetch_add(1, Relaxed);
         let charge = |load: &LoadSpec| {
-            let tokens = load.tokens_of(demand, &matched);
-            ledger.charge(&load.name, &flow, tokens);
+            let tokens = load.tokens_of(features, &matched);
+            state.charge(&load.name, &flow, tokens);
             tokens
         };
-        let placement = Placement {
+        let assignment = Assignment {
             load_tokens: policy.loads.iter().map(charge).collect(),
-            endpoint: Arc::clone(&ledger.endpoint),
+            endpoint: Arc::clone(&state.endpoint),
             fallbacks: Vec::new(),
             cache_source: None,
             reasoning: Vec::new(),
@@ -161,92 +161,92 @@ impl Scheduler {
             best_matches: Vec::new(),
             stage,
             helpers: Vec::new(),
-            demand: Arc::clone(demand),
+            features: Arc::clone(features),
             matched,
             flow,
-            number: self.placements_made,
+            number: self.assignments_made,
             dispatched_at: now,
             backlog_tokens,
             pins,
-            restarts: ledger.restarts,
+            restarts: state.restarts,
             prediction,
             is_late: false,
         };
-        self.announce(&placement, || {
-            Event::Dispatch(Arc::clone(&placement.endpoint), stage, Arc::clone(demand))
+        self.announce(&assignment, || {
+            Event::Dispatch(Arc::clone(&assignment.endpoint), stage, Arc::clone(features))
         });
-        placement
+        assignment
     }
 
     /// Counts a request that another replica sent.
-    pub fn place_for_peer(
+    pub fn assign_for_peer(
         &mut self,
         endpoint: &Endpoint,
         stage: Stage,
-        demand: &Arc<Demand>,
+        features: &Arc<RequestFeatures>,
         now: Instant,
-    ) -> Option<Placement> {
-        let place = *self.places.get(&endpoint.id)?;
-        self.ledgers[place].catch_up(self.settings.ejects, now);
-        Some(self.place(place, stage, demand, None, now))
+    ) -> Option<Assignment> {
+        let position = *self.positions.get(&endpoint.id)?;
+        self.endpoints[position].sync_with_scrapes(self.settings.ejects, now);
+        Some(self.assign(position, stage, features, None, now))
     }
 
     /// Moves a request to the member at `address`, which served it instead.
-    pub fn relocate(&mut self, placement: &mut Placement, address: SocketAddr) -> bool {
-        let serves = |ledger: &Ledger| ledger.endpoint.target.address == address;
-        let Some(place) = self.ledgers.iter().position(serves) else { return false };
-        let Placement { stage, demand, flow, dispatched_at, .. } = &*placement;
-        let mut moved = self.place(place, *stage, demand, flow.clone(), *dispatched_at);
-        moved.helpers = std::mem::take(&mut placement.helpers);
-        self.finish(std::mem::replace(placement, moved), Outcome::Refused);
+    pub fn relocate(&mut self, assignment: &mut Assignment, address: SocketAddr) -> bool {
+        let serves = |state: &EndpointState| state.endpoint.target.address == address;
+        let Some(position) = self.endpoints.iter().position(serves) else { return false };
+        let Assignment { stage, features, flow, dispatched_at, .. } = &*assignment;
+        let mut moved = self.assign(position, *stage, features, flow.clone(), *dispatched_at);
+        moved.helpers = std::mem::take(&mut assignment.helpers);
+        self.finish(std::mem::replace(assignment, moved), Outcome::Refused);
         true
     }
 
     /// The first streamed output of a successful reply has arrived.
-    pub fn first_token(&mut self, placement: &mut Placement, now: Instant) {
-        for mut helper in std::mem::take(&mut placement.helpers) {
+    pub fn first_token(&mut self, assignment: &mut Assignment, now: Instant) {
+        for mut helper in std::mem::take(&mut assignment.helpers) {
             self.first_token(&mut helper, now);
             self.finish(helper, Outcome::ran(0));
         }
-        self.announce(placement, || Event::FirstToken);
-        let tokens = std::mem::take(&mut placement.backlog_tokens);
-        let Some(ledger) = self.ledger_of(&placement.endpoint) else { return };
-        ledger.backlog_tokens -= u64::from(tokens);
+        self.announce(assignment, || Event::FirstToken);
+        let tokens = std::mem::take(&mut assignment.backlog_tokens);
+        let Some(state) = self.state_of(&assignment.endpoint) else { return };
+        state.backlog_tokens -= u64::from(tokens);
         // The wait for a prompt of unknown length says nothing about speed.
-        if tokens > 0 && placement.demand.prompt_tokens > 0 && !placement.is_late {
-            ledger.speed.learn(tokens, placement.dispatched_at, now);
+        if tokens > 0 && assignment.features.prompt_tokens > 0 && !assignment.is_late {
+            state.speed.learn(tokens, assignment.dispatched_at, now);
         }
-        let loads = placement.demand.policy.loads.iter().zip(&mut placement.load_tokens);
+        let loads = assignment.features.policy.loads.iter().zip(&mut assignment.load_tokens);
         for (load, tokens) in loads.filter(|(load, _)| load.output.is_none()) {
-            ledger.refund(&load.name, &placement.flow, 0, std::mem::take(tokens));
+            state.refund(&load.name, &assignment.flow, 0, std::mem::take(tokens));
         }
     }
 
-    pub fn finish(&mut self, mut placement: Placement, outcome: Outcome) {
-        for helper in std::mem::take(&mut placement.helpers) {
+    pub fn finish(&mut self, mut assignment: Assignment, outcome: Outcome) {
+        for helper in std::mem::take(&mut assignment.helpers) {
             let has_run = matches!(outcome, Outcome::Ran { .. });
             self.finish(helper, if has_run { Outcome::ran(0) } else { outcome });
         }
-        placement.endpoint.in_flight.fetch_sub(1, Relaxed);
-        self.announce(&placement, || Event::Finish(outcome));
-        let Some(ledger) = self.ledger_of(&placement.endpoint) else { return };
-        ledger.backlog_tokens -= u64::from(placement.backlog_tokens);
-        ledger.context_tokens -= u64::from(placement.demand.prompt_tokens);
-        for (load, tokens) in placement.demand.policy.loads.iter().zip(&placement.load_tokens) {
-            ledger.refund(&load.name, &placement.flow, 1, *tokens);
+        assignment.endpoint.in_flight.fetch_sub(1, Relaxed);
+        self.announce(&assignment, || Event::Finish(outcome));
+        let Some(state) = self.state_of(&assignment.endpoint) else { return };
+        state.backlog_tokens -= u64::from(assignment.backlog_tokens);
+        state.context_tokens -= u64::from(assignment.features.prompt_tokens);
+        for (load, tokens) in assignment.features.policy.loads.iter().zip(&assignment.load_tokens) {
+            state.refund(&load.name, &assignment.flow, 1, *tokens);
         }
-        if ledger.restarts != placement.restarts {
+        if state.restarts != assignment.restarts {
             return;
         }
         if let Outcome::Ran { cached_tokens, .. } = outcome {
-            ledger.credit.add(placement.prediction, cached_tokens);
-            let Placement { demand, matched, .. } = &placement;
-            let predicted = demand.shown_match(matched);
-            ledger.hit_rates.note_request(demand.prompt_tokens, predicted, cached_tokens);
+            state.confidence.add(assignment.prediction, cached_tokens);
+            let Assignment { features, matched, .. } = &assignment;
+            let predicted = features.reported_match(matched);
+            state.hit_rates.note_request(features.prompt_tokens, predicted, cached_tokens);
         }
-        for (chain, pins) in placement.demand.chains.iter().zip(placement.pins) {
+        for (chain, pins) in assignment.features.chains.iter().zip(assignment.pins) {
             let Some((id, pinned)) = pins else { continue };
-            let Some(cache) = ledger.cache_mut(id) else { continue };
+            let Some(cache) = state.cache_mut(id) else { continue };
             match outcome {
                 Outcome::Ran { output_tokens, .. } => {
                     let filler = output_tokens.saturating_add(chain.block_tokens / 2);
@@ -258,19 +258,19 @@ impl Scheduler {
     }
 
     /// Something happened to a request that its engine's gauges will show, and peers should hear.
-    fn announce(&self, placement: &Placement, event: impl FnOnce() -> Event) {
-        if placement.demand.policy.needs_live_gauges() {
-            placement.endpoint.gauges_wanted.notify_one();
+    fn announce(&self, assignment: &Assignment, event: impl FnOnce() -> Event) {
+        if assignment.features.policy.needs_live_gauges() {
+            assignment.endpoint.gauges_wanted.notify_one();
         }
         if let Some(journal) = &self.journal
-            && placement.flow.is_some()
-            && placement.demand.has_body
+            && assignment.flow.is_some()
+            && assignment.features.has_body
         {
-            journal.note(placement.number, event());
+            journal.note(assignment.number, event());
         }
     }
 
-    fn ledger_of(&mut self, endpoint: &Endpoint) -> Option<&mut Ledger> {
-        Some(&mut self.ledgers[*self.places.get(&endpoint.id)?])
+    fn state_of(&mut self, endpoint: &Endpoint) -> Option<&mut EndpointState> {
+        Some(&mut self.endpoints[*self.positions.get(&endpoint.id)?])
     }
 }

@@ -8,10 +8,10 @@ use std::{
 
 use fastrand::Rng;
 
-use super::{Chain, Flow, Holdings, IndexSpec, hit_rates::HitRates, speed::Speed};
+use super::{Chain, ExactIndex, Flow, IndexSpec, hit_rates::HitRates, speed::Speed};
 use crate::core::{
-    health::{Health, Standing},
-    index::{BlockCache, confidence::Credit},
+    health::{Health, HealthTier},
+    index::{BlockCache, confidence::IndexConfidence},
     pool::{Endpoint, Snapshot},
 };
 
@@ -33,15 +33,15 @@ pub struct Account {
 }
 
 #[derive(Debug)]
-pub struct Ledger {
+pub struct EndpointState {
     pub endpoint: Arc<Endpoint>,
-    /// As of the last [`Self::catch_up`].
+    /// As of the last [`Self::sync_with_scrapes`].
     pub snapshot: Arc<Snapshot>,
     pub backlog_tokens: u64,
     /// The prompts of the requests in flight.
     pub context_tokens: u64,
     pub speed: Speed,
-    pub credit: Credit,
+    pub confidence: IndexConfidence,
     pub hit_rates: HitRates,
     pub health: Health,
     /// Requests sent since a reply last began.
@@ -53,16 +53,16 @@ pub struct Ledger {
     /// Both hold only what is in use.
     pub accounts: Vec<Account>,
     pub caches: Vec<(IndexId, BlockCache)>,
-    pub holdings: Option<Box<Holdings>>,
+    pub exact_index: Option<Box<ExactIndex>>,
 }
 
-impl Ledger {
+impl EndpointState {
     pub fn new(endpoint: Arc<Endpoint>) -> Self {
         Self {
             backlog_tokens: 0,
             context_tokens: 0,
             speed: Speed::default(),
-            credit: Credit::default(),
+            confidence: IndexConfidence::default(),
             hit_rates: HitRates::default(),
             health: Health::default(),
             unanswered: 0,
@@ -72,13 +72,13 @@ impl Ledger {
             snapshot: Arc::default(),
             accounts: Vec::new(),
             caches: Vec::new(),
-            holdings: None,
+            exact_index: None,
             endpoint,
         }
     }
 
     /// Acts on what the endpoint's scraper has seen. A restarted engine starts with a clean slate.
-    pub fn catch_up(&mut self, ejects: bool, now: Instant) {
+    pub fn sync_with_scrapes(&mut self, ejects: bool, now: Instant) {
         let publications = self.endpoint.publications();
         if mem::replace(&mut self.publications, publications) != publications {
             self.snapshot = Arc::clone(&self.endpoint.snapshot());
@@ -86,9 +86,9 @@ impl Ledger {
         }
         let restarts = self.endpoint.restarts.load(Relaxed);
         if mem::replace(&mut self.restarts, restarts) != restarts {
-            (self.caches, self.credit, self.health) = Default::default();
+            (self.caches, self.confidence, self.health) = Default::default();
         }
-        self.holdings.iter_mut().for_each(|holdings| holdings.expire(now));
+        self.exact_index.iter_mut().for_each(|exact_index| exact_index.expire(now));
         // The gateway's own errors during an outage must not outlast it.
         if !self.endpoint.is_reachable() {
             self.health = Health::default();
@@ -100,17 +100,17 @@ impl Ledger {
     }
 
     /// False if the reply says nothing of the engine that runs now, or there is none.
-    pub fn hear_reply(&mut self, restarts_at_dispatch: u32, now: Instant) -> bool {
+    pub fn note_response(&mut self, restarts_at_dispatch: u32, now: Instant) -> bool {
         self.unanswered = 0;
-        self.catch_up(true, now);
+        self.sync_with_scrapes(true, now);
         self.restarts == restarts_at_dispatch && self.endpoint.is_reachable()
     }
 
     /// The two have failed only together, so each must be tried without the other.
-    pub fn is_entangled_with(&self, other: &Self, now: Instant) -> bool {
+    pub fn fails_only_together_with(&self, other: &Self, now: Instant) -> bool {
         self.health.fails_only_with(other.endpoint.id, now)
             && other.health.fails_only_with(self.endpoint.id, now)
-            && self.health.strikes() == other.health.strikes()
+            && self.health.failures() == other.health.failures()
     }
 
     pub fn seems_hung(&self) -> bool {
@@ -118,29 +118,29 @@ impl Ledger {
         owed >= MOST_UNANSWERED && self.endpoint.is_silent.load(Relaxed)
     }
 
-    pub fn standing(&self, fingerprint: Option<u64>, now: Instant, random: &mut Rng) -> Standing {
+    pub fn tier(&self, fingerprint: Option<u64>, now: Instant, random: &mut Rng) -> HealthTier {
         if !self.endpoint.is_reachable() {
-            return Standing::Unreachable;
+            return HealthTier::Unreachable;
         }
-        let at_best = if self.seems_hung() { Standing::Doubtful } else { Standing::Good };
-        self.health.standing(fingerprint, now, random).max(at_best)
+        let at_best = if self.seems_hung() { HealthTier::Degraded } else { HealthTier::Good };
+        self.health.tier(fingerprint, now, random).max(at_best)
     }
 
     /// How many of the chain's units count as a match, if the approximate index holds `held` blocks.
     pub fn matched(&self, index: &IndexSpec, chain: &Chain, held: usize, stride: usize) -> usize {
-        let credit = if index.follows_engine_hits { self.credit.share() } else { 1.0 };
-        let believed = (held as f64 * credit) as usize;
-        match (chain.exact.as_ref().zip(index.exact.as_ref()), self.fed_holdings()) {
+        let confidence = if index.follows_engine_hits { self.confidence.share() } else { 1.0 };
+        let believed = (held as f64 * confidence) as usize;
+        match (chain.exact.as_ref().zip(index.exact.as_ref()), self.live_exact_index()) {
             (None, _) => believed,
-            (Some((exact, spec)), Some(holdings)) => {
-                holdings.matched(&exact.keys, stride, |c| spec.worth(c))
+            (Some((exact, spec)), Some(exact_index)) => {
+                exact_index.matched(&exact.keys, stride, |c| spec.worth(c))
             }
             (Some((exact, _)), None) => believed * exact.keys.len() / chain.hashes.len().max(1),
         }
     }
 
-    pub fn fed_holdings(&self) -> Option<&Holdings> {
-        self.holdings.as_deref().filter(|holdings| holdings.feeds > 0)
+    pub fn live_exact_index(&self) -> Option<&ExactIndex> {
+        self.exact_index.as_deref().filter(|exact_index| exact_index.feeds > 0)
     }
 
     pub fn cache(&self, id: IndexId) -> Option<&BlockCache> {
@@ -152,18 +152,18 @@ impl Ledger {
     }
 
     pub fn open_cache(&mut self, id: IndexId) -> &mut BlockCache {
-        let place = self.caches.iter().position(|(held, _)| *held == id).unwrap_or_else(|| {
+        let position = self.caches.iter().position(|(held, _)| *held == id).unwrap_or_else(|| {
             self.caches.push((id, BlockCache::new(0)));
             self.caches.len() - 1
         });
-        &mut self.caches[place].1
+        &mut self.caches[position].1
     }
 
     pub fn charge(&mut self, producer: &Arc<str>, flow: &Option<Flow>, tokens: u64) {
         match self.account_of(producer, flow) {
-            Some(place) => {
-                self.accounts[place].requests += 1;
-                self.accounts[place].tokens += tokens;
+            Some(position) => {
+                self.accounts[position].requests += 1;
+                self.accounts[position].tokens += tokens;
             }
             None => {
                 let (producer, flow) = (Arc::clone(producer), flow.clone());
@@ -173,12 +173,12 @@ impl Ledger {
     }
 
     pub fn refund(&mut self, producer: &str, flow: &Option<Flow>, requests: u64, tokens: u64) {
-        let Some(place) = self.account_of(producer, flow) else { return };
-        let account = &mut self.accounts[place];
+        let Some(position) = self.account_of(producer, flow) else { return };
+        let account = &mut self.accounts[position];
         account.requests -= requests;
         account.tokens -= tokens;
         if account.requests == 0 {
-            self.accounts.swap_remove(place);
+            self.accounts.swap_remove(position);
         }
     }
 

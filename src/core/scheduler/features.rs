@@ -56,7 +56,7 @@ pub struct Flow {
 }
 
 #[derive(Debug)]
-pub struct Demand {
+pub struct RequestFeatures {
     /// A reload changes this only while the request is queued.
     pub policy: Arc<Policy>,
     pub has_body: bool,
@@ -75,9 +75,9 @@ pub struct Demand {
     pub chains: Vec<Chain>,
 }
 
-impl Demand {
+impl RequestFeatures {
     /// A request of which nothing is known, and whose reply says nothing about health.
-    pub fn unjudged(policy: Arc<Policy>, has_body: bool) -> Self {
+    pub fn empty(policy: Arc<Policy>, has_body: bool) -> Self {
         let chains = policy.indexes.iter().map(|_| Chain::default()).collect();
         Self {
             policy,
@@ -94,12 +94,9 @@ impl Demand {
         }
     }
 
-    /// Like [`Self::unjudged`], but the reply to a body is judged. No such request is a retry.
+    /// Like [`Self::empty`], but the reply to a body is judged. No such request is a retry.
     pub fn unread(policy: Arc<Policy>, has_body: bool) -> Self {
-        Self {
-            fingerprint: has_body.then(|| fastrand::u64(..)),
-            ..Self::unjudged(policy, has_body)
-        }
+        Self { fingerprint: has_body.then(|| fastrand::u64(..)), ..Self::empty(policy, has_body) }
     }
 
     pub fn of(
@@ -138,14 +135,15 @@ impl Demand {
             let reach = spec.reach.map_or(usize::MAX, |reach| reach.blocks(block_tokens));
             Chain::new(block_tokens, hash(block_tokens, reach))
         };
-        Self { chains: policy.indexes.iter().map(chain).collect(), ..Self::unjudged(policy, true) }
+        Self { chains: policy.indexes.iter().map(chain).collect(), ..Self::empty(policy, true) }
     }
 
     /// The same request under another policy, with the chains of the indexes that both have.
     pub fn under(&self, policy: Arc<Policy>) -> Self {
         let chain_for = |index: &IndexSpec| {
-            let place = self.policy.indexes.iter().position(|old| old.is_same_as(index));
-            let mut chain = place.map(|place| self.chains[place].clone()).unwrap_or_default();
+            let position = self.policy.indexes.iter().position(|old| old.is_same_as(index));
+            let mut chain =
+                position.map(|position| self.chains[position].clone()).unwrap_or_default();
             chain.exact.take_if(|keys| index.exact_block_tokens() != Some(keys.block_tokens));
             chain
         };
@@ -171,7 +169,7 @@ impl Demand {
     }
 
     /// The matched tokens that an operator is shown, which are those of the most telling index.
-    pub(super) fn shown_match(&self, matched: &[usize]) -> u32 {
+    pub(super) fn reported_match(&self, matched: &[usize]) -> u32 {
         let first = (!self.chains.is_empty()).then_some(0);
         let index = self.policy.exact_index().or(self.policy.backlog_index).or(first);
         self.prompt_tokens - self.uncached_tokens(index, matched)

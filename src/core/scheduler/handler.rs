@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{HeaderLookup, Profile, Step, Unplaced};
+use super::{HeaderLookup, Profile, Step, Unassigned};
 
 #[derive(Debug)]
 pub struct Handler {
@@ -13,13 +13,13 @@ pub struct Handler {
     /// A request may name another in the first of these headers that it has.
     pub headers: Vec<String>,
     /// The stages that the destination hands to other endpoints, in order.
-    pub handovers: Vec<Handover>,
+    pub helper_stages: Vec<HelperStage>,
     /// The destination is this port of the chosen rank's pod.
     pub primary_port: Option<u16>,
 }
 
 #[derive(Debug)]
-pub struct Handover {
+pub struct HelperStage {
     pub profile: usize,
     /// Without one, the stage always runs.
     pub decider: Option<Step>,
@@ -30,14 +30,14 @@ impl Handler {
         &self,
         profiles: &'p [Profile],
         headers: &dyn HeaderLookup,
-    ) -> Result<&'p Profile, Unplaced> {
+    ) -> Result<&'p Profile, Unassigned> {
         let named = self.headers.iter().find_map(|name| headers.header(name));
         let found = match named.as_deref().map(str::trim) {
             _ if profiles.len() == 1 => profiles.first(),
-            None | Some("") => self.main.map(|place| &profiles[place]),
+            None | Some("") => self.main.map(|position| &profiles[position]),
             Some(name) => profiles.iter().find(|profile| *profile.name == *name),
         };
-        found.ok_or(Unplaced::UnknownProfile)
+        found.ok_or(Unassigned::UnknownProfile)
     }
 }
 

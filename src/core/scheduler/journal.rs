@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, mem, sync::Arc};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::{Demand, Outcome, Stage};
+use super::{Outcome, RequestFeatures, Stage};
 use crate::core::pool::Endpoint;
 
 /// While the store is away, later events are dropped.
@@ -14,7 +14,7 @@ const MAX_BLOCKS: usize = 2 << 20;
 
 #[derive(Debug)]
 pub enum Event {
-    Dispatch(Arc<Endpoint>, Stage, Arc<Demand>),
+    Dispatch(Arc<Endpoint>, Stage, Arc<RequestFeatures>),
     FirstToken,
     Finish(Outcome),
 }
@@ -46,8 +46,8 @@ impl Journal {
         let mut state = self.state.lock();
         let mut blocks = 0;
         match &event {
-            Event::Dispatch(.., demand) => {
-                blocks = demand.chains.iter().map(|chain| chain.hashes.len()).sum();
+            Event::Dispatch(.., features) => {
+                blocks = features.chains.iter().map(|chain| chain.hashes.len()).sum();
                 state.open.insert(request);
             }
             Event::FirstToken => {}

@@ -4,7 +4,10 @@ use std::{borrow::Cow, fmt::Debug, sync::Arc, time::Instant};
 
 use fastrand::Rng;
 
-use super::{Candidate, Demand, Handler, IndexSpec, LoadSpec, Member, Placement, Profile, Stage};
+use super::{
+    Assignment, Candidate, Handler, IndexSpec, LoadSpec, Participant, Profile, RequestFeatures,
+    Stage,
+};
 use crate::core::{
     flow_control,
     payload::{MediaCosts, Parsers},
@@ -27,8 +30,8 @@ impl HeaderLookup for NoHeaders {
 
 /// What a plugin may know of the request.
 #[derive(Clone, Copy)]
-pub struct Ask<'a> {
-    pub demand: &'a Demand,
+pub struct PluginContext<'a> {
+    pub features: &'a RequestFeatures,
     pub headers: &'a dyn HeaderLookup,
     /// The one that is running.
     pub profile: &'a Profile,
@@ -39,7 +42,7 @@ pub struct Ask<'a> {
 pub type Served<'a> = Result<&'a str, &'a str>;
 
 /// One of a plugin's own series.
-pub struct Measure {
+pub struct PluginMetric {
     pub suffix: &'static str,
     pub help: &'static str,
     /// Beside `plugin_name`, and `plugin_type` if it `has_type_label`.
@@ -61,13 +64,18 @@ pub trait Plugin: Debug + Send + Sync {
         false
     }
 
-    fn filter(&self, _ask: Ask, _candidates: &mut Vec<Candidate>, _random: &mut Rng) {}
+    fn filter(&self, _context: PluginContext, _candidates: &mut Vec<Candidate>, _random: &mut Rng) {
+    }
 
     /// Gives each candidate a score from 0 to 1. They all start at 0.
-    fn score(&self, _ask: Ask, _candidates: &[Candidate], _scores: &mut [f64]) {}
+    fn score(&self, _context: PluginContext, _candidates: &[Candidate], _scores: &mut [f64]) {}
 
     /// The figures behind a candidate's score, for the status page.
-    fn terms(&self, _ask: Ask, _candidate: &Candidate) -> Option<Vec<(&'static str, f64)>> {
+    fn terms(
+        &self,
+        _context: PluginContext,
+        _candidate: &Candidate,
+    ) -> Option<Vec<(&'static str, f64)>> {
         None
     }
 
@@ -77,43 +85,48 @@ pub trait Plugin: Debug + Send + Sync {
     }
 
     /// 1 or more if the pool is saturated.
-    fn saturation(&self, _ask: Ask, _candidates: &[Candidate]) -> f64 {
+    fn saturation(&self, _context: PluginContext, _candidates: &[Candidate]) -> f64 {
         0.0
     }
 
     /// Sees the candidates that passed the filters, and the one that was chosen.
-    fn picked(&self, _ask: Ask, _candidates: &[Candidate], _chosen: &Candidate) {}
+    fn picked(&self, _context: PluginContext, _candidates: &[Candidate], _chosen: &Candidate) {}
 
     /// Whether a request with a negative priority may go on.
-    fn admits(&self, _ask: Ask, _candidates: &[Candidate], _random: &mut Rng) -> bool {
+    fn admits(
+        &self,
+        _context: PluginContext,
+        _candidates: &[Candidate],
+        _random: &mut Rng,
+    ) -> bool {
         true
     }
 
     /// Whether the destination should hand a stage to another endpoint.
-    fn splits(&self, _ask: Ask, _destination: &Candidate) -> bool {
+    fn splits(&self, _context: PluginContext, _destination: &Candidate) -> bool {
         false
     }
 
-    /// A peer to pull KV blocks from. The destination is the first of `team`.
+    /// A peer to pull KV blocks from. The destination is the first of `participants`.
     fn source<'c>(
         &self,
-        _ask: Ask,
-        _team: &[Member],
+        _context: PluginContext,
+        _team: &[Participant],
         _all: &[Candidate<'c>],
         _random: &mut Rng,
     ) -> Option<Candidate<'c>> {
         None
     }
 
-    fn reply_headers(&self, _: &Placement, _: Served, _add: &mut dyn FnMut(&str, &str)) {}
+    fn reply_headers(&self, _: &Assignment, _: Served, _add: &mut dyn FnMut(&str, &str)) {}
 
-    fn measures(&self, _members: &[Arc<Endpoint>]) -> Vec<Measure> {
+    fn metrics(&self, _members: &[Arc<Endpoint>]) -> Vec<PluginMetric> {
         Vec::new()
     }
 }
 
 /// Is told as each step ends, with its extension point.
-pub type Lap<'a> = &'a mut dyn FnMut(&'static str, &Step);
+pub type PluginTimer<'a> = &'a mut dyn FnMut(&'static str, &Step);
 
 #[derive(Clone, Debug)]
 pub struct Step {
@@ -163,7 +176,8 @@ impl Policy {
 
     /// The stage of the profile called `name`, if the destination hands that to another endpoint.
     pub fn helper_stage(&self, name: &str) -> Option<Stage> {
-        let mut handed = self.handler.handovers.iter().map(|stage| &self.profiles[stage.profile]);
+        let mut handed =
+            self.handler.helper_stages.iter().map(|stage| &self.profiles[stage.profile]);
         handed.find(|profile| *profile.name == *name).map(|profile| profile.stage)
     }
 

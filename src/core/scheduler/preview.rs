@@ -2,12 +2,14 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Instant};
 
-use super::{Ask, Candidate, Order, Placement, Reasoning, Scheduler, Stage, select::Chooser};
+use super::{
+    Assignment, Candidate, Order, PluginContext, Reasoning, Scheduler, Stage, select::Selector,
+};
 use crate::core::pool::Endpoint;
 
 /// An endpoint as it stood when the choice was made.
 #[derive(Clone, Copy, Debug)]
-pub struct Standpoint {
+pub struct EndpointView {
     pub address: SocketAddr,
     pub matched_tokens: u32,
     /// `None` if a filter dropped it.
@@ -17,14 +19,14 @@ pub struct Standpoint {
 #[derive(Debug, Default)]
 pub struct Preview {
     /// `None` if the request would have been refused.
-    pub choice: Option<Standpoint>,
+    pub choice: Option<EndpointView>,
     pub reasoning: Vec<Reasoning>,
     /// In the order of their addresses.
-    views: Vec<Standpoint>,
+    views: Vec<EndpointView>,
 }
 
 impl Preview {
-    pub fn standpoint_of(&self, address: SocketAddr) -> Option<Standpoint> {
+    pub fn view_of(&self, address: SocketAddr) -> Option<EndpointView> {
         Some(self.views[self.views.binary_search_by_key(&address, |view| view.address).ok()?])
     }
 }
@@ -32,43 +34,45 @@ impl Preview {
 impl Scheduler {
     pub fn preview(
         &mut self,
-        Order { demand, flow, headers, subset }: Order,
+        Order { features, flow, headers, subset }: Order,
         now: Instant,
     ) -> Preview {
-        self.catch_up(now);
+        self.sync_with_scrapes(now);
         self.age_evidence(now);
-        let Ok(profile) = demand.policy.handler.main_profile(&demand.policy.profiles, headers)
+        let Ok(profile) = features.policy.handler.main_profile(&features.policy.profiles, headers)
         else {
             return Preview::default();
         };
-        let (ask, mut random) =
-            (Ask { demand: &demand, headers, profile, now }, self.random.fork());
-        let preview = self.with_candidates(ask, subset, &mut random, |candidates, random| {
-            let view = |candidate: &Candidate| Standpoint {
+        let (context, mut random) =
+            (PluginContext { features: &features, headers, profile, now }, self.random.fork());
+        let preview = self.with_candidates(context, subset, &mut random, |candidates, random| {
+            let view = |candidate: &Candidate| EndpointView {
                 address: candidate.endpoint().target.address,
-                matched_tokens: demand.shown_match(candidate.matched),
+                matched_tokens: features.reported_match(candidate.matched),
                 score: None,
             };
             let mut preview =
                 Preview { views: candidates.iter().map(view).collect(), ..Preview::default() };
-            let mut lap = |_, _: &_| {};
-            let chooser = Chooser {
+            let mut timer = |_, _: &_| {};
+            let selector = Selector {
                 keeps_scores: true,
-                ..Chooser::new(ask, flow.priority, random, &mut lap)
+                ..Selector::new(context, flow.priority, random, &mut timer)
             };
-            let Ok(choice) = chooser.choose(candidates) else { return preview };
+            let Ok(choice) = selector.choose(candidates) else { return preview };
             for (address, score) in choice.scores {
-                let place = preview.views.binary_search_by_key(&address, |view| view.address);
-                place.into_iter().for_each(|place| preview.views[place].score = Some(score));
+                let position = preview.views.binary_search_by_key(&address, |view| view.address);
+                position
+                    .into_iter()
+                    .for_each(|position| preview.views[position].score = Some(score));
             }
             preview.choice =
-                preview.standpoint_of(self.ledgers[choice.place].endpoint.target.address);
+                preview.view_of(self.endpoints[choice.position].endpoint.target.address);
             Preview { reasoning: choice.reasoning, ..preview }
         });
         // It would have been the probe, so an ejected endpoint is not chosen again at once.
         let chosen = preview.reasoning.first().map(|pick| pick.chosen().endpoint.id);
-        if let Some(&place) = chosen.and_then(|id| self.places.get(&id)) {
-            self.ledgers[place].health.note_dispatch(now);
+        if let Some(&position) = chosen.and_then(|id| self.positions.get(&id)) {
+            self.endpoints[position].health.note_dispatch(now);
         }
         preview
     }
@@ -79,8 +83,14 @@ impl Scheduler {
         endpoint: &Endpoint,
         order: Order,
         now: Instant,
-    ) -> Option<Placement> {
-        let place = *self.places.get(&endpoint.id)?;
-        Some(self.place(place, Stage::Whole, &Arc::clone(&order.demand), Some(order.flow), now))
+    ) -> Option<Assignment> {
+        let position = *self.positions.get(&endpoint.id)?;
+        Some(self.assign(
+            position,
+            Stage::Whole,
+            &Arc::clone(&order.features),
+            Some(order.flow),
+            now,
+        ))
     }
 }

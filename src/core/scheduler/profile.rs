@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 
-use super::{Ask, Candidate, Step, policy::Lap};
+use super::{Candidate, PluginContext, Step, policy::PluginTimer};
 
 /// The part of a request's work that an endpoint does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,15 +49,15 @@ impl Profile {
     /// The best of the ranked `candidates`, best first.
     pub(super) fn pick<'c>(
         &self,
-        ask: Ask,
+        context: PluginContext,
         candidates: &[Candidate<'c>],
         random: &mut Rng,
-        lap: Lap,
+        timer: PluginTimer,
     ) -> Vec<Candidate<'c>> {
         let chosen = self.picker.plugin.pick(candidates, random);
-        lap("Picker", &self.picker);
-        for step in &ask.demand.policy.observers {
-            step.plugin.picked(ask, candidates, &chosen[0]);
+        timer("Picker", &self.picker);
+        for step in &context.features.policy.observers {
+            step.plugin.picked(context, candidates, &chosen[0]);
         }
         chosen
     }
@@ -65,28 +65,28 @@ impl Profile {
     /// Filters and scores. Returns each scorer's own scores, one scorer after another.
     pub(super) fn rank(
         &self,
-        ask: Ask,
+        context: PluginContext,
         candidates: &mut Vec<Candidate>,
         random: &mut Rng,
-        lap: Lap,
+        timer: PluginTimer,
     ) -> Result<Vec<f64>, NoneLeft> {
         let mut were_some_busy = false;
         for step in &self.filters {
             let before = candidates.len();
-            step.plugin.filter(ask, candidates, random);
+            step.plugin.filter(context, candidates, random);
             were_some_busy |= candidates.len() < before && step.plugin.limits_load();
-            lap("Filter", step);
+            timer("Filter", step);
             if candidates.is_empty() {
                 return Err(NoneLeft { were_some_busy });
             }
         }
         let mut all = vec![0.0; candidates.len() * self.scorers.len()];
         for ((step, weight), scores) in self.scorers.iter().zip(all.chunks_mut(candidates.len())) {
-            step.plugin.score(ask, candidates, scores);
+            step.plugin.score(context, candidates, scores);
             for (candidate, score) in candidates.iter_mut().zip(scores) {
                 candidate.score += weight * score.clamp(0.0, 1.0);
             }
-            lap("Scorer", step);
+            timer("Scorer", step);
         }
         Ok(all)
     }

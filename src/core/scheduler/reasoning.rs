@@ -2,8 +2,8 @@
 
 use std::{net::SocketAddr, sync::Arc};
 
-use super::{Ask, Candidate};
-use crate::core::{health::Standing, pool::Endpoint};
+use super::{Candidate, PluginContext};
+use crate::core::{health::HealthTier, pool::Endpoint};
 
 const CONTENDERS: usize = 4;
 
@@ -35,10 +35,15 @@ impl Reasoning {
     }
 
     /// `scores` has each scorer's for all of `ranked`, one scorer after another.
-    pub(super) fn of(ask: Ask, chosen: &Candidate, ranked: &[Candidate], scores: &[f64]) -> Self {
+    pub(super) fn of(
+        context: PluginContext,
+        chosen: &Candidate,
+        ranked: &[Candidate],
+        scores: &[f64],
+    ) -> Self {
         let mut order: Vec<_> = (0..ranked.len()).collect();
         let key = |at: usize| {
-            if ranked[at].place == chosen.place { f64::INFINITY } else { ranked[at].score }
+            if ranked[at].position == chosen.position { f64::INFINITY } else { ranked[at].score }
         };
         let best_first = |&a: &usize, &b: &usize| key(b).total_cmp(&key(a));
         if order.len() > CONTENDERS {
@@ -51,23 +56,24 @@ impl Reasoning {
         let describe = |at: usize| {
             let candidate = &ranked[at];
             terms.clear();
-            for ((step, _), own) in ask.profile.scorers.iter().zip(scores.chunks(ranked.len())) {
-                match step.plugin.terms(ask, candidate) {
+            for ((step, _), own) in context.profile.scorers.iter().zip(scores.chunks(ranked.len()))
+            {
+                match step.plugin.terms(context, candidate) {
                     Some(given) => terms.extend(given),
                     None => terms.push((step.kind, own[at].clamp(0.0, 1.0))),
                 }
             }
             Contender {
-                endpoint: Arc::clone(&candidate.ledger.endpoint),
+                endpoint: Arc::clone(&candidate.state.endpoint),
                 score: candidate.score,
-                matched_tokens: ask.demand.shown_match(candidate.matched),
+                matched_tokens: context.features.reported_match(candidate.matched),
                 terms: terms.iter().map(|&(_, value)| value as f32).collect(),
             }
         };
         let contenders: Vec<_> = order.into_iter().map(describe).collect();
         let reason = match &contenders[..] {
-            _ if chosen.standing >= Standing::Ejected => "last_resort",
-            _ if chosen.ledger.health.is_ejected() => "probe",
+            _ if chosen.tier >= HealthTier::Ejected => "last_resort",
+            _ if chosen.state.health.is_ejected() => "probe",
             [first, second, ..] if first.score < second.score => "drawn",
             [first, second, ..] if first.score == second.score => "tie",
             [first, second, ..] if first.matched_tokens > second.matched_tokens => "prefix",
@@ -75,7 +81,7 @@ impl Reasoning {
             _ => "only_candidate",
         };
         let (profile, term_names) =
-            (Arc::clone(&ask.profile.name), terms.iter().map(|&(name, _)| name).collect());
+            (Arc::clone(&context.profile.name), terms.iter().map(|&(name, _)| name).collect());
         Self { profile, reason, ranked: ranked.len(), contenders, term_names }
     }
 }

@@ -2,9 +2,11 @@
 
 use std::{sync::Arc, time::Instant};
 
-use super::{Ask, Candidate, Demand, NoHeaders, Policy, Scheduler, select::in_use};
+use super::{
+    Candidate, NoHeaders, PluginContext, Policy, RequestFeatures, Scheduler, select::in_use,
+};
 use crate::core::{
-    health::Standing,
+    health::HealthTier,
     pool::{DECODING_ROLES, PREFILLING_ROLES},
 };
 
@@ -19,31 +21,37 @@ pub struct Saturation {
 
 impl Scheduler {
     pub fn saturation(&mut self, policy: &Arc<Policy>, now: Instant) -> Saturation {
-        self.catch_up(now);
-        let demand = Demand::unjudged(Arc::clone(policy), true);
-        let ask = Ask { demand: &demand, headers: &NoHeaders, profile: &policy.profiles[0], now };
-        let has_handovers = !policy.handler.handovers.is_empty();
+        self.sync_with_scrapes(now);
+        let features = RequestFeatures::empty(Arc::clone(policy), true);
+        let context = PluginContext {
+            features: &features,
+            headers: &NoHeaders,
+            profile: &policy.profiles[0],
+            now,
+        };
+        let has_helper_stages = !policy.handler.helper_stages.is_empty();
         let mut random = self.random.fork();
-        self.with_candidates(ask, None, &mut random, |mut all, random| {
-            all.retain(|candidate| candidate.standing < Standing::Unreachable);
+        self.with_candidates(context, None, &mut random, |mut all, random| {
+            all.retain(|candidate| candidate.tier < HealthTier::Unreachable);
             let is_screened_out = policy.screeners.iter().any(|step| {
                 let mut kept = all.clone();
-                step.plugin.filter(ask, &mut kept, random);
+                step.plugin.filter(context, &mut kept, random);
                 kept.is_empty()
             });
             let of = |group: &[Candidate]| {
-                (!group.is_empty()).then(|| policy.detector.plugin.saturation(ask, &in_use(group)))
+                (!group.is_empty())
+                    .then(|| policy.detector.plugin.saturation(context, &in_use(group)))
             };
             let with_role = |roles, or_none| -> Vec<_> {
                 all.iter().filter(|c| c.endpoint().has_role(roles, or_none)).copied().collect()
             };
             let mut prefillers = with_role(PREFILLING_ROLES, false);
             // With none in use, the decoders do their work.
-            prefillers.retain(|candidate| !has_handovers || candidate.is_in_use());
+            prefillers.retain(|candidate| !has_helper_stages || candidate.is_in_use());
             let (prefill, decode) = (of(&prefillers), of(&with_role(DECODING_ROLES, true)));
             let effective = match (prefill, decode) {
                 _ if is_screened_out => None,
-                (_, None) if has_handovers => None,
+                (_, None) if has_helper_stages => None,
                 (None, None) => of(&all),
                 _ => prefill.into_iter().chain(decode).reduce(f64::max),
             };

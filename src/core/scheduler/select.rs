@@ -5,15 +5,15 @@ use std::{mem, net::SocketAddr};
 use fastrand::Rng;
 
 use super::{
-    Ask, Candidate, Profile, Reasoning, Scores, Stage, Unplaced,
-    handler::{Handover, wants_only_a_hit},
-    policy::Lap,
+    Candidate, PluginContext, Profile, Reasoning, Scores, Stage, Unassigned,
+    handler::{HelperStage, wants_only_a_hit},
+    policy::PluginTimer,
     profile::NoneLeft,
 };
-use crate::core::health::Standing;
+use crate::core::health::HealthTier;
 
-pub(super) struct Choice {
-    pub place: usize,
+pub(super) struct Selection {
+    pub position: usize,
     pub stage: Stage,
     pub fallbacks: Vec<SocketAddr>,
     /// The endpoints that the destination is to call.
@@ -34,14 +34,14 @@ pub struct BestMatch {
 }
 
 /// An endpoint that works on a request, and its part.
-pub type Member<'c> = (Candidate<'c>, Stage);
+pub type Participant<'c> = (Candidate<'c>, Stage);
 
-pub(super) struct Chooser<'a> {
-    pub ask: Ask<'a>,
+pub(super) struct Selector<'a> {
+    pub context: PluginContext<'a>,
     pub priority: i32,
     pub alternatives: usize,
     pub random: &'a mut Rng,
-    pub lap: Lap<'a>,
+    pub timer: PluginTimer<'a>,
     pub keeps_scores: bool,
     /// These three are filled in as the profiles run.
     pub reasoning: Vec<Reasoning>,
@@ -49,15 +49,20 @@ pub(super) struct Chooser<'a> {
     pub best_matches: Vec<BestMatch>,
 }
 
-impl<'a> Chooser<'a> {
-    pub fn new(ask: Ask<'a>, priority: i32, random: &'a mut Rng, lap: Lap<'a>) -> Self {
+impl<'a> Selector<'a> {
+    pub fn new(
+        context: PluginContext<'a>,
+        priority: i32,
+        random: &'a mut Rng,
+        timer: PluginTimer<'a>,
+    ) -> Self {
         let (reasoning, scores, best_matches) = Default::default();
         Self {
-            ask,
+            context,
             priority,
             alternatives: 0,
             random,
-            lap,
+            timer,
             keeps_scores: false,
             reasoning,
             scores,
@@ -65,47 +70,50 @@ impl<'a> Chooser<'a> {
         }
     }
 
-    pub fn choose(mut self, mut all: Vec<Candidate>) -> Result<Choice, Unplaced> {
-        let (Ask { demand, headers, profile, .. }, policy) = (self.ask, &self.ask.demand.policy);
+    pub fn choose(mut self, mut all: Vec<Candidate>) -> Result<Selection, Unassigned> {
+        let (PluginContext { features, headers, profile, .. }, policy) =
+            (self.context, &self.context.features.policy);
         self.admit(&all)?;
         let best_in = |index| BestMatch { available: most_matched(&all, index), ranked: 0 };
         self.best_matches = (0..policy.indexes.len()).map(best_in).collect();
         for step in &policy.screeners {
-            step.plugin.filter(self.ask, &mut all, self.random);
-            (self.lap)("Screener", step);
+            step.plugin.filter(self.context, &mut all, self.random);
+            (self.timer)("Screener", step);
             if all.is_empty() {
-                return Err(Unplaced::ScreenedOut);
+                return Err(Unassigned::ScreenedOut);
             }
         }
 
-        let handovers = if demand.has_body { &policy.handler.handovers[..] } else { &[] };
-        let needs_others = !handovers.is_empty() || !policy.cache_sources.is_empty();
+        let helper_stages = if features.has_body { &policy.handler.helper_stages[..] } else { &[] };
+        let needs_others = !helper_stages.is_empty() || !policy.cache_sources.is_empty();
         let others = if needs_others { all.clone() } else { Vec::new() };
-        let (main, fallbacks) = self.choose_destination(all).ok_or(Unplaced::FilteredOut)?;
-        if demand.has_body
+        let (main, fallbacks) = self.choose_destination(all).ok_or(Unassigned::FilteredOut)?;
+        if features.has_body
             && wants_only_a_hit(headers)
             && main.matched.iter().all(|&held| held == 0)
         {
-            return Err(Unplaced::NotCached);
+            return Err(Unassigned::NotCached);
         }
-        let mut team = vec![(main, profile.stage)];
-        let goes_alone = main.ledger.health.must_try_alone(self.ask.now);
-        for handover in handovers.iter().filter(|_| !goes_alone) {
-            let chosen = self.choose_helpers(handover, &team, &others);
-            team.extend(chosen.into_iter().map(|c| (c, policy.profiles[handover.profile].stage)));
+        let mut participants = vec![(main, profile.stage)];
+        let goes_alone = main.state.health.must_try_alone(self.context.now);
+        for helper_stage in helper_stages.iter().filter(|_| !goes_alone) {
+            let chosen = self.choose_helpers(helper_stage, &participants, &others);
+            participants.extend(
+                chosen.into_iter().map(|c| (c, policy.profiles[helper_stage.profile].stage)),
+            );
         }
         let mut sources = policy.cache_sources.iter();
-        let source =
-            sources.find_map(|step| step.plugin.source(self.ask, &team, &others, self.random));
+        let source = sources
+            .find_map(|step| step.plugin.source(self.context, &participants, &others, self.random));
         let cache_source = source.map(|peer| peer.endpoint().target.address);
         let helpers: Vec<_> =
-            team[1..].iter().map(|(helper, stage)| (helper.place, *stage)).collect();
+            participants[1..].iter().map(|(helper, stage)| (helper.position, *stage)).collect();
         let prefills_itself =
-            !handovers.is_empty() && helpers.iter().all(|&(_, stage)| stage != Stage::Prefill);
+            !helper_stages.is_empty() && helpers.iter().all(|&(_, stage)| stage != Stage::Prefill);
         let stage = if prefills_itself { Stage::Whole } else { profile.stage };
         let Self { reasoning, scores, best_matches, .. } = self;
-        Ok(Choice {
-            place: main.place,
+        Ok(Selection {
+            position: main.position,
             stage,
             fallbacks,
             helpers,
@@ -116,21 +124,21 @@ impl<'a> Chooser<'a> {
         })
     }
 
-    fn admit(&mut self, all: &[Candidate]) -> Result<(), Unplaced> {
-        let (ask, policy) = (self.ask, &self.ask.demand.policy);
+    fn admit(&mut self, all: &[Candidate]) -> Result<(), Unassigned> {
+        let (context, policy) = (self.context, &self.context.features.policy);
         let may_shed = policy.sheds(self.priority);
         if all.is_empty() {
-            return Err(if may_shed { Unplaced::Shed } else { Unplaced::EmptySubset });
+            return Err(if may_shed { Unassigned::Shed } else { Unassigned::EmptySubset });
         }
-        if may_shed && policy.detector.plugin.saturation(ask, &in_use(all)) >= 1.0 {
-            return Err(Unplaced::Shed);
+        if may_shed && policy.detector.plugin.saturation(context, &in_use(all)) >= 1.0 {
+            return Err(Unassigned::Shed);
         }
-        (self.lap)("Admission", &policy.detector);
+        (self.timer)("Admission", &policy.detector);
         for step in policy.admitters.iter().filter(|_| self.priority < 0) {
-            if !step.plugin.admits(ask, &in_use(all), self.random) {
-                return Err(Unplaced::Shed);
+            if !step.plugin.admits(context, &in_use(all), self.random) {
+                return Err(Unassigned::Shed);
             }
-            (self.lap)("Admission", step);
+            (self.timer)("Admission", step);
         }
         Ok(())
     }
@@ -140,33 +148,39 @@ impl<'a> Chooser<'a> {
         mut all: Vec<Candidate<'c>>,
     ) -> Option<(Candidate<'c>, Vec<SocketAddr>)> {
         // The header names a rank of the first pod, which no other pod could serve.
-        let takes_fallbacks = self.ask.demand.policy.handler.primary_port.is_none();
+        let takes_fallbacks = self.context.features.policy.handler.primary_port.is_none();
         let kept = if self.alternatives > 0 { all.clone() } else { Vec::new() };
-        let (mut chosen, standing) = self.run(self.ask.profile, &mut all)?;
+        let (mut chosen, tier) = self.run(self.context.profile, &mut all)?;
         let first = chosen[0];
-        chosen.retain(|c| c.place == first.place || is_fit_alternative(c, standing));
-        self.add_alternatives(&mut chosen, &kept, standing);
+        chosen.retain(|c| c.position == first.position || is_fit_alternative(c, tier));
+        self.add_alternatives(&mut chosen, &kept, tier);
         let fallbacks = chosen[1..].iter().filter(|_| takes_fallbacks);
         Some((first, fallbacks.map(|c| c.endpoint().target.address).collect()))
     }
 
     /// Rather than call an endpoint that is out of use, the destination does the work itself.
-    /// `team` has the destination, then the helpers so far.
+    /// `participants` has the destination, then the helpers so far.
     fn choose_helpers<'c>(
         &mut self,
-        handover: &Handover,
-        team: &[Member],
+        helper_stage: &HelperStage,
+        participants: &[Participant],
         all: &[Candidate<'c>],
     ) -> Vec<Candidate<'c>> {
-        let profile = &self.ask.demand.policy.profiles[handover.profile];
-        if handover.decider.as_ref().is_some_and(|step| !step.plugin.splits(self.ask, &team[0].0)) {
+        let profile = &self.context.features.policy.profiles[helper_stage.profile];
+        if helper_stage
+            .decider
+            .as_ref()
+            .is_some_and(|step| !step.plugin.splits(self.context, &participants[0].0))
+        {
             return Vec::new();
         }
-        let mut fit = up_to(all, Standing::Doubtful);
+        let mut fit = up_to(all, HealthTier::Degraded);
         fit.retain(|helper| {
-            !team.iter().any(|(c, _)| helper.ledger.is_entangled_with(c.ledger, self.ask.now))
+            !participants
+                .iter()
+                .any(|(c, _)| helper.state.fails_only_together_with(c.state, self.context.now))
         });
-        let (mut chosen, _) = self.run(profile, &mut fit).unwrap_or((Vec::new(), Standing::Good));
+        let (mut chosen, _) = self.run(profile, &mut fit).unwrap_or((Vec::new(), HealthTier::Good));
         if profile.stage == Stage::Prefill {
             chosen.truncate(1);
         }
@@ -178,19 +192,19 @@ impl<'a> Chooser<'a> {
         &mut self,
         profile: &'a Profile,
         all: &mut Vec<Candidate<'c>>,
-    ) -> Option<(Vec<Candidate<'c>>, Standing)> {
-        let ask = Ask { profile, ..self.ask };
-        let standings = all.iter().map(|candidate| candidate.standing);
-        let (best, worst) = standings.clone().min().zip(standings.max())?;
+    ) -> Option<(Vec<Candidate<'c>>, HealthTier)> {
+        let context = PluginContext { profile, ..self.context };
+        let tiers = all.iter().map(|candidate| candidate.tier);
+        let (best, worst) = tiers.clone().min().zip(tiers.max())?;
         let mut last = worst;
-        for standing in Standing::ALL {
-            if !(best..=last.min(worst)).contains(&standing) {
+        for tier in HealthTier::ALL {
+            if !(best..=last.min(worst)).contains(&tier) {
                 continue;
             }
-            let mut ranked = if standing == worst { mem::take(all) } else { up_to(all, standing) };
-            match profile.rank(ask, &mut ranked, self.random, self.lap) {
+            let mut ranked = if tier == worst { mem::take(all) } else { up_to(all, tier) };
+            match profile.rank(context, &mut ranked, self.random, self.timer) {
                 Ok(scores) => {
-                    let chosen = profile.pick(ask, &ranked, self.random, self.lap);
+                    let chosen = profile.pick(context, &ranked, self.random, self.timer);
                     if self.keeps_scores && self.reasoning.is_empty() {
                         self.scores =
                             ranked.iter().map(|c| (c.endpoint().target.address, c.score)).collect();
@@ -202,11 +216,11 @@ impl<'a> Chooser<'a> {
                     }
                     // Hundreds of these are kept, and most have one profile.
                     self.reasoning.reserve_exact(1);
-                    self.reasoning.push(Reasoning::of(ask, &chosen[0], &ranked, &scores));
-                    return Some((chosen, standing));
+                    self.reasoning.push(Reasoning::of(context, &chosen[0], &ranked, &scores));
+                    return Some((chosen, tier));
                 }
                 // A broken endpoint looks idle, which is no reason to overflow onto it.
-                Err(NoneLeft { were_some_busy: true }) => last = standing.max(Standing::Doubtful),
+                Err(NoneLeft { were_some_busy: true }) => last = tier.max(HealthTier::Degraded),
                 Err(_) => {}
             }
         }
@@ -218,40 +232,45 @@ impl<'a> Chooser<'a> {
         &mut self,
         chosen: &mut Vec<Candidate<'c>>,
         all: &[Candidate<'c>],
-        standing: Standing,
+        tier: HealthTier,
     ) {
         while chosen.len() <= self.alternatives {
-            let mut rest = up_to(all, standing.max(Standing::Doubtful));
+            let mut rest = up_to(all, tier.max(HealthTier::Degraded));
             rest.retain(|c| {
-                is_fit_alternative(c, standing) && chosen.iter().all(|taken| taken.place != c.place)
+                is_fit_alternative(c, tier)
+                    && chosen.iter().all(|taken| taken.position != c.position)
             });
             if rest.is_empty()
-                || self.ask.profile.rank(self.ask, &mut rest, self.random, &mut |_, _| {}).is_err()
+                || self
+                    .context
+                    .profile
+                    .rank(self.context, &mut rest, self.random, &mut |_, _| {})
+                    .is_err()
             {
                 return;
             }
             self.random.shuffle(&mut rest);
-            rest.sort_by(|a, b| a.standing.cmp(&b.standing).then(b.score.total_cmp(&a.score)));
+            rest.sort_by(|a, b| a.tier.cmp(&b.tier).then(b.score.total_cmp(&a.score)));
             chosen.extend(rest.into_iter().take(self.alternatives + 1 - chosen.len()));
         }
     }
 }
 
 /// An ejected endpoint whose probe is due may be chosen, but a place in a list is no probe.
-fn is_fit_alternative(candidate: &Candidate, standing: Standing) -> bool {
-    standing >= Standing::Ejected || !candidate.ledger.health.is_ejected()
+fn is_fit_alternative(candidate: &Candidate, tier: HealthTier) -> bool {
+    tier >= HealthTier::Ejected || !candidate.state.health.is_ejected()
 }
 
 fn most_matched(candidates: &[Candidate], index: usize) -> usize {
     candidates.iter().map(|candidate| candidate.matched[index]).max().unwrap_or(0)
 }
 
-fn up_to<'c>(all: &[Candidate<'c>], standing: Standing) -> Vec<Candidate<'c>> {
-    all.iter().filter(|candidate| candidate.standing <= standing).copied().collect()
+fn up_to<'c>(all: &[Candidate<'c>], tier: HealthTier) -> Vec<Candidate<'c>> {
+    all.iter().filter(|candidate| candidate.tier <= tier).copied().collect()
 }
 
 /// Those that are in use, or else the best that there are.
 pub(super) fn in_use<'c>(all: &[Candidate<'c>]) -> Vec<Candidate<'c>> {
-    let best = all.iter().map(|candidate| candidate.standing).min();
-    up_to(all, best.unwrap_or(Standing::Good).max(Standing::Doubtful))
+    let best = all.iter().map(|candidate| candidate.tier).min();
+    up_to(all, best.unwrap_or(HealthTier::Good).max(HealthTier::Degraded))
 }

@@ -34,11 +34,11 @@ pub fn waiting(count: u64) -> Reading {
     Reading { waiting: Some(count), ..Reading::default() }
 }
 
-pub fn index_of(placement: &Placement) -> usize {
-    usize::from(placement.endpoint.target.address.port() - 8000)
+pub fn index_of(assignment: &Assignment) -> usize {
+    usize::from(assignment.endpoint.target.address.port() - 8000)
 }
 
-pub struct Bench {
+pub struct Fixture {
     pub pool: Arc<Pool>,
     pub policy: Arc<Policy>,
     pub scheduler: Scheduler,
@@ -48,70 +48,73 @@ pub struct Bench {
     pub priority: i32,
 }
 
-impl Bench {
+impl Fixture {
     /// `plugins` is the YAML list of a config's plugins. The endpoints start idle.
     pub fn new(plugins: &str, endpoints: usize) -> Self {
         let (now, policy) = (Instant::now(), policy(&format!("plugins: {plugins}")));
         let (pool, scheduler) = (pool_of(endpoints), Scheduler::new(Settings::default(), 1, now));
-        let bench = Self { pool, policy, scheduler, now, headers: Vec::new(), priority: 0 };
-        (0..endpoints).for_each(|index| bench.report(index, waiting(0)));
-        bench
+        let fixture = Self { pool, policy, scheduler, now, headers: Vec::new(), priority: 0 };
+        (0..endpoints).for_each(|index| fixture.report(index, waiting(0)));
+        fixture
     }
 
     /// One plugin, with one endpoint for each of the `readings`.
     pub fn reading<const N: usize>(plugin: &str, readings: [Reading; N]) -> Self {
-        let bench = Self::new(&format!("[{plugin}]"), N);
-        readings.into_iter().enumerate().for_each(|(index, reading)| bench.report(index, reading));
-        bench
+        let fixture = Self::new(&format!("[{plugin}]"), N);
+        readings
+            .into_iter()
+            .enumerate()
+            .for_each(|(index, reading)| fixture.report(index, reading));
+        fixture
     }
 
     /// One plugin, with one endpoint for each of the `values` of a label. An empty one is absent.
     pub fn labelled(plugin: &str, key: &str, values: &[&str]) -> Self {
-        let bench = Self::new(&format!("[{plugin}]"), values.len());
+        let fixture = Self::new(&format!("[{plugin}]"), values.len());
         for (member, value) in
-            bench.pool.members().iter().zip(values).filter(|(_, v)| !v.is_empty())
+            fixture.pool.members().iter().zip(values).filter(|(_, v)| !v.is_empty())
         {
             member.labels.store(Arc::new([(key.to_owned(), value.to_string())].into()));
         }
-        bench
+        fixture
     }
 
     pub fn report(&self, index: usize, reading: Reading) {
         self.pool.members()[index].publish(reading, 0, self.now, Duration::from_secs(2));
     }
 
-    pub fn try_send(&mut self, prompt: Prompt) -> Result<Placement, Unplaced> {
-        let (demand, flow) = self.prepare(prompt);
-        let order = Order { demand, flow, headers: &self.headers, subset: None };
+    pub fn try_send(&mut self, prompt: Prompt) -> Result<Assignment, Unassigned> {
+        let (features, flow) = self.prepare(prompt);
+        let order = Order { features, flow, headers: &self.headers, subset: None };
         self.scheduler.dispatch(order, self.now, &mut |_, _| {})
     }
 
     pub fn preview(&mut self, prompt: Prompt) -> Preview {
-        let (demand, flow) = self.prepare(prompt);
-        let order = Order { demand, flow, headers: &self.headers, subset: None };
+        let (features, flow) = self.prepare(prompt);
+        let order = Order { features, flow, headers: &self.headers, subset: None };
         self.scheduler.preview(order, self.now)
     }
 
-    pub fn send(&mut self, prompt: Prompt) -> Placement {
+    pub fn send(&mut self, prompt: Prompt) -> Assignment {
         self.try_send(prompt).unwrap()
     }
 
-    pub fn send_to(&mut self, index: usize, prompt: Prompt) -> Placement {
-        let (demand, flow) = self.prepare(prompt);
-        self.scheduler.place(index, Stage::Whole, &demand, Some(flow), self.now)
+    pub fn send_to(&mut self, index: usize, prompt: Prompt) -> Assignment {
+        let (features, flow) = self.prepare(prompt);
+        self.scheduler.assign(index, Stage::Whole, &features, Some(flow), self.now)
     }
 
     /// Runs one request to its end, and tells where it went.
     pub fn serve(&mut self, prompt: Prompt) -> usize {
-        let placement = self.send(prompt);
-        let index = index_of(&placement);
-        self.scheduler.finish(placement, RAN);
+        let assignment = self.send(prompt);
+        let index = index_of(&assignment);
+        self.scheduler.finish(assignment, RAN);
         index
     }
 
     pub fn warm(&mut self, index: usize, prompt: Prompt) {
-        let placement = self.send_to(index, prompt);
-        self.scheduler.finish(placement, RAN);
+        let assignment = self.send_to(index, prompt);
+        self.scheduler.finish(assignment, RAN);
     }
 
     /// Leaves this many requests of 64 tokens open on each endpoint.
@@ -123,7 +126,7 @@ impl Bench {
 
     /// The endpoints that pass the filters.
     pub fn kept(&mut self, prompt: Prompt) -> Vec<usize> {
-        self.rank(prompt).into_iter().map(|(place, _)| place).collect()
+        self.rank(prompt).into_iter().map(|(position, _)| position).collect()
     }
 
     /// Their weighted scores, to three places.
@@ -140,33 +143,37 @@ impl Bench {
     }
 
     fn rank(&mut self, prompt: Prompt) -> Vec<(usize, f64)> {
-        let (demand, _) = self.prepare(prompt);
+        let (features, _) = self.prepare(prompt);
         let profile = &self.policy.profiles[0];
-        let ask = Ask { demand: &demand, headers: &self.headers, profile, now: self.now };
+        let context =
+            PluginContext { features: &features, headers: &self.headers, profile, now: self.now };
         self.scheduler.with_candidates(
-            ask,
+            context,
             None,
             &mut Rng::with_seed(1),
             |mut candidates, random| {
-                let _ = profile.rank(ask, &mut candidates, random, &mut |_, _| {});
-                candidates.iter().map(|candidate| (candidate.place, candidate.score)).collect()
+                let _ = profile.rank(context, &mut candidates, random, &mut |_, _| {});
+                candidates.iter().map(|candidate| (candidate.position, candidate.score)).collect()
             },
         )
     }
 
-    fn prepare(&mut self, Prompt { group, shared, request }: Prompt) -> (Arc<Demand>, Flow) {
+    fn prepare(
+        &mut self,
+        Prompt { group, shared, request }: Prompt,
+    ) -> (Arc<RequestFeatures>, Flow) {
         self.scheduler.set_members(&self.pool.members());
         self.scheduler.set_indexes(&self.policy.indexes);
-        self.scheduler.catch_up(self.now);
+        self.scheduler.sync_with_scrapes(self.now);
         let blocks = (0..shared).map(|block| group << 32 | block).chain([!(group << 32 | request)]);
         let chain = |_| Chain::new(64, blocks.clone().collect());
-        let demand = Demand {
+        let features = RequestFeatures {
             target_model: "m".into(),
             fingerprint: Some(group << 32 | request),
             prompt_tokens: (shared as u32 + 1) * 64,
             chains: self.policy.indexes.iter().map(chain).collect(),
-            ..Demand::unjudged(Arc::clone(&self.policy), true)
+            ..RequestFeatures::empty(Arc::clone(&self.policy), true)
         };
-        (Arc::new(demand), Flow { fairness_id: "flow".into(), priority: self.priority })
+        (Arc::new(features), Flow { fairness_id: "flow".into(), priority: self.priority })
     }
 }

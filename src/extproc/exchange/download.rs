@@ -21,7 +21,7 @@ use crate::extproc::{
 };
 use crate::router::{
     headers::{Headers, QUEUE_DURATION},
-    response::Flight,
+    response::ResponseTracker,
 };
 use crate::support::log::Throttle;
 
@@ -43,30 +43,30 @@ impl Exchange {
         }
         let mut changes = Changes::default();
         changes.set("x-went-into-resp-headers", true);
-        if let Some(flight) = &mut self.flight {
+        if let Some(tracker) = &mut self.tracker {
             if let Ok(served) = served {
-                flight.handle_served(served, now);
+                tracker.handle_served(served, now);
             }
-            flight.handle_headers(&headers, served.ok(), now);
-            if let Some(wait) = flight.queue_duration() {
+            tracker.handle_headers(&headers, served.ok(), now);
+            if let Some(wait) = tracker.queue_duration() {
                 changes.set(QUEUE_DURATION, wait.as_millis());
             }
-            let placement = flight.placement();
-            for step in &placement.demand.policy.observers {
+            let assignment = tracker.assignment();
+            for step in &assignment.features.policy.observers {
                 step.plugin
-                    .reply_headers(placement, served, &mut |name, value| changes.set(name, value));
+                    .reply_headers(assignment, served, &mut |name, value| changes.set(name, value));
             }
             let has_chunks = matches!(
                 self.modes.response,
                 ResponseMode::FullDuplexStreamed | ResponseMode::Streamed
             );
-            if flight.restores_model() && has_chunks && !is_whole_reply {
+            if tracker.restores_model() && has_chunks && !is_whole_reply {
                 changes.remove("content-length");
             }
         }
         self.outbox.answer_headers(Side::Response, changes);
         if is_whole_reply {
-            self.flight.take().into_iter().for_each(Flight::end_on_headers);
+            self.tracker.take().into_iter().for_each(ResponseTracker::end_on_headers);
             self.has_reply_ended = true;
         }
     }
@@ -82,7 +82,7 @@ impl Exchange {
         let mode = self.modes.response;
         let is_last = chunk.end_of_stream || mode == ResponseMode::Buffered;
         let replacement =
-            self.flight.as_mut().and_then(|f| f.handle_chunk(&chunk.body, is_last, now));
+            self.tracker.as_mut().and_then(|f| f.handle_chunk(&chunk.body, is_last, now));
         if mode == ResponseMode::FullDuplexStreamed {
             self.outbox.stream_body(
                 Side::Response,
@@ -104,7 +104,8 @@ impl Exchange {
 
     pub(super) fn response_trailers(&mut self, now: Instant) {
         if self.modes.response != ResponseMode::None {
-            let held = self.flight.as_mut().and_then(|flight| flight.handle_chunk(&[], true, now));
+            let held =
+                self.tracker.as_mut().and_then(|tracker| tracker.handle_chunk(&[], true, now));
             // `STREAMED` has no way to send more, but all it can lose is an unfinished event,
             // which clients discard.
             if let (Some(held), ResponseMode::FullDuplexStreamed) = (held, self.modes.response) {
@@ -117,8 +118,8 @@ impl Exchange {
 
     fn end_reply(&mut self, now: Instant) {
         self.has_reply_ended = true;
-        if let Some(flight) = self.flight.take() {
-            flight.complete(now);
+        if let Some(tracker) = self.tracker.take() {
+            tracker.complete(now);
         }
     }
 }

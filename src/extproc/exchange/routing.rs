@@ -12,14 +12,14 @@ use futures_util::FutureExt as _;
 use tracing::debug;
 
 use super::{Exchange, Upload};
-use crate::core::scheduler::Demand;
+use crate::core::scheduler::RequestFeatures;
 use crate::extproc::{RequestMode, codec::Side, metadata, outbox::Changes};
 use crate::router::{
-    Admission, Application, InFlight, Refusal, Ticket, Verdict,
+    Admission, InFlightGuard, Refusal, RouteRequest, Ticket, Verdict,
     budget::Claim,
     headers::{self, DESTINATION, Headers, REQUEST_ID},
-    parse::Summary,
-    response::Flight,
+    parse::RequestSummary,
+    response::ResponseTracker,
 };
 use crate::telemetry::RequestSeries;
 
@@ -37,38 +37,40 @@ pub(super) enum Held {
 }
 
 #[derive(Debug)]
-pub(super) struct Applicant {
+pub(super) struct PendingRequest {
     held: Held,
-    pub summary: Summary,
+    pub summary: RequestSummary,
     series: Arc<RequestSeries>,
     /// They came while it waited, and are answered after it.
     pub has_late_trailers: bool,
 }
 
 impl Exchange {
-    pub(super) fn route(&mut self, held: Held, summary: Summary, demand: Demand, now: Instant) {
-        let summary = Summary { prompt_tokens: demand.prompt_tokens, ..summary };
-        let labels = summary.labels(&self.headers, &self.picker);
+    pub(super) fn route(
+        &mut self,
+        held: Held,
+        summary: RequestSummary,
+        features: RequestFeatures,
+        now: Instant,
+    ) {
+        let summary = RequestSummary { prompt_tokens: features.prompt_tokens, ..summary };
+        let labels = summary.labels(&self.headers, &self.router);
         let bytes = if let Held::Body { body, .. } = &held { body.len() } else { 0 };
-        let application = Application {
+        let request = RouteRequest {
             subset: self.subset.take(),
             bytes: bytes as u64,
             due_at: self.headers.first_token_objective().map(|time| self.arrived_at + time),
             queue_ttl: self.headers.queue_ttl(),
-            ..Application::new(&self.picker, demand, labels, Arc::clone(&self.headers) as _)
+            ..RouteRequest::new(&self.router, features, labels, Arc::clone(&self.headers) as _)
         };
-        let (series, priority) = (Arc::clone(&application.series), application.priority);
-        self.picker.metrics.requests.request_processing.observe_time(now - self.arrived_at);
-        let applicant = Applicant { held, summary, series, has_late_trailers: false };
-        match self.picker.admit(
-            application,
-            || self.upload_claim.hold_in_queue(bytes, priority),
-            now,
-        ) {
-            Admission::Decided(verdict) => self.conclude(applicant, verdict, now),
+        let (series, priority) = (Arc::clone(&request.series), request.priority);
+        self.router.metrics.requests.request_processing.observe_time(now - self.arrived_at);
+        let pending = PendingRequest { held, summary, series, has_late_trailers: false };
+        match self.router.admit(request, || self.upload_claim.hold_in_queue(bytes, priority), now) {
+            Admission::Decided(verdict) => self.conclude(pending, verdict, now),
             Admission::Waiting(ticket) => {
                 self.queued_at = Some(now);
-                self.upload = Upload::Queued(Box::new((ticket, applicant)));
+                self.upload = Upload::Queued(Box::new((ticket, pending)));
             }
         }
     }
@@ -83,23 +85,23 @@ impl Exchange {
         Poll::Ready(())
     }
 
-    fn conclude(&mut self, applicant: Applicant, verdict: Verdict, now: Instant) {
-        let Applicant { held, summary, series, has_late_trailers } = applicant;
+    fn conclude(&mut self, pending: PendingRequest, verdict: Verdict, now: Instant) {
+        let PendingRequest { held, summary, series, has_late_trailers } = pending;
         let mut in_flight = match verdict {
             Ok(in_flight) => in_flight,
-            Err(denial) => return self.refuse(&Refusal::Denied(denial), &summary, now),
+            Err(rejection) => return self.refuse(&Refusal::Rejected(rejection), &summary, now),
         };
         let headers = Arc::clone(&self.headers);
         let (mut changes, request_id) = directions(&in_flight, &headers);
         let decision = in_flight.explain(self.decision(&request_id, &summary, now));
-        let decision = self.picker.metrics.decisions.open(decision, &*mem::take(&mut self.headers));
+        let decision = self.router.metrics.decisions.open(decision, &*mem::take(&mut self.headers));
         decision.trace_headers().into_iter().for_each(|(name, value)| changes.set(&name, value));
         debug!(?request_id, model = ?series.labels.model, endpoint = %in_flight.address(), "request routed");
 
         let is_rewritten = summary.is_rewritten();
-        let series = in_flight.placement().demand.has_body.then_some(series);
+        let series = in_flight.assignment().features.has_body.then_some(series);
         let claim = Claim::on(&self.settings.budget);
-        let flight = self.flight.insert(Flight::new(
+        let tracker = self.tracker.insert(ResponseTracker::new(
             in_flight,
             series,
             summary,
@@ -113,7 +115,7 @@ impl Exchange {
                 self.upload = if has_body { Upload::Forwarding { bytes: 0 } } else { Upload::Done };
             }
             Held::Body { body, ends_in_trailers } => {
-                flight.record_request_size(body.len());
+                tracker.record_request_size(body.len());
                 self.send_body(changes, body, is_rewritten, ends_in_trailers);
             }
         }
@@ -154,14 +156,14 @@ impl Exchange {
 }
 
 /// The changes that send a request to its endpoints, and the request's id.
-fn directions<'h>(in_flight: &InFlight, headers: &'h Headers) -> (Changes, Cow<'h, str>) {
-    let placement = in_flight.placement();
-    let fallbacks = if headers.is_from_nginx() { &[][..] } else { &placement.fallbacks };
+fn directions<'h>(in_flight: &InFlightGuard, headers: &'h Headers) -> (Changes, Cow<'h, str>) {
+    let assignment = in_flight.assignment();
+    let fallbacks = if headers.is_from_nginx() { &[][..] } else { &assignment.fallbacks };
     let destination = headers::list([&in_flight.address()].into_iter().chain(fallbacks));
     let mut changes = Changes::default();
     changes.set(DESTINATION, &destination);
-    changes.routing = Some(metadata::destination(destination, &placement.scores));
-    let for_sidecar = headers::for_sidecar(placement);
+    changes.routing = Some(metadata::destination(destination, &assignment.scores));
+    let for_sidecar = headers::for_sidecar(assignment);
     for name in
         headers.control_headers().filter(|name| for_sidecar.iter().all(|(own, _)| own != name))
     {

@@ -1,8 +1,8 @@
 mod envoy;
+mod failures;
 mod limits;
 mod queued;
 mod router_v1;
-mod strikes;
 mod unobserved;
 
 use envoy::*;
@@ -124,9 +124,9 @@ fn subset_hints_are_taken_in_every_form_from_any_message() {
     for hint in
         [json!([SECOND]), json!(format!("127.0.0.9, {SECOND}")), json!(["a,127.0.0.1:8001"])]
     {
-        for place in 0..2 {
+        for position in 0..2 {
             let mut messages = [post(CHAT, &[]), upload(BODY, true)];
-            messages[place].metadata_context = Some(subset_hint(&hint));
+            messages[position].metadata_context = Some(subset_hint(&hint));
             let mut stream = rig.stream();
             let replies: Vec<_> = messages.into_iter().flat_map(|m| stream.send(m)).collect();
             assert_eq!(replies[0].destination(), SECOND);

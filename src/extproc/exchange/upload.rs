@@ -11,14 +11,14 @@ use tracing::{info, warn};
 
 use super::{
     Exchange,
-    routing::{Applicant, Held},
+    routing::{Held, PendingRequest},
 };
-use crate::core::{payload::Api, scheduler::Demand};
+use crate::core::{payload::Api, scheduler::RequestFeatures};
 use crate::extproc::{RequestMode, codec::Side, outbox::Changes};
 use crate::router::{
     Refusal, Ticket,
     headers::DESTINATION,
-    parse::{Inspected, Inspection, Summary},
+    parse::{ParseJob, Parsed, RequestSummary},
 };
 use crate::support::log::Throttle;
 
@@ -38,10 +38,10 @@ pub(super) enum Upload {
         bytes: usize,
         refusal: Refusal,
     },
-    Inspecting {
+    Parsing {
         ends_in_trailers: bool,
     },
-    Queued(Box<(Ticket, Applicant)>),
+    Queued(Box<(Ticket, PendingRequest)>),
     /// Routed by its headers; the body passes unread.
     Forwarding {
         bytes: usize,
@@ -51,7 +51,7 @@ pub(super) enum Upload {
 
 impl Upload {
     pub fn holds_body(&self) -> bool {
-        matches!(self, Self::Collecting { .. } | Self::Inspecting { .. } | Self::Queued(_))
+        matches!(self, Self::Collecting { .. } | Self::Parsing { .. } | Self::Queued(_))
     }
 
     pub fn is_undecided(&self) -> bool {
@@ -78,7 +78,7 @@ impl Exchange {
         if self.headers.is_from_nginx() {
             self.check_nginx_request()?;
         }
-        let (policy, is_inference) = (self.picker.policy(), has_body && !is_upgrade);
+        let (policy, is_inference) = (self.router.policy(), has_body && !is_upgrade);
         let path = self.headers.path();
         if is_inference && !policy.parsers.accepts(path.as_deref()) {
             return Err(Refusal::NoParser);
@@ -112,14 +112,14 @@ impl Exchange {
 
         self.route(
             Held::Headers { has_body },
-            Summary::default(),
-            Demand::unread(policy, is_inference),
+            RequestSummary::default(),
+            RequestFeatures::unread(policy, is_inference),
             now,
         );
         Ok(())
     }
 
-    pub(super) fn request_body(&mut self, chunk: HttpBody) -> Result<Option<Inspection>, Refusal> {
+    pub(super) fn request_body(&mut self, chunk: HttpBody) -> Result<Option<ParseJob>, Refusal> {
         let is_buffered = self.modes.request == RequestMode::Buffered;
         let is_last = chunk.end_of_stream || is_buffered;
         let limit = self.settings.max_body_bytes;
@@ -153,13 +153,13 @@ impl Exchange {
                 }
             }
             // Some Envoy releases send the last chunk twice.
-            Upload::Inspecting { .. } | Upload::Queued(_) | Upload::Done => {}
+            Upload::Parsing { .. } | Upload::Queued(_) | Upload::Done => {}
             Upload::AwaitingHeaders => return Err(skipped_headers()),
         }
         if is_last { self.end_upload(false) } else { Ok(None) }
     }
 
-    pub(super) fn request_trailers(&mut self) -> Result<Option<Inspection>, Refusal> {
+    pub(super) fn request_trailers(&mut self) -> Result<Option<ParseJob>, Refusal> {
         if self.modes.request == RequestMode::Buffered && self.upload.is_undecided() {
             let problem = "request_body_mode is BUFFERED, which cannot route a request that has \
                            trailers and an empty body; set it to FULL_DUPLEX_STREAMED";
@@ -169,42 +169,42 @@ impl Exchange {
             queued.1.has_late_trailers = true;
             return Ok(None);
         }
-        let inspection = self.end_upload(true)?;
-        if inspection.is_none() {
+        let parse_job = self.end_upload(true)?;
+        if parse_job.is_none() {
             self.outbox.answer_trailers(Side::Request);
         }
-        Ok(inspection)
+        Ok(parse_job)
     }
 
-    fn end_upload(&mut self, ends_in_trailers: bool) -> Result<Option<Inspection>, Refusal> {
+    fn end_upload(&mut self, ends_in_trailers: bool) -> Result<Option<ParseJob>, Refusal> {
         match mem::replace(&mut self.upload, Upload::Done) {
             Upload::Collecting { api, body } => {
-                self.upload = Upload::Inspecting { ends_in_trailers };
-                let (picker, headers) = (Arc::clone(&self.picker), Arc::clone(&self.headers));
+                self.upload = Upload::Parsing { ends_in_trailers };
+                let (router, headers) = (Arc::clone(&self.router), Arc::clone(&self.headers));
                 let may_rewrite = !headers.is_from_nginx();
-                return Ok(Some(Inspection { picker, api, body, headers, may_rewrite }));
+                return Ok(Some(ParseJob { router, api, body, headers, may_rewrite }));
             }
             Upload::Forwarding { bytes } => {
-                self.flight.iter().for_each(|flight| flight.record_request_size(bytes));
+                self.tracker.iter().for_each(|tracker| tracker.record_request_size(bytes));
             }
             Upload::Discarding { refusal, .. } => return Err(refusal),
             Upload::AwaitingHeaders => return Err(skipped_headers()),
-            Upload::Inspecting { .. } | Upload::Done => {}
+            Upload::Parsing { .. } | Upload::Done => {}
             queued @ Upload::Queued(_) => self.upload = queued,
         }
         Ok(None)
     }
 
-    pub fn handle_inspected(&mut self, inspected: Result<Inspected, Refusal>, now: Instant) {
-        let Upload::Inspecting { ends_in_trailers } = mem::replace(&mut self.upload, Upload::Done)
+    pub fn handle_parsed(&mut self, parsed: Result<Parsed, Refusal>, now: Instant) {
+        let Upload::Parsing { ends_in_trailers } = mem::replace(&mut self.upload, Upload::Done)
         else {
             return;
         };
-        match inspected {
-            Ok(Inspected { body, summary, demand }) => {
-                self.route(Held::Body { body, ends_in_trailers }, summary, demand, now);
+        match parsed {
+            Ok(Parsed { body, summary, features }) => {
+                self.route(Held::Body { body, ends_in_trailers }, summary, features, now);
             }
-            Err(refusal) => self.refuse(&refusal, &Summary::default(), now),
+            Err(refusal) => self.refuse(&refusal, &RequestSummary::default(), now),
         }
     }
 

@@ -4,14 +4,14 @@ use std::{sync::atomic::Ordering::Relaxed, time::Instant};
 
 use tracing::debug;
 
-use super::Flight;
+use super::ResponseTracker;
 use crate::core::{
     payload::{ReplyReader, Usage},
     scheduler::Outcome,
 };
 use crate::telemetry::{Ending, ErrorCode, RequestSeries};
 
-impl Flight {
+impl ResponseTracker {
     /// Clients may hang up on seeing the last event.
     fn reply_ended_at(&self) -> Option<Instant> {
         let has_last_event = self.reader.as_ref().is_some_and(ReplyReader::has_last_event);
@@ -19,7 +19,7 @@ impl Flight {
     }
 
     fn ending(&self, usage: Option<Usage>) -> Ending {
-        let (served, picked) = (&self.placement().endpoint, self.decision.decision.picks.first());
+        let (served, picked) = (&self.assignment().endpoint, self.decision.decision.picks.first());
         let is_other = picked.is_none_or(|pick| pick.chosen().endpoint.id != served.id);
         let is_complete = self.reply_ended_at().is_some() || self.is_headers_only;
         Ending {
@@ -77,7 +77,7 @@ impl Flight {
     }
 }
 
-impl Drop for Flight {
+impl Drop for ResponseTracker {
     fn drop(&mut self) {
         let usage = self.reader.as_ref().and_then(ReplyReader::usage);
         self.in_flight.outcome = match self.status {

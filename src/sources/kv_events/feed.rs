@@ -19,13 +19,13 @@ use super::{
 };
 use crate::core::{
     pool::Endpoint,
-    scheduler::{ExactSpec, Holdings},
+    scheduler::{ExactIndex, ExactSpec},
 };
-use crate::router::Picker;
+use crate::router::Router;
 use crate::support::log::Throttle;
 use crate::telemetry::{Break, Publisher, Unindexed};
 
-const REPLAY_PATIENCE: Duration = Duration::from_secs(2);
+const REPLAY_TIMEOUT: Duration = Duration::from_secs(2);
 /// A replayer drops what its reader is too slow for, so one pass may not be enough.
 const REPLAY_PASSES: usize = 20;
 const REPLAY_END: u64 = u64::MAX;
@@ -54,7 +54,7 @@ impl Message {
 }
 
 pub struct Feed {
-    picker: Arc<Picker>,
+    router: Arc<Router>,
     endpoint: Arc<Endpoint>,
     replayer: Option<SocketAddr>,
     pub publisher: Arc<Publisher>,
@@ -74,14 +74,14 @@ pub struct Feed {
 
 impl Feed {
     pub fn new(
-        picker: Arc<Picker>,
+        router: Arc<Router>,
         endpoint: Arc<Endpoint>,
         spec: Arc<ExactSpec>,
         replayer: Option<SocketAddr>,
         publisher: Arc<Publisher>,
     ) -> Self {
         Self {
-            picker,
+            router,
             endpoint,
             replayer,
             publisher,
@@ -112,14 +112,16 @@ impl Feed {
             self.replay().await;
         }
         self.is_connected = true;
-        self.with_holdings(|holdings| holdings.feeds += 1);
+        self.with_exact_index(|exact_index| exact_index.feeds += 1);
     }
 
     /// True if it was connected.
     pub fn disconnect(&mut self) -> bool {
         let was_connected = mem::take(&mut self.is_connected);
         if was_connected {
-            self.with_holdings(|holdings| holdings.feeds = holdings.feeds.saturating_sub(1));
+            self.with_exact_index(|exact_index| {
+                exact_index.feeds = exact_index.feeds.saturating_sub(1)
+            });
         }
         self.show(false);
         self.count_as_partial(false);
@@ -202,14 +204,14 @@ impl Feed {
             self.lose(Break::Lost, "KV events were lost, so its blocks are forgotten");
         }
         self.last = Some(message.stamp());
-        let metrics = &Arc::clone(&self.picker).metrics.kv_events;
+        let metrics = &Arc::clone(&self.router).metrics.kv_events;
         let Some(batch) = decode(&message.payload) else {
             return self
                 .lose(Break::Unreadable, "a KV event is unreadable, so its blocks are forgotten");
         };
-        let room = self.picker.scheduler().exact_share();
+        let room = self.router.scheduler().exact_share();
         for event in &batch.events {
-            event.adapter.iter().for_each(|name| self.picker.adapters.note(name));
+            event.adapter.iter().for_each(|name| self.router.adapters.note(name));
             self.is_partial &= event.kind != Kind::AllBlocksCleared;
             let (result, is_removal) =
                 (self.mirror.apply(event, room), event.kind == Kind::BlockRemoved);
@@ -253,7 +255,7 @@ impl Feed {
     }
 
     fn note(&self, cause: Break, text: &str) {
-        self.picker.metrics.kv_events.count_break(cause);
+        self.router.metrics.kv_events.count_break(cause);
         if cause != Break::Unreadable || self.complaints.allows(Instant::now()) {
             warn!(endpoint = self.endpoint.target.name, "{text}");
         }
@@ -273,12 +275,12 @@ impl Feed {
         if !self.is_shown {
             return;
         }
-        self.picker.metrics.kv_events.count_changes(&changes);
+        self.router.metrics.kv_events.count_changes(&changes);
         self.count_as_partial(self.is_partial);
         for some in changes.chunks(CHANGES_PER_LOCK) {
-            self.with_holdings(|holdings| {
-                holdings.keys_per_block = self.mirror.keys_per_block;
-                some.iter().for_each(|&change| holdings.apply(change));
+            self.with_exact_index(|exact_index| {
+                exact_index.keys_per_block = self.mirror.keys_per_block;
+                some.iter().for_each(|&change| exact_index.apply(change));
             });
         }
     }
@@ -286,14 +288,14 @@ impl Feed {
     fn count_as_partial(&mut self, is_partial: bool) {
         if mem::replace(&mut self.counts_as_partial, is_partial) != is_partial {
             let step = if is_partial { 1 } else { -1 };
-            self.with_holdings(|held| {
+            self.with_exact_index(|held| {
                 held.partial_feeds = held.partial_feeds.saturating_add_signed(step);
             });
         }
     }
 
-    fn with_holdings(&self, change: impl FnOnce(&mut Holdings)) {
-        self.picker.scheduler().holdings_of(&self.endpoint).map(change);
+    fn with_exact_index(&self, change: impl FnOnce(&mut ExactIndex)) {
+        self.router.scheduler().exact_index_of(&self.endpoint).map(change);
     }
 }
 
@@ -311,6 +313,6 @@ async fn ask_replayer(address: SocketAddr, from: u64) -> io::Result<Socket> {
 
 /// `None` at the end.
 async fn next_replayed(socket: &mut Socket) -> io::Result<Option<Message>> {
-    let message = Message::of(timeout(REPLAY_PATIENCE, socket.receive()).await??)?;
+    let message = Message::of(timeout(REPLAY_TIMEOUT, socket.receive()).await??)?;
     Ok(Some(message).filter(|message| message.number != REPLAY_END))
 }

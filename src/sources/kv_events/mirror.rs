@@ -111,16 +111,16 @@ impl Mirror {
             Some(parent) => self.blocks.get(&parent).map(|block| block.end),
             None => Some(Cursor::start(&adapter_of(event))),
         };
-        for (place, &hash) in event.hashes.iter().enumerate() {
+        for (position, &hash) in event.hashes.iter().enumerate() {
             // An offloaded block comes with no tokens, but is known from its time on the GPU.
             if !self.blocks.contains_key(&hash) {
-                let tokens = event.tokens.chunks(size.max(1)).nth(place);
+                let tokens = event.tokens.chunks(size.max(1)).nth(position);
                 let tokens = tokens.filter(|_| size > 0).ok_or(Unindexed::NoTokens)?;
                 let (mut end, mut keys) = (end.ok_or(Unindexed::UnknownParent)?, Vec::new());
                 if self.blocks.len() + self.inner_keys + tokens.len() / key_tokens as usize > room {
                     return Err(Unindexed::Full);
                 }
-                end.advance(tokens, &marks_of(event, place), key_tokens, &mut keys);
+                end.advance(tokens, &marks_of(event, position), key_tokens, &mut keys);
                 keys.truncate(keys.len() - usize::from(end.key(key_tokens).is_some()));
                 self.inner_keys += keys.len();
                 self.blocks.insert(
@@ -159,8 +159,8 @@ fn adapter_of(event: &Event) -> String {
     event.adapter.clone().or_else(unnamed).unwrap_or_default()
 }
 
-fn marks_of(event: &Event, place: usize) -> Vec<Mark> {
-    let mut keys = event.extra_keys.get(place).and_then(Option::as_deref).unwrap_or_default();
+fn marks_of(event: &Event, position: usize) -> Vec<Mark> {
+    let mut keys = event.extra_keys.get(position).and_then(Option::as_deref).unwrap_or_default();
     if let [ExtraKey::Text(first), rest @ ..] = keys
         && Some(first) == event.adapter.as_ref()
     {
@@ -171,8 +171,10 @@ fn marks_of(event: &Event, place: usize) -> Vec<Mark> {
         ExtraKey::Placed(id, offset) => Mark::new((*offset).try_into().unwrap_or(0), id.as_bytes()),
         ExtraKey::Other(_) => Mark::new(0, b"\0"),
     };
-    let salt =
-        event.salt.as_ref().filter(|salt| !salt.is_empty() && place == 0 && event.parent.is_none());
+    let salt = event
+        .salt
+        .as_ref()
+        .filter(|salt| !salt.is_empty() && position == 0 && event.parent.is_none());
     let mut marks: Vec<_> =
         keys.iter().map(mark).chain(salt.map(|s| Mark::new(0, s.as_bytes()))).collect();
     marks.sort_by_key(|mark| mark.offset);

@@ -23,7 +23,7 @@ use super::{
     zmtp::Socket,
 };
 use crate::core::pool::{Endpoint, EndpointId, Pool};
-use crate::router::Picker;
+use crate::router::Router;
 use crate::support::log::Throttle;
 use crate::telemetry::Publisher;
 
@@ -33,7 +33,7 @@ const MAX_FEEDS_PER_CONNECTION: usize = 1024;
 const DOWN: &str = "no KV events, so the approximate index stands in";
 
 fn feed_for(
-    picker: &Arc<Picker>,
+    router: &Arc<Router>,
     endpoint: &Arc<Endpoint>,
     settings: &Settings,
     rank: u16,
@@ -41,7 +41,7 @@ fn feed_for(
 ) -> Feed {
     let replayer = settings.replay_port.map(|port| address_of(endpoint.target.address, port, rank));
     Feed::new(
-        Arc::clone(picker),
+        Arc::clone(router),
         Arc::clone(endpoint),
         Arc::clone(&settings.index),
         replayer,
@@ -49,13 +49,13 @@ fn feed_for(
     )
 }
 
-pub async fn follow_pods(picker: Arc<Picker>, settings: Arc<Settings>, port: u16) {
+pub async fn follow_pods(router: Arc<Router>, settings: Arc<Settings>, port: u16) {
     let follow = |endpoint: &Arc<Endpoint>| {
         let (rank, name) = (endpoint.target.rank(), endpoint.target.name.clone());
         let identifier = format!("{}/{name}", endpoint.target.namespace);
-        let counts = picker.metrics.kv_events.add_publisher(identifier);
+        let counts = router.metrics.kv_events.add_publisher(identifier);
         let (mut feed, settings) =
-            (feed_for(&picker, endpoint, &settings, rank, counts), Arc::clone(&settings));
+            (feed_for(&router, endpoint, &settings, rank, counts), Arc::clone(&settings));
         let publisher = address_of(endpoint.target.address, port, rank);
         async move {
             let mut is_first = true;
@@ -71,7 +71,7 @@ pub async fn follow_pods(picker: Arc<Picker>, settings: Arc<Settings>, port: u16
             }
         }
     };
-    picker.pool.run_for_each(follow).await;
+    router.pool.run_for_each(follow).await;
 }
 
 async fn subscribe(publisher: SocketAddr, prefix: &str, feed: &mut Feed) -> io::Result<Infallible> {
@@ -84,26 +84,26 @@ async fn subscribe(publisher: SocketAddr, prefix: &str, feed: &mut Feed) -> io::
 }
 
 pub async fn serve_publishers(
-    picker: Arc<Picker>,
+    router: Arc<Router>,
     settings: Arc<Settings>,
     listener: std::net::TcpListener,
 ) {
     let Ok(listener) = TcpListener::from_std(listener) else { return };
     let mut connections = JoinSet::new();
-    let counts = picker.metrics.kv_events.add_publisher("local-subscriber".into());
+    let counts = router.metrics.kv_events.add_publisher("local-subscriber".into());
     loop {
         let Ok((stream, peer)) = listener.accept().await else {
             sleep(RETRY_INTERVAL).await;
             continue;
         };
         while connections.try_join_next().is_some() {}
-        let (picker, settings, counts) =
-            (Arc::clone(&picker), Arc::clone(&settings), Arc::clone(&counts));
+        let (router, settings, counts) =
+            (Arc::clone(&router), Arc::clone(&settings), Arc::clone(&counts));
         if connections.len() < MAX_PUBLISHERS {
             connections.spawn(async move {
                 let mut feeds = Feeds::new();
                 let Err(error) =
-                    hear(stream, peer.ip().to_canonical(), &picker, &settings, &counts, &mut feeds)
+                    hear(stream, peer.ip().to_canonical(), &router, &settings, &counts, &mut feeds)
                         .await;
                 counts.count_error("recv");
                 feeds.values().for_each(|(e, _)| warn!(endpoint = e.target.name, %error, "{DOWN}"));
@@ -118,7 +118,7 @@ type Feeds = HashMap<(EndpointId, u16), (Arc<Endpoint>, Feed)>;
 async fn hear(
     stream: TcpStream,
     peer: IpAddr,
-    picker: &Arc<Picker>,
+    router: &Arc<Router>,
     settings: &Settings,
     counts: &Arc<Publisher>,
     feeds: &mut Feeds,
@@ -132,7 +132,7 @@ async fn hear(
         let message = Message::of(frames)?;
         let known_rank = feeds.keys().next().map(|&(_, rank)| rank);
         let rank = rank_of(&message.payload).or(known_rank).unwrap_or(0);
-        let Some(endpoint) = identify(&picker.pool, &topic, peer, rank) else {
+        let Some(endpoint) = identify(&router.pool, &topic, peer, rank) else {
             if STRANGER.allows(Instant::now()) {
                 warn!(%peer, "KV events name no endpoint; their topic should be kv@IP:PORT@MODEL");
             }
@@ -148,7 +148,7 @@ async fn hear(
         let (_, feed) = match feeds.entry((endpoint.id, rank)) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                let mut feed = feed_for(picker, &endpoint, settings, rank, Arc::clone(counts));
+                let mut feed = feed_for(router, &endpoint, settings, rank, Arc::clone(counts));
                 feed.connect().await;
                 entry.insert((endpoint, feed))
             }

@@ -8,9 +8,9 @@ use super::{
 };
 use crate::core::{
     index::{Cursor, Mark},
-    scheduler::{Demand, Holdings, TokenKeys, Tokenized},
+    scheduler::{ExactIndex, RequestFeatures, TokenKeys, Tokenized},
 };
-use crate::router::{Application, Picker};
+use crate::router::{RouteRequest, Router};
 use crate::telemetry::{Metrics, Unindexed};
 use crate::testing::{policy, pool_of, shared_files};
 
@@ -62,7 +62,7 @@ impl Index {
         let skipped = events.iter().filter_map(|event| self.0.apply(event, 1000).err()).collect();
         for change in self.0.changes.drain(..) {
             match self.1.iter().position(|&held| held == (change.key, change.tier)) {
-                Some(place) if !change.is_stored => _ = self.1.remove(place),
+                Some(position) if !change.is_stored => _ = self.1.remove(position),
                 _ => self.1.push((change.key, change.tier)),
             }
         }
@@ -219,15 +219,15 @@ fn a_batch_that_is_too_deep_or_claims_too_much_is_refused() {
 
 #[test]
 fn a_hole_ends_a_match() {
-    let (keys, mut holdings) = (Vec::from_iter(0..10), Holdings::default());
+    let (keys, mut exact_index) = (Vec::from_iter(0..10), ExactIndex::default());
     for key in (0..10).filter(|&key| key != 5) {
-        holdings.apply(crate::core::scheduler::KeyChange { key, tier: 0, is_stored: true });
+        exact_index.apply(crate::core::scheduler::KeyChange { key, tier: 0, is_stored: true });
     }
-    assert_eq!([1, 3].map(|stride| holdings.held_run(&keys, stride, |_| 1.0)), [5, 5]);
+    assert_eq!([1, 3].map(|stride| exact_index.held_run(&keys, stride, |_| 1.0)), [5, 5]);
 }
 
 struct Rig {
-    picker: Arc<Picker>,
+    router: Arc<Router>,
     now: Instant,
 }
 
@@ -236,31 +236,36 @@ impl Rig {
         let policy = policy(&format!(
             "plugins: [{{type: precise-prefix-cache-producer, parameters: {{{parameters}}}}}, {more}]"
         ));
-        let picker = Picker::new(pool_of(endpoints), policy, Metrics::new(9), Default::default());
-        Self { picker: Arc::new(picker), now: Instant::now() }
+        let router = Router::new(pool_of(endpoints), policy, Metrics::new(9), Default::default());
+        Self { router: Arc::new(router), now: Instant::now() }
     }
 
     async fn feed(&self, endpoint: usize) -> Feed {
-        let endpoint = Arc::clone(&self.picker.pool.members()[endpoint]);
+        let endpoint = Arc::clone(&self.router.pool.members()[endpoint]);
         let mut feed =
-            Feed::new(Arc::clone(&self.picker), endpoint, spec(16), None, Arc::default());
+            Feed::new(Arc::clone(&self.router), endpoint, spec(16), None, Arc::default());
         feed.connect().await;
         feed
     }
 
     /// The cached tokens that are expected of a prompt of 128, and the peer to pull from.
     fn send(&self, headers: Vec<(&'static str, &'static str)>) -> (u32, Option<u16>) {
-        let mut demand = Demand::hashed(self.picker.policy(), &[], |_, _| vec![1, 2]);
-        demand.prompt_tokens = 128;
+        let mut features = RequestFeatures::hashed(self.router.policy(), &[], |_, _| vec![1, 2]);
+        features.prompt_tokens = 128;
         let keys =
             Some(TokenKeys { block_tokens: 16, keys: keys("", &count(128), &[], 16).into() });
-        demand.set_tokens(Tokenized { count: 128, keys, ..Tokenized::default() });
-        let application =
-            Application { headers: Arc::new(headers), ..Application::bare(&self.picker, demand) };
-        let mut sent = self.picker.dispatch(&application, self.now).unwrap();
+        features.set_tokens(Tokenized { count: 128, keys, ..Tokenized::default() });
+        let request = RouteRequest {
+            headers: Arc::new(headers),
+            ..RouteRequest::bare(&self.router, features)
+        };
+        let mut sent = self.router.dispatch(&request, self.now).unwrap();
         sent.outcome = crate::core::scheduler::Outcome::ran(0);
-        let placed = sent.placement();
-        (placed.demand.tokens_in(0, placed.matched[0]), placed.cache_source.map(|peer| peer.port()))
+        let placed = sent.assignment();
+        (
+            placed.features.tokens_in(0, placed.matched[0]),
+            placed.cache_source.map(|peer| peer.port()),
+        )
     }
 
     fn expected(&self) -> u32 {

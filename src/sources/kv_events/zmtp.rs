@@ -66,8 +66,9 @@ impl Socket {
     }
 
     pub async fn send(&mut self, frames: &[&[u8]]) -> io::Result<()> {
-        let flags = |place: usize| if place + 1 < frames.len() { MORE } else { 0 };
-        self.write(frames.iter().enumerate().map(|(place, &frame)| (flags(place), frame))).await
+        let flags = |position: usize| if position + 1 < frames.len() { MORE } else { 0 };
+        self.write(frames.iter().enumerate().map(|(position, &frame)| (flags(position), frame)))
+            .await
     }
 
     pub async fn receive(&mut self) -> io::Result<Vec<Vec<u8>>> {

@@ -112,12 +112,12 @@ impl Link<'_> {
             if is_tick {
                 let (keep_from, cursor) = {
                     let peers = self.peers.borrow();
-                    (peers.lineage.first_to_keep(), peers.cursor)
+                    (peers.prefix_history.first_to_keep(), peers.cursor)
                 };
                 // An empty stream says nothing of the entries that are read meanwhile.
                 let first = writer.trim(keep_from.unwrap_or_default()).await?;
                 let first = first.unwrap_or(EntryId { number: cursor.number + 1, ..cursor });
-                self.peers.borrow_mut().lineage.note_first(first);
+                self.peers.borrow_mut().prefix_history.note_first(first);
             }
             self.write(writer, is_tick).await?;
             if !self.metrics.is_connected.swap(true, Relaxed) {

@@ -9,15 +9,17 @@ use foldhash::{HashMap, HashSet};
 use prost::Message as _;
 
 use super::{
-    lineage::Lineage,
+    prefix_history::PrefixHistory,
     store::EntryId,
     wire::{self, Batch, Dispatch, Prefix, STAGES, VERSION, event::Kind},
 };
 use crate::core::{
     pool::Endpoint,
-    scheduler::{Chain, Demand, MAX_BLOCK_TOKENS, MIN_BLOCK_TOKENS, Outcome, Page, Placement},
+    scheduler::{
+        Assignment, Chain, MAX_BLOCK_TOKENS, MIN_BLOCK_TOKENS, Outcome, Page, RequestFeatures,
+    },
 };
-use crate::router::Picker;
+use crate::router::Router;
 use crate::telemetry::Skipped;
 
 /// A replica with requests in flight is heard each second.
@@ -27,7 +29,7 @@ const MAX_OPEN_REQUESTS: usize = 100_000;
 #[derive(Debug)]
 struct Peer {
     heard_at: Instant,
-    open: HashMap<u64, Placement>,
+    open: HashMap<u64, Assignment>,
 }
 
 /// The version alone, which every version has.
@@ -39,9 +41,9 @@ struct Versioned {
 
 #[derive(Debug)]
 pub struct Peers {
-    picker: Arc<Picker>,
+    router: Arc<Router>,
     own_id: u64,
-    pub(super) lineage: Lineage,
+    pub(super) prefix_history: PrefixHistory,
     all: HashMap<u64, Peer>,
     /// The last entry that was read.
     pub(super) cursor: EntryId,
@@ -56,18 +58,18 @@ pub struct Moment {
 }
 
 impl Peers {
-    pub fn new(picker: Arc<Picker>, own_id: u64, stream_bytes: u64) -> Self {
-        let lineage = Lineage::new(stream_bytes);
-        Self { picker, own_id, lineage, all: HashMap::default(), cursor: EntryId::default() }
+    pub fn new(router: Arc<Router>, own_id: u64, stream_bytes: u64) -> Self {
+        let prefix_history = PrefixHistory::new(stream_bytes);
+        Self { router, own_id, prefix_history, all: HashMap::default(), cursor: EntryId::default() }
     }
 
     pub fn encode(&self, page: Page, is_late: bool) -> Vec<Vec<u8>> {
-        wire::encode(page, self.own_id, is_late, &self.lineage)
+        wire::encode(page, self.own_id, is_late, &self.prefix_history)
     }
 
     pub fn apply(&mut self, id: EntryId, entry: &[u8], moment: Moment) {
         self.cursor = id;
-        self.lineage.note_entry(id, entry.len());
+        self.prefix_history.note_entry(id, entry.len());
         let batch = match Versioned::decode(entry).map_or(0, |found| found.version) {
             0 => Err(Skipped::Malformed),
             VERSION => Batch::decode(entry).map_err(|_| Skipped::Malformed),
@@ -75,7 +77,7 @@ impl Peers {
         };
         let Batch { replica, events, late, .. } = match batch {
             Ok(batch) => batch,
-            Err(reason) => return self.picker.metrics.sharing.skip(reason),
+            Err(reason) => return self.router.metrics.sharing.skip(reason),
         };
         let moment = Moment { is_past: moment.is_past || late, ..moment };
         let fresh = || Peer { heard_at: moment.at, open: HashMap::default() };
@@ -83,14 +85,14 @@ impl Peers {
         peer.heard_at = moment.at;
         for kind in events.into_iter().map(|event| event.kind) {
             if let Some(Kind::Dispatch(dispatch)) = &kind {
-                dispatch.prefixes.iter().for_each(|prefix| self.lineage.learn(prefix));
+                dispatch.prefixes.iter().for_each(|prefix| self.prefix_history.learn(prefix));
             }
             if replica == self.own_id {
                 continue;
             }
             match kind.ok_or(Skipped::Newer).and_then(|kind| self.act(&mut peer, kind, moment)) {
-                Ok(()) => _ = self.picker.metrics.sharing.applied.fetch_add(1, Relaxed),
-                Err(reason) => self.picker.metrics.sharing.skip(reason),
+                Ok(()) => _ = self.router.metrics.sharing.applied.fetch_add(1, Relaxed),
+                Err(reason) => self.router.metrics.sharing.skip(reason),
             }
         }
         if !peer.open.is_empty() {
@@ -116,12 +118,12 @@ impl Peers {
                 return Err(Skipped::Malformed);
             }
             Kind::Dispatch(dispatch) => {
-                let placement = self.place(&dispatch, moment)?;
-                self.finish(peer.open.insert(dispatch.request, placement), Outcome::ran(0));
+                let assignment = self.assign(&dispatch, moment)?;
+                self.finish(peer.open.insert(dispatch.request, assignment), Outcome::ran(0));
             }
             Kind::FirstToken(event) => {
-                if let Some(placement) = peer.open.get_mut(&event.request) {
-                    self.picker.scheduler().first_token(placement, moment.at);
+                if let Some(assignment) = peer.open.get_mut(&event.request) {
+                    self.router.scheduler().first_token(assignment, moment.at);
                 }
             }
             Kind::Finish(wire::Finish { request, refused, output_tokens, cached_tokens }) => {
@@ -135,13 +137,13 @@ impl Peers {
             Kind::Heartbeat(heartbeat) => {
                 let open = HashSet::from_iter(heartbeat.open_requests);
                 let ended = peer.open.extract_if(|request, _| !open.contains(request));
-                self.finish(ended.map(|(_, placement)| placement), Outcome::ran(0));
+                self.finish(ended.map(|(_, assignment)| assignment), Outcome::ran(0));
             }
         }
         Ok(())
     }
 
-    fn place(&self, dispatch: &Dispatch, moment: Moment) -> Result<Placement, Skipped> {
+    fn assign(&self, dispatch: &Dispatch, moment: Moment) -> Result<Assignment, Skipped> {
         let stage = STAGES.iter().find(|&&(sent, _)| i32::from(sent) == dispatch.stage);
         let &(_, stage) = stage.ok_or(Skipped::Newer)?;
         let address = dispatch.endpoint_address.parse().map_err(|_| Skipped::Malformed)?;
@@ -152,26 +154,28 @@ impl Peers {
                 && started_at.is_none_or(|seconds| seconds <= self.cursor.milliseconds / 1000)
         };
         let endpoint =
-            self.picker.pool.find(address).filter(is_same).ok_or(Skipped::UnknownEndpoint)?;
+            self.router.pool.find(address).filter(is_same).ok_or(Skipped::UnknownEndpoint)?;
 
-        let mut demand = Demand::unjudged(self.picker.policy(), true);
-        (demand.prompt_tokens, demand.max_tokens) = (dispatch.prompt_tokens, dispatch.max_tokens);
-        demand.output_length = dispatch.output_length().into();
-        demand.token_ratio = dispatch.token_ratio.map_or(1.0, f64::from);
-        for (index, chain) in demand.policy.indexes.iter().zip(&mut demand.chains) {
+        let mut features = RequestFeatures::empty(self.router.policy(), true);
+        (features.prompt_tokens, features.max_tokens) =
+            (dispatch.prompt_tokens, dispatch.max_tokens);
+        features.output_length = dispatch.output_length().into();
+        features.token_ratio = dispatch.token_ratio.map_or(1.0, f64::from);
+        for (index, chain) in features.policy.indexes.iter().zip(&mut features.chains) {
             if let Some(prefix) =
                 dispatch.prefixes.iter().find(|prefix| *prefix.index == *index.name)
             {
                 *chain = self.chain_of(prefix)?;
             }
         }
-        let mut scheduler = self.picker.scheduler();
-        let placement = scheduler.place_for_peer(&endpoint, stage, &Arc::new(demand), moment.at);
-        let mut placement = placement.ok_or(Skipped::UnknownEndpoint)?;
+        let mut scheduler = self.router.scheduler();
+        let assignment =
+            scheduler.assign_for_peer(&endpoint, stage, &Arc::new(features), moment.at);
+        let mut assignment = assignment.ok_or(Skipped::UnknownEndpoint)?;
         if moment.is_past {
-            placement.mark_late();
+            assignment.mark_late();
         }
-        Ok(placement)
+        Ok(assignment)
     }
 
     /// A request whose prefix cannot be spelled out still counts as load.
@@ -183,22 +187,22 @@ impl Peers {
         {
             return Err(Skipped::Malformed);
         }
-        let hashes = self.lineage.spell_out(prefix).unwrap_or_else(|| {
-            self.picker.metrics.sharing.skip(Skipped::UnknownPrefix);
+        let hashes = self.prefix_history.expand(prefix).unwrap_or_else(|| {
+            self.router.metrics.sharing.skip(Skipped::UnknownPrefix);
             Vec::new()
         });
         Ok(Chain::new(block_tokens, hashes))
     }
 
-    fn finish(&self, placements: impl IntoIterator<Item = Placement>, outcome: Outcome) {
-        placements
+    fn finish(&self, assignments: impl IntoIterator<Item = Assignment>, outcome: Outcome) {
+        assignments
             .into_iter()
-            .for_each(|placement| self.picker.scheduler().finish(placement, outcome));
+            .for_each(|assignment| self.router.scheduler().finish(assignment, outcome));
     }
 
     fn note_change(&self) {
         let open = self.all.values().map(|peer| peer.open.len() as u64).sum();
-        self.picker.metrics.sharing.peer_requests.store(open, Relaxed);
-        self.picker.gate.wake();
+        self.router.metrics.sharing.peer_requests.store(open, Relaxed);
+        self.router.flow_control.wake();
     }
 }

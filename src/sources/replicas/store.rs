@@ -12,7 +12,7 @@ use redis::{
     streams::{StreamId, StreamRangeReply, StreamReadReply},
 };
 
-use super::lineage::LEAST_ENTRY_BYTES;
+use super::prefix_history::LEAST_ENTRY_BYTES;
 use crate::support::text;
 
 const TIMEOUT: Duration = Duration::from_secs(2);

@@ -4,9 +4,9 @@ use super::{store::EntryId, *};
 use crate::app::flags::ServeFlags;
 use crate::core::{
     payload::{Api, MediaCosts, Request},
-    scheduler::{Demand, Outcome},
+    scheduler::{Outcome, RequestFeatures},
 };
-use crate::router::{Application, InFlight};
+use crate::router::{InFlightGuard, RouteRequest};
 use crate::telemetry::Metrics;
 use crate::testing::{policy, pool_of};
 
@@ -17,7 +17,7 @@ const SIZE: u64 = 64 << 10;
 const GOLDEN: &[u8] = include_bytes!("../../../tests/fuzz/replica/v1.bin");
 
 struct Replica {
-    picker: Arc<Picker>,
+    router: Arc<Router>,
     journal: Arc<Journal>,
     peers: Peers,
     read: usize,
@@ -28,22 +28,22 @@ type Stream = Vec<Vec<u8>>;
 
 impl Replica {
     fn new(id: u64, endpoints: usize) -> Self {
-        let picker =
-            Picker::new(pool_of(endpoints), policy(""), Metrics::new(9), Default::default());
-        let (picker, journal) = (Arc::new(picker), Arc::<Journal>::default());
-        picker.scheduler().journal = Some(Arc::clone(&journal));
-        picker.metrics.sharing.is_on.store(true, Relaxed);
-        let peers = Peers::new(Arc::clone(&picker), id, SIZE);
-        Self { picker, journal, peers, read: 0, now: Instant::now() }
+        let router =
+            Router::new(pool_of(endpoints), policy(""), Metrics::new(9), Default::default());
+        let (router, journal) = (Arc::new(router), Arc::<Journal>::default());
+        router.scheduler().journal = Some(Arc::clone(&journal));
+        router.metrics.sharing.is_on.store(true, Relaxed);
+        let peers = Peers::new(Arc::clone(&router), id, SIZE);
+        Self { router, journal, peers, read: 0, now: Instant::now() }
     }
 
-    fn send(&self, prompt: &str) -> InFlight {
+    fn send(&self, prompt: &str) -> InFlightGuard {
         let body = format!(r#"{{"cache_salt":"pepper","max_tokens":7,"prompt":"{prompt}"}}"#);
         let request =
             Request::scan(Api::Completions, body.as_bytes(), &MediaCosts::default()).unwrap();
-        let demand = Demand::of(&request, "m", self.picker.policy(), &[]);
+        let features = RequestFeatures::of(&request, "m", self.router.policy(), &[]);
         let mut sent =
-            self.picker.dispatch(&Application::bare(&self.picker, demand), self.now).unwrap();
+            self.router.dispatch(&RouteRequest::bare(&self.router, features), self.now).unwrap();
         sent.outcome = Outcome::Ran { output_tokens: 7, cached_tokens: Some(0) };
         sent
     }
@@ -62,11 +62,11 @@ impl Replica {
     }
 
     fn load(&self) -> u32 {
-        self.picker.pool.members().iter().map(|endpoint| endpoint.in_flight.load(Relaxed)).sum()
+        self.router.pool.members().iter().map(|endpoint| endpoint.in_flight.load(Relaxed)).sum()
     }
 
     fn page(&self) -> String {
-        ServeFlags::default().metrics_view().render(&self.picker, self.now)
+        ServeFlags::default().metrics_view().render(&self.router, self.now)
     }
 }
 
@@ -86,7 +86,7 @@ fn the_first_version_is_written_and_read_as_it_was() {
     assert!(!text.contains("pepper") && !text.contains("fox"));
 
     reader.sync(&mut vec![GOLDEN.to_vec()], false);
-    assert_eq!((reader.load(), &*reader.send(&prompt).placement().matched), (0, &[3][..]));
+    assert_eq!((reader.load(), &*reader.send(&prompt).assignment().matched), (0, &[3][..]));
 }
 
 #[test]
@@ -132,14 +132,14 @@ fn a_long_lived_prefix_is_always_within_what_the_stream_keeps() {
         whole += usize::from(old.sync(&mut stream, false) > 800);
         if turn % 97 == 96 {
             let mut new = Replica::new(2, 1);
-            new.read = old.peers.lineage.first_to_keep().unwrap().number as usize;
+            new.read = old.peers.prefix_history.first_to_keep().unwrap().number as usize;
             new.sync(&mut stream, false);
-            assert_eq!(new.send(&document("kept")).placement().matched, [100], "{turn}");
+            assert_eq!(new.send(&document("kept")).assignment().matched, [100], "{turn}");
         }
     }
     assert!((8..=12).contains(&whole), "{whole}");
 
-    old.peers.lineage.note_first(EntryId { milliseconds: 2, number: 0 });
+    old.peers.prefix_history.note_first(EntryId { milliseconds: 2, number: 0 });
     drop(old.send(&document("kept")));
     assert!(old.sync(&mut stream, false) > 800, "the store lost its stream");
 }

@@ -2,7 +2,7 @@
 
 use prost::Message as _;
 
-use super::lineage::Lineage;
+use super::prefix_history::PrefixHistory;
 use crate::core::{
     payload,
     scheduler::{self, Chain, IndexSpec, Outcome, Page},
@@ -42,10 +42,16 @@ impl From<OutputLength> for payload::OutputLength {
 }
 
 /// The stream's next entries.
-pub fn encode(page: Page, replica: u64, late: bool, lineage: &Lineage) -> Vec<Vec<u8>> {
+pub fn encode(
+    page: Page,
+    replica: u64,
+    late: bool,
+    prefix_history: &PrefixHistory,
+) -> Vec<Vec<u8>> {
     let heartbeat =
         page.open.map(|open_requests| event::Kind::Heartbeat(Heartbeat { open_requests }));
-    let kinds = page.events.into_iter().map(|(request, event)| kind_of(request, event, lineage));
+    let kinds =
+        page.events.into_iter().map(|(request, event)| kind_of(request, event, prefix_history));
     let mut entries: Vec<Vec<u8>> = Vec::new();
     for kind in kinds.chain(heartbeat) {
         let events = vec![Event { kind: Some(kind) }];
@@ -58,10 +64,10 @@ pub fn encode(page: Page, replica: u64, late: bool, lineage: &Lineage) -> Vec<Ve
     entries
 }
 
-fn kind_of(request: u64, event: scheduler::Event, lineage: &Lineage) -> event::Kind {
+fn kind_of(request: u64, event: scheduler::Event, prefix_history: &PrefixHistory) -> event::Kind {
     match event {
-        scheduler::Event::Dispatch(endpoint, stage, demand) => {
-            let chains = demand.policy.indexes.iter().zip(&demand.chains);
+        scheduler::Event::Dispatch(endpoint, stage, features) => {
+            let chains = features.policy.indexes.iter().zip(&features.chains);
             let chains =
                 chains.filter(|(_, c)| !c.hashes.is_empty() && stage != scheduler::Stage::Encode);
             event::Kind::Dispatch(Dispatch {
@@ -72,11 +78,13 @@ fn kind_of(request: u64, event: scheduler::Event, lineage: &Lineage) -> event::K
                     .iter()
                     .find(|(_, own)| *own == stage)
                     .map_or(0, |&(sent, _)| sent.into()),
-                prompt_tokens: demand.prompt_tokens,
-                max_tokens: demand.max_tokens,
-                output_length: OutputLength::from(demand.output_length).into(),
-                token_ratio: (demand.token_ratio != 1.0).then_some(demand.token_ratio as f32),
-                prefixes: chains.map(|(index, chain)| prefix_of(index, chain, lineage)).collect(),
+                prompt_tokens: features.prompt_tokens,
+                max_tokens: features.max_tokens,
+                output_length: OutputLength::from(features.output_length).into(),
+                token_ratio: (features.token_ratio != 1.0).then_some(features.token_ratio as f32),
+                prefixes: chains
+                    .map(|(index, chain)| prefix_of(index, chain, prefix_history))
+                    .collect(),
             })
         }
         scheduler::Event::FirstToken => event::Kind::FirstToken(FirstToken { request }),
@@ -89,8 +97,8 @@ fn kind_of(request: u64, event: scheduler::Event, lineage: &Lineage) -> event::K
     }
 }
 
-fn prefix_of(index: &IndexSpec, chain: &Chain, lineage: &Lineage) -> Prefix {
-    let (known, rest) = chain.hashes.split_at(lineage.known_blocks(&chain.hashes));
+fn prefix_of(index: &IndexSpec, chain: &Chain, prefix_history: &PrefixHistory) -> Prefix {
+    let (known, rest) = chain.hashes.split_at(prefix_history.known_blocks(&chain.hashes));
     Prefix {
         index: index.name.to_string(),
         block_tokens: chain.block_tokens,

@@ -9,7 +9,7 @@ use super::ScrapeError;
 use crate::core::pool::{Endpoint, Reading};
 
 /// With no scrape to show that the port is open for this long, we connect to it.
-const PATIENCE: Duration = Duration::from_millis(1500);
+const TIMEOUT: Duration = Duration::from_millis(1500);
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 /// A scrape that has taken this long finds the endpoint silent.
 const SILENCE: Duration = Duration::from_millis(500);
@@ -26,9 +26,9 @@ pub async fn watch_port(
     // A reload starts this anew.
     let mut fault = (!endpoint.is_reachable()).then_some(ErrorKind::ConnectionRefused);
     loop {
-        let pause = if fault.is_some() { RETRY_INTERVAL } else { PATIENCE };
+        let pause = if fault.is_some() { RETRY_INTERVAL } else { TIMEOUT };
         let has_answered = timeout(pause, answers.changed()).await.is_ok() && *answers.borrow();
-        let connect = timeout(PATIENCE, TcpStream::connect(endpoint.target.address));
+        let connect = timeout(TIMEOUT, TcpStream::connect(endpoint.target.address));
         let found = match has_answered {
             true => None,
             false => match connect.await.map(|result| result.map_err(|error| error.kind())) {

@@ -1,6 +1,6 @@
 use std::net::Ipv4Addr;
 
-use axum::{Router, extract::State, http::Uri};
+use axum::{extract::State, http::Uri};
 use parking_lot::Mutex;
 use tokio::{net::TcpListener, runtime::Handle, task::yield_now};
 
@@ -8,9 +8,9 @@ use super::*;
 use crate::app::flags::ServeFlags;
 use crate::core::{
     pool::{Discovered, Pool, Target},
-    scheduler::Demand,
+    scheduler::RequestFeatures,
 };
-use crate::router::Application;
+use crate::router::RouteRequest;
 use crate::telemetry::Metrics;
 use crate::testing::policy;
 
@@ -31,8 +31,8 @@ async fn serve(filtered: &'static str) -> (std::net::SocketAddr, Asked) {
     let (listener, asked) =
         (TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap(), Asked::default());
     let address = listener.local_addr().unwrap();
-    let router = Router::new().fallback(page).with_state(asked.clone());
-    tokio::spawn(async { axum::serve(listener, router).await });
+    let routes = axum::Router::new().fallback(page).with_state(asked.clone());
+    tokio::spawn(async { axum::serve(listener, routes).await });
     (address, asked)
 }
 
@@ -83,22 +83,22 @@ fn r12_a_new_start_time_or_a_lower_counter_is_a_restart() {
 async fn r04_a_thousand_endpoints_come_and_go_and_leave_no_task_index_or_series() {
     let (address, _) = serve(GAUGES).await;
     let (pool, flags) = (Arc::new(Pool::default()), ServeFlags::default());
-    let picker =
-        Arc::new(Picker::new(pool.clone(), policy(""), Metrics::new(9), Default::default()));
+    let router =
+        Arc::new(Router::new(pool.clone(), policy(""), Metrics::new(9), Default::default()));
     let scraping = (flags.scrape.settings(), flags.scrape.access.access().unwrap());
-    tokio::spawn(follow(picker.clone(), Some(scraping)));
+    tokio::spawn(follow(router.clone(), Some(scraping)));
     let tasks = || Handle::current().metrics().num_alive_tasks();
     let tasks_before = tasks();
 
     for number in 0..1000 {
         let target = Target { name: format!("pod-{number}"), namespace: String::new(), address };
         pool.replace([Discovered { target, labels: Default::default() }]);
-        let demand = Demand::hashed(picker.policy(), &[], |_, _| vec![number]);
+        let features = RequestFeatures::hashed(router.policy(), &[], |_, _| vec![number]);
         let in_flight =
-            picker.dispatch(&Application::bare(&picker, demand), Instant::now()).unwrap();
+            router.dispatch(&RouteRequest::bare(&router, features), Instant::now()).unwrap();
         // Some leave before their first scrape, and some with a connection open.
         while number % 10 == 0
-            && in_flight.placement().endpoint.snapshot().reading.waiting.is_none()
+            && in_flight.assignment().endpoint.snapshot().reading.waiting.is_none()
         {
             yield_now().await;
         }
@@ -113,6 +113,6 @@ async fn r04_a_thousand_endpoints_come_and_go_and_leave_no_task_index_or_series(
         }
     };
     tokio::time::timeout(Duration::from_secs(30), settled).await.unwrap();
-    assert!(!flags.metrics_view().render(&picker, Instant::now()).contains("pod-"));
-    assert_eq!((picker.scheduler().index_sizes()[0].1, last.strong_count()), (0, 0));
+    assert!(!flags.metrics_view().render(&router, Instant::now()).contains("pod-"));
+    assert_eq!((router.scheduler().index_sizes()[0].1, last.strong_count()), (0, 0));
 }

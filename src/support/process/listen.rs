@@ -16,8 +16,8 @@ pub fn bind(ip: Option<IpAddr>, port: u16, flag: &str) -> anyhow::Result<TcpList
         None => bind_to((Ipv6Addr::UNSPECIFIED, port).into())
             .or_else(|_| bind_to((Ipv4Addr::UNSPECIFIED, port).into())),
     };
-    let place = ip.map_or(format!("port {port}"), |ip| SocketAddr::new(ip, port).to_string());
-    listener.with_context(|| format!("cannot listen on {place} ({flag})"))
+    let address = ip.map_or(format!("port {port}"), |ip| SocketAddr::new(ip, port).to_string());
+    listener.with_context(|| format!("cannot listen on {address} ({flag})"))
 }
 
 fn bind_to(address: SocketAddr) -> io::Result<TcpListener> {

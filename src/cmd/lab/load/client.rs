@@ -135,8 +135,8 @@ impl Client {
 
     async fn first_model(&self, url: Uri) -> Result<Value, String> {
         let fetch = async { read_text(self.call(Method::GET, url, String::new()).await?).await };
-        let patience = self.timeout.min(Duration::from_secs(10));
-        let list = timeout(patience, fetch).await.map_err(|_| "no answer in time")??;
+        let idle_timeout = self.timeout.min(Duration::from_secs(10));
+        let list = timeout(idle_timeout, fetch).await.map_err(|_| "no answer in time")??;
         let list: Value = serde_json::from_str(&list).map_err(|error| error.to_string())?;
         let name = list["data"][0]["id"].as_str().ok_or("the list is empty")?;
         Ok(name.into())

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use crate::core::scheduler::{Ask, Candidate, IndexRef, Plugin};
+use crate::core::scheduler::{Candidate, IndexRef, Plugin, PluginContext};
 
 const INDEX: IndexRef = IndexRef(0);
 
@@ -14,7 +14,7 @@ fn prefer_lowest(candidates: &[Candidate], scores: &mut [f64], cost: impl Fn(&Ca
 pub struct RoundRobin(AtomicUsize);
 
 impl Plugin for RoundRobin {
-    fn score(&self, _: Ask, _: &[Candidate], scores: &mut [f64]) {
+    fn score(&self, _: PluginContext, _: &[Candidate], scores: &mut [f64]) {
         scores[self.0.fetch_add(1, Relaxed) % scores.len()] = 1.0;
     }
 }
@@ -23,7 +23,7 @@ impl Plugin for RoundRobin {
 pub struct LeastRequest;
 
 impl Plugin for LeastRequest {
-    fn score(&self, _: Ask, candidates: &[Candidate], scores: &mut [f64]) {
+    fn score(&self, _: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
         prefer_lowest(candidates, scores, |candidate| candidate.in_flight().into());
     }
 }
@@ -33,14 +33,14 @@ impl Plugin for LeastRequest {
 pub struct Sglang;
 
 impl Plugin for Sglang {
-    fn score(&self, ask: Ask, candidates: &[Candidate], scores: &mut [f64]) {
+    fn score(&self, context: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
         let loads = candidates.iter().map(Candidate::in_flight);
         let (least, most) = (loads.clone().min().unwrap_or(0), loads.max().unwrap_or(0));
         let is_unbalanced = most - least > 64 && f64::from(most) > 1.5 * f64::from(least);
-        if is_unbalanced || candidates.iter().all(|c| c.matched_share(ask, INDEX) <= 0.3) {
-            return LeastRequest.score(ask, candidates, scores);
+        if is_unbalanced || candidates.iter().all(|c| c.matched_share(context, INDEX) <= 0.3) {
+            return LeastRequest.score(context, candidates, scores);
         }
-        prefer_lowest(candidates, scores, |c| 1.0 - c.matched_share(ask, INDEX));
+        prefer_lowest(candidates, scores, |c| 1.0 - c.matched_share(context, INDEX));
     }
 }
 
@@ -48,9 +48,9 @@ impl Plugin for Sglang {
 pub struct Lmetric;
 
 impl Plugin for Lmetric {
-    fn score(&self, ask: Ask, candidates: &[Candidate], scores: &mut [f64]) {
+    fn score(&self, context: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
         prefer_lowest(candidates, scores, |candidate| {
-            let uncached = candidate.uncached_tokens(ask, INDEX).max(1);
+            let uncached = candidate.uncached_tokens(context, INDEX).max(1);
             let prefill = candidate.backlog_tokens() + u64::from(uncached);
             prefill as f64 * f64::from(candidate.in_flight() + 1)
         });

@@ -23,7 +23,7 @@ use crate::config::Config;
 use crate::core::{
     index::BlockCache,
     pool::{Endpoint, FIRST_NUMBERED_PORT, Members, Pool, Reading},
-    scheduler::{Demand, Flow, NoHeaders, Order, Outcome, Placement, Scheduler, Stage},
+    scheduler::{Assignment, Flow, NoHeaders, Order, Outcome, RequestFeatures, Scheduler, Stage},
 };
 use crate::sources::scrape::Pace;
 
@@ -93,7 +93,7 @@ struct Pod {
 }
 
 struct Open {
-    placement: Placement,
+    assignment: Assignment,
     arrived_at: Duration,
     first_token_at: Duration,
     prompt_tokens: u32,
@@ -205,12 +205,12 @@ impl<'a> Run<'a> {
             held as u32
         });
         let order = Order {
-            demand: Arc::new(self.demand_of(request, shared_blocks)),
+            features: Arc::new(self.features_of(request, shared_blocks)),
             flow: Flow { fairness_id: "".into(), priority: 0 },
             headers: &NoHeaders,
             subset: None,
         };
-        let Ok(placement) = self.scheduler.dispatch(order, self.epoch + self.now, &mut |_, _| {})
+        let Ok(assignment) = self.scheduler.dispatch(order, self.epoch + self.now, &mut |_, _| {})
         else {
             return self.refuse(number);
         };
@@ -220,9 +220,9 @@ impl<'a> Run<'a> {
             loadable_blocks: shared_blocks.unwrap_or(0),
             ..Job::new(number, prompt_tokens, blocks, request.reply.tokens)
         };
-        let prefiller = placement.helpers.iter().find(|helper| helper.stage == Stage::Prefill);
+        let prefiller = assignment.helpers.iter().find(|helper| helper.stage == Stage::Prefill);
         let (pod, first, decode) = match prefiller {
-            None => (pod_of(&placement), job, None),
+            None => (pod_of(&assignment), job, None),
             Some(prefiller) => {
                 let prefill = Job::new(number, prompt_tokens, job.blocks.clone(), 1);
                 let prefill = Job { loadable_blocks: job.loadable_blocks, ..prefill };
@@ -231,7 +231,7 @@ impl<'a> Run<'a> {
         };
         let (arrived_at, first_token_at, prefill_hits) = (self.now, self.now, None);
         let open =
-            Open { placement, arrived_at, first_token_at, prompt_tokens, decode, prefill_hits };
+            Open { assignment, arrived_at, first_token_at, prompt_tokens, decode, prefill_hits };
         self.open.insert(number, open);
         self.submit(pod, first);
     }
@@ -247,7 +247,7 @@ impl<'a> Run<'a> {
     fn begin_transfer(&mut self, number: usize, cached_tokens: u32) {
         let Some(open) = self.open.get_mut(&number) else { return };
         open.prefill_hits = Some(cached_tokens);
-        let engine = &self.pods[pod_of(&open.placement)].engine;
+        let engine = &self.pods[pod_of(&open.assignment)].engine;
         let held = open.decode.as_ref().map_or(0, |job| engine.held_tokens(&job.blocks));
         let time = TRANSFER_PER_TOKEN * (open.prompt_tokens - held);
         self.events.push(Reverse((self.now + time, Event::TransferEnd(number))));
@@ -255,13 +255,13 @@ impl<'a> Run<'a> {
 
     fn end_transfer(&mut self, number: usize) {
         let Some(open) = self.open.get_mut(&number) else { return };
-        if let (pod, Some(job)) = (pod_of(&open.placement), open.decode.take()) {
+        if let (pod, Some(job)) = (pod_of(&open.assignment), open.decode.take()) {
             self.submit(pod, job);
         }
     }
 
     /// With a pooled cache, every pod would match alike, so the picker sees only the rest.
-    fn demand_of(&self, request: &Request, shared_blocks: Option<u32>) -> Demand {
+    fn features_of(&self, request: &Request, shared_blocks: Option<u32>) -> RequestFeatures {
         let estimate = |&part| self.scenario.fleet.as_estimated(part);
         let parts: Vec<_> = request.prompt.iter().map(estimate).collect();
         let hash = |block_tokens, reach| {
@@ -270,10 +270,10 @@ impl<'a> Run<'a> {
             hashes
         };
         let shared_tokens = shared_blocks.unwrap_or(0) * BLOCK_TOKENS;
-        Demand {
+        RequestFeatures {
             prompt_tokens: tokens_of(&parts).saturating_sub(shared_tokens),
             max_tokens: Some(request.reply.tokens),
-            ..Demand::hashed(Arc::clone(&self.config.policy), &self.members, hash)
+            ..RequestFeatures::hashed(Arc::clone(&self.config.policy), &self.members, hash)
         }
     }
 
@@ -308,22 +308,22 @@ impl<'a> Run<'a> {
             if let Some(open) = self.open.get_mut(&number).filter(|_| token.index == 0) {
                 open.first_token_at = self.now;
                 if !self.scenario.fleet.no_stream {
-                    self.scheduler.first_token(&mut open.placement, self.epoch + self.now);
+                    self.scheduler.first_token(&mut open.assignment, self.epoch + self.now);
                 }
             }
             if token.is_last
                 && let Some(open) = self.open.remove(&number)
             {
                 if number >= self.scenario.warm_up() {
-                    self.judge(&open, token);
+                    self.record_response(&open, token);
                 }
-                self.scheduler.finish(open.placement, Outcome::ran(token.index + 1));
+                self.scheduler.finish(open.assignment, Outcome::ran(token.index + 1));
             }
         }
         self.begin_step(pod);
     }
 
-    fn judge(&mut self, open: &Open, last: Token) {
+    fn record_response(&mut self, open: &Open, last: Token) {
         let (Slo { first_token, per_token }, results) = (self.scenario.slo, &mut self.results);
         let wait = open.first_token_at - open.arrived_at;
         let pace = (self.now - open.first_token_at) / last.index.max(LEAST_JUDGED_TOKENS);
@@ -351,8 +351,8 @@ impl<'a> Run<'a> {
     }
 }
 
-fn pod_of(placement: &Placement) -> usize {
-    usize::from(placement.endpoint.target.address.port() - FIRST_NUMBERED_PORT)
+fn pod_of(assignment: &Assignment) -> usize {
+    usize::from(assignment.endpoint.target.address.port() - FIRST_NUMBERED_PORT)
 }
 
 impl Pod {

@@ -80,7 +80,9 @@ impl Trace {
         let mut groups = self.0.chunk_by_mut(|a, b| a.timestamp == b.timestamp).peekable();
         while let Some((group, next)) = groups.next().zip(groups.peek()) {
             let step = (next[0].timestamp - group[0].timestamp) / group.len() as f64;
-            (0..).zip(group).for_each(|(place, line)| line.timestamp += f64::from(place) * step);
+            (0..)
+                .zip(group)
+                .for_each(|(position, line)| line.timestamp += f64::from(position) * step);
         }
     }
 

@@ -35,7 +35,7 @@ pub fn build_encode(_: &mut Fields, _: &mut dyn Inputs) -> Built {
 }
 
 impl Plugin for ByRole {
-    fn filter(&self, _: Ask, candidates: &mut Vec<Candidate>, _: &mut Rng) {
+    fn filter(&self, _: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {
         candidates.retain(|candidate| candidate.endpoint().has_role(self.roles, self.or_none));
     }
 }
@@ -51,7 +51,7 @@ pub fn build_by_label(parameters: &mut Fields, _: &mut dyn Inputs) -> Built {
 }
 
 impl Plugin for ByLabel {
-    fn filter(&self, _: Ask, candidates: &mut Vec<Candidate>, _: &mut Rng) {
+    fn filter(&self, _: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {
         candidates.retain(|candidate| match candidate.endpoint().labels.load().get(&self.key) {
             Some(value) => self.values.contains(value),
             None => self.allows_no_label,
@@ -88,7 +88,7 @@ fn values_of(fields: &mut Fields, key: &'static str) -> BTreeSet<String> {
 }
 
 impl Plugin for Selector {
-    fn filter(&self, _: Ask, candidates: &mut Vec<Candidate>, _: &mut Rng) {
+    fn filter(&self, _: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {
         candidates.retain(|candidate| self.matches(&candidate.endpoint().labels.load()));
     }
 }
@@ -115,8 +115,8 @@ mod tests {
             (expression("operator: Exists"), &[0, 1, 2, 3]),
             (expression("operator: DoesNotExist"), &[4]),
         ] {
-            let mut bench = Bench::labelled(&format!("{{{plugin}}}"), ROLE, &roles);
-            assert_eq!(bench.kept(prompt(1, 0, 0)), kept, "{plugin}");
+            let mut fixture = Fixture::labelled(&format!("{{{plugin}}}"), ROLE, &roles);
+            assert_eq!(fixture.kept(prompt(1, 0, 0)), kept, "{plugin}");
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::core::{plugins::prelude::*, pool::Endpoint, scheduler::Measure};
+use crate::core::{plugins::prelude::*, pool::Endpoint, scheduler::PluginMetric};
 
 /// Only `Sticky` drops candidates.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -50,17 +50,22 @@ pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Built {
 }
 
 impl PrefixAffinity {
-    fn is_sticky(&self, ask: Ask, candidate: &Candidate) -> bool {
-        candidate.matched_share(ask, self.index) >= self.threshold
+    fn is_sticky(&self, context: PluginContext, candidate: &Candidate) -> bool {
+        candidate.matched_share(context, self.index) >= self.threshold
     }
 
-    fn decide(&self, ask: Ask, candidates: &[Candidate], random: &mut Rng) -> Decision {
+    fn decide(
+        &self,
+        context: PluginContext,
+        candidates: &[Candidate],
+        random: &mut Rng,
+    ) -> Decision {
         if candidates.len() == 1 || self.threshold <= 0.0 {
             return Decision::NotApplicable;
         }
         let least_load = |sticky| {
-            let group = candidates.iter().filter(|c| self.is_sticky(ask, c) == sticky);
-            group.map(|candidate| candidate.tokens_in_flight(ask, self.load)).min()
+            let group = candidates.iter().filter(|c| self.is_sticky(context, c) == sticky);
+            group.map(|candidate| candidate.tokens_in_flight(context, self.load)).min()
         };
         let Some(sticky) = least_load(true) else { return Decision::NoMatch };
         let Some(other) = least_load(false) else { return Decision::Sticky };
@@ -76,16 +81,16 @@ impl PrefixAffinity {
 }
 
 impl Plugin for PrefixAffinity {
-    fn filter(&self, ask: Ask, candidates: &mut Vec<Candidate>, random: &mut Rng) {
-        let decision = self.decide(ask, candidates, random);
+    fn filter(&self, context: PluginContext, candidates: &mut Vec<Candidate>, random: &mut Rng) {
+        let decision = self.decide(context, candidates, random);
         self.decisions[decision as usize].fetch_add(1, Relaxed);
         if decision == Decision::Sticky {
-            candidates.retain(|candidate| self.is_sticky(ask, candidate));
+            candidates.retain(|candidate| self.is_sticky(context, candidate));
         }
     }
 
-    fn measures(&self, _: &[Arc<Endpoint>]) -> Vec<Measure> {
-        let measure = |(outcome, count): (&str, &AtomicU64)| Measure {
+    fn metrics(&self, _: &[Arc<Endpoint>]) -> Vec<PluginMetric> {
+        let measure = |(outcome, count): (&str, &AtomicU64)| PluginMetric {
             suffix: "prefix_cache_affinity_filter_decisions_total",
             help: "What the affinity filter did with each request.",
             labels: vec![("outcome", outcome.into())],
@@ -114,11 +119,11 @@ mod tests {
                 format!("{{maxTTFTPenaltyMs: 1000, peakPrefillThroughput: 128, {more}}}");
             let plugins =
                 format!("[{{type: prefix-cache-affinity-filter, parameters: {parameters}}}]");
-            let mut bench = Bench::new(&plugins, 3);
-            bench.warm(0, prompt(1, 8, 0));
-            bench.warm(1, prompt(1, 7, 0));
-            bench.occupy(&[busy]);
-            assert_eq!(bench.kept(prompt(1, 9, 1)), kept, "{more}");
+            let mut fixture = Fixture::new(&plugins, 3);
+            fixture.warm(0, prompt(1, 8, 0));
+            fixture.warm(1, prompt(1, 7, 0));
+            fixture.occupy(&[busy]);
+            assert_eq!(fixture.kept(prompt(1, 9, 1)), kept, "{more}");
         }
     }
 }

@@ -14,11 +14,11 @@ pub fn build(parameters: &mut Fields, _: &mut dyn Inputs) -> Built {
 }
 
 impl Plugin for TestingHeader {
-    fn filter(&self, ask: Ask, candidates: &mut Vec<Candidate>, _: &mut Rng) {
+    fn filter(&self, context: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {
         let mut allowed = Subset::default();
-        match ask.headers.header(HEADER).filter(|list| !list.trim().is_empty()) {
+        match context.headers.header(HEADER).filter(|list| !list.trim().is_empty()) {
             Some(list) => allowed.add(&list),
-            None if self.requires_header && ask.demand.has_body => {}
+            None if self.requires_header && context.features.has_body => {}
             None => return,
         }
         candidates.retain(|candidate| allowed.allows(candidate.endpoint().target.address));
@@ -31,13 +31,13 @@ mod tests {
 
     #[test]
     fn a_worked_example() {
-        let mut bench = Bench::new("[{type: header-based-testing-filter}]", 3);
-        assert!(bench.kept(prompt(1, 0, 0)).is_empty());
+        let mut fixture = Fixture::new("[{type: header-based-testing-filter}]", 3);
+        assert!(fixture.kept(prompt(1, 0, 0)).is_empty());
         for (list, kept) in
             [("127.0.0.1:8000, 127.0.0.1:8002,192.0.2.1", &[0, 2][..]), ("127.0.0.1", &[0, 1, 2])]
         {
-            bench.headers = vec![(super::HEADER, list)];
-            assert_eq!(bench.kept(prompt(1, 0, 0)), kept);
+            fixture.headers = vec![(super::HEADER, list)];
+            assert_eq!(fixture.kept(prompt(1, 0, 0)), kept);
         }
     }
 }

@@ -43,7 +43,7 @@ impl Plugin for Utilization {
         true
     }
 
-    fn filter(&self, _: Ask, candidates: &mut Vec<Candidate>, _: &mut Rng) {
+    fn filter(&self, _: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {
         let passes = |c: &Candidate| self.caps.iter().all(|(measure, cap)| measure(c) <= *cap);
         if self.falls_back { prefer(candidates, passes) } else { candidates.retain(passes) }
     }
@@ -53,25 +53,29 @@ impl Plugin for Utilization {
 mod tests {
     use crate::core::{
         pool::Reading,
-        scheduler::{Unplaced, test_support::*},
+        scheduler::{Unassigned, test_support::*},
     };
 
-    fn bench(parameters: &str) -> Bench {
+    fn fixture(parameters: &str) -> Fixture {
         let plugin = format!("{{type: utilization-filter, parameters: {{{parameters}}}}}");
         let full = Reading { kv_usage: Some(0.95), ..waiting(1) };
-        let mut bench = Bench::reading(&plugin, [waiting(2), waiting(3), full, Reading::default()]);
-        bench.occupy(&[0, 0, 0, 3]);
-        bench
+        let mut fixture =
+            Fixture::reading(&plugin, [waiting(2), waiting(3), full, Reading::default()]);
+        fixture.occupy(&[0, 0, 0, 3]);
+        fixture
     }
 
     #[test]
     fn a_worked_example() {
         let caps = "conditions: [{metric: waiting-queue, maxValue: 2}, \
                     {metric: kv-cache-utilization, maxValue: 0.9}]";
-        assert_eq!(bench(caps).kept(prompt(1, 0, 0)), [0]);
+        assert_eq!(fixture(caps).kept(prompt(1, 0, 0)), [0]);
 
         let none = "conditions: [{metric: waiting-queue, maxValue: 0}]";
-        assert_eq!(bench(none).try_send(prompt(1, 0, 0)).unwrap_err(), Unplaced::FilteredOut);
-        assert_eq!(bench(&format!("{none}, fallbackOnEmpty: true")).kept(prompt(1, 0, 0)).len(), 4);
+        assert_eq!(fixture(none).try_send(prompt(1, 0, 0)).unwrap_err(), Unassigned::FilteredOut);
+        assert_eq!(
+            fixture(&format!("{none}, fallbackOnEmpty: true")).kept(prompt(1, 0, 0)).len(),
+            4
+        );
     }
 }

@@ -18,7 +18,7 @@ pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Built {
 }
 
 impl Plugin for ActiveRequest {
-    fn score(&self, _: Ask, candidates: &[Candidate], scores: &mut [f64]) {
+    fn score(&self, _: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
         let most = candidates.iter().map(Candidate::in_flight).max().unwrap_or(0);
         score_each(candidates, scores, |candidate| match candidate.in_flight() {
             count if u64::from(count) <= self.idle_threshold => Some(1.0),
@@ -35,15 +35,15 @@ mod tests {
     fn a_worked_example() {
         let plugins =
             "[{type: active-request-scorer, parameters: {idleThreshold: 1, maxBusyScore: 0.5}}]";
-        let mut bench = Bench::new(plugins, 3);
-        bench.occupy(&[1, 2, 8]);
-        assert_eq!(bench.scores(prompt(1, 0, 0)), [1.0, 0.375, 0.0]);
+        let mut fixture = Fixture::new(plugins, 3);
+        fixture.occupy(&[1, 2, 8]);
+        assert_eq!(fixture.scores(prompt(1, 0, 0)), [1.0, 0.375, 0.0]);
     }
 
     #[test]
     fn r10_a_burst_is_spread() {
-        let mut bench = Bench::new("[{type: active-request-scorer}]", 4);
-        (0..64).for_each(|request| drop(bench.send(prompt(request, 0, 0))));
-        assert_eq!(bench.in_flight(), [16; 4]);
+        let mut fixture = Fixture::new("[{type: active-request-scorer}]", 4);
+        (0..64).for_each(|request| drop(fixture.send(prompt(request, 0, 0))));
+        assert_eq!(fixture.in_flight(), [16; 4]);
     }
 }

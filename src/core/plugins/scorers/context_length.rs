@@ -36,9 +36,9 @@ impl ContextLength {
 }
 
 impl Plugin for ContextLength {
-    fn filter(&self, ask: Ask, candidates: &mut Vec<Candidate>, _: &mut Rng) {
-        if self.filters && ask.demand.has_body {
-            let length = f64::from(ask.demand.prompt_tokens);
+    fn filter(&self, context: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {
+        if self.filters && context.features.has_body {
+            let length = f64::from(context.features.prompt_tokens);
             candidates.retain(|candidate| match self.range_of(candidate) {
                 Range::Unlabelled => true,
                 Range::Unreadable => false,
@@ -47,8 +47,8 @@ impl Plugin for ContextLength {
         }
     }
 
-    fn score(&self, ask: Ask, candidates: &[Candidate], scores: &mut [f64]) {
-        let length = f64::from(ask.demand.prompt_tokens);
+    fn score(&self, context: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
+        let length = f64::from(context.features.prompt_tokens);
         score_each(candidates, scores, |candidate| match self.range_of(candidate) {
             Range::Unlabelled => Some(0.5),
             Range::Unreadable => None,
@@ -78,11 +78,11 @@ mod tests {
     fn a_worked_example() {
         let ranges = ["0-10000", "640-640", "1640-9000", "", "long"];
         let label = "llm-d.ai/context-length-range";
-        let mut bench = Bench::labelled("{type: context-length-aware}", label, &ranges);
+        let mut fixture = Fixture::labelled("{type: context-length-aware}", label, &ranges);
         // 0.3 + 0.7 * (0.7 / 2 + 0.3 * 0.936) = 0.742
-        assert_eq!(bench.scores(prompt(1, 9, 0)), [0.742, 1.0, 0.15, 0.5, 0.0]);
+        assert_eq!(fixture.scores(prompt(1, 9, 0)), [0.742, 1.0, 0.15, 0.5, 0.0]);
 
         let filter = "{type: context-length-aware, parameters: {enableFiltering: true}}";
-        assert_eq!(Bench::labelled(filter, label, &ranges).kept(prompt(1, 9, 0)), [0, 1, 3]);
+        assert_eq!(Fixture::labelled(filter, label, &ranges).kept(prompt(1, 9, 0)), [0, 1, 3]);
     }
 }

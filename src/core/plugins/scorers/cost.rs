@@ -24,23 +24,24 @@ pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Built {
 impl Cost {
     /// The backlog is not multiplied by the batch, so a brief queue does not scatter prefixes.
     /// A cache hit is never free, so a hot prefix spreads.
-    fn of(&self, ask: Ask, candidate: &Candidate) -> f64 {
-        let uncached = f64::from(candidate.uncached_tokens(ask, self.0).max(1));
+    fn of(&self, context: PluginContext, candidate: &Candidate) -> f64 {
+        let uncached = f64::from(candidate.uncached_tokens(context, self.0).max(1));
         let (prompt, backlog) =
-            (f64::from(ask.demand.prompt_tokens), candidate.backlog_tokens() as f64);
-        let batch = f64::from(candidate.in_flight()) + candidate.foreign as f64 + 1.0;
+            (f64::from(context.features.prompt_tokens), candidate.backlog_tokens() as f64);
+        let batch = f64::from(candidate.in_flight()) + candidate.external as f64 + 1.0;
         let drag = fullness(candidate.reading.and_then(|r| r.kv_usage)) * candidate.slowness;
-        let tokens = match ask.profile.stage {
+        let tokens = match context.profile.stage {
             Stage::Whole => {
                 OWN_WAIT_WEIGHT * (backlog + uncached) + batch * (uncached + prompt * DECODE_SHARE)
             }
             Stage::Prefill => {
                 // Dragging the miss too would idle a slow endpoint until the fast ones are swamped.
-                let wait = backlog + (1.0 + candidate.foreign as f64) * uncached;
+                let wait = backlog + (1.0 + candidate.external as f64) * uncached;
                 return drag * wait + MISS_WEIGHT * uncached;
             }
             Stage::Decode => {
-                let context = candidate.context_tokens() as f64 + candidate.foreign as f64 * prompt;
+                let context =
+                    candidate.context_tokens() as f64 + candidate.external as f64 * prompt;
                 OWN_WAIT_WEIGHT * backlog
                     + context
                     + batch * REQUEST_TOKENS
@@ -59,23 +60,27 @@ fn fullness(kv_usage: Option<f64>) -> f64 {
 }
 
 impl Plugin for Cost {
-    fn terms(&self, ask: Ask, candidate: &Candidate) -> Option<Vec<(&'static str, f64)>> {
+    fn terms(
+        &self,
+        context: PluginContext,
+        candidate: &Candidate,
+    ) -> Option<Vec<(&'static str, f64)>> {
         let mut terms = vec![
-            ("Cost", self.of(ask, candidate)),
-            ("Uncached u", candidate.uncached_tokens(ask, self.0).max(1).into()),
+            ("Cost", self.of(context, candidate)),
+            ("Uncached u", candidate.uncached_tokens(context, self.0).max(1).into()),
             ("Backlog W", candidate.backlog_tokens() as f64),
-            ("Requests n", f64::from(candidate.in_flight()) + candidate.foreign as f64),
+            ("Requests n", f64::from(candidate.in_flight()) + candidate.external as f64),
             ("full", fullness(candidate.reading.and_then(|reading| reading.kv_usage))),
             ("slow", candidate.slowness),
         ];
-        if ask.profile.stage == Stage::Decode {
+        if context.profile.stage == Stage::Decode {
             terms.push(("Context C", candidate.context_tokens() as f64));
         }
         Some(terms)
     }
 
-    fn score(&self, ask: Ask, candidates: &[Candidate], scores: &mut [f64]) {
-        score_each(candidates, scores, |candidate| Some(self.of(ask, candidate)));
+    fn score(&self, context: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
+        score_each(candidates, scores, |candidate| Some(self.of(context, candidate)));
         let lowest = scores.iter().copied().fold(f64::INFINITY, f64::min);
         scores.iter_mut().for_each(|score| *score = lowest / *score);
     }
@@ -91,22 +96,22 @@ mod tests {
         let config = "[{type: header-profile-handler, parameters: {defaultProfile: p}}, \
             {type: prefill-filter, name: f}, {type: usher-cost-scorer, name: s}]\n\
             schedulingProfiles: [{name: p, plugins: [{pluginRef: f}, {pluginRef: s}]}]";
-        let mut bench = Bench::new(config, 2);
-        bench.pool.replace([0, 1].map(|index| found(index).in_role("prefill")));
-        bench.report(1, Reading { kv_usage: Some(0.75), ..waiting(0) });
-        bench.occupy(&[2, 0]);
+        let mut fixture = Fixture::new(config, 2);
+        fixture.pool.replace([0, 1].map(|index| found(index).in_role("prefill")));
+        fixture.report(1, Reading { kv_usage: Some(0.75), ..waiting(0) });
+        fixture.occupy(&[2, 0]);
         // 128 + 64 + 5 * 64 = 512; 1.75 * 64 + 5 * 64 = 432.
-        assert_eq!(bench.scores(prompt(1, 0, 1)), [0.844, 1.0]);
+        assert_eq!(fixture.scores(prompt(1, 0, 1)), [0.844, 1.0]);
     }
 
     #[test]
     fn a_worked_example() {
         let three_quarters_full = Reading { kv_usage: Some(0.75), ..waiting(0) };
         let readings = [waiting(2), waiting(0), three_quarters_full];
-        let mut bench = Bench::reading("{type: usher-cost-scorer}", readings);
-        bench.warm(0, prompt(1, 2, 0));
-        bench.occupy(&[0, 1, 0]);
+        let mut fixture = Fixture::reading("{type: usher-cost-scorer}", readings);
+        fixture.warm(0, prompt(1, 2, 0));
+        fixture.occupy(&[0, 1, 0]);
         // 4 * 64 + 3 * (64 + 64) = 640; 4 * (64 + 192) + 2 * 256 = 1536; 1.75 * 1024 = 1792.
-        assert_eq!(bench.scores(prompt(1, 2, 1)), [1.0, 0.417, 0.357]);
+        assert_eq!(fixture.scores(prompt(1, 2, 1)), [1.0, 0.417, 0.357]);
     }
 }

@@ -16,8 +16,8 @@ pub fn build(parameters: &mut Fields, _: &mut dyn Inputs) -> Built {
 }
 
 impl Plugin for HeaderLabel {
-    fn score(&self, ask: Ask, candidates: &[Candidate], scores: &mut [f64]) {
-        let Some(wanted) = ask.headers.header(&self.header).filter(|v| !v.is_empty()) else {
+    fn score(&self, context: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
+        let Some(wanted) = context.headers.header(&self.header).filter(|v| !v.is_empty()) else {
             return;
         };
         score_each(candidates, scores, |candidate| {
@@ -33,9 +33,9 @@ mod tests {
     #[test]
     fn a_worked_example() {
         let plugin = "{type: header-label-affinity-scorer, parameters: {headerName: X-Zone, labelKey: zone}}";
-        let mut bench = Bench::labelled(plugin, "zone", &["a", "b", ""]);
-        assert_eq!(bench.scores(prompt(1, 0, 0)), [0.0; 3]);
-        bench.headers = vec![("x-zone", "b")];
-        assert_eq!(bench.scores(prompt(1, 0, 0)), [0.0, 1.0, 0.0]);
+        let mut fixture = Fixture::labelled(plugin, "zone", &["a", "b", ""]);
+        assert_eq!(fixture.scores(prompt(1, 0, 0)), [0.0; 3]);
+        fixture.headers = vec![("x-zone", "b")];
+        assert_eq!(fixture.scores(prompt(1, 0, 0)), [0.0, 1.0, 0.0]);
     }
 }

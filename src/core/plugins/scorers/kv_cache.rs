@@ -14,7 +14,7 @@ impl Plugin for KvCache {
         true
     }
 
-    fn score(&self, _: Ask, candidates: &[Candidate], scores: &mut [f64]) {
+    fn score(&self, _: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
         score_each(candidates, scores, |candidate| Some(1.0 - candidate.reading?.kv_usage?));
     }
 }
@@ -28,9 +28,9 @@ mod tests {
     #[test]
     fn a_worked_example_in_which_unknown_and_stale_score_nothing() {
         let readings = [Reading { kv_usage: Some(0.3), ..waiting(0) }, waiting(0)];
-        let mut bench = Bench::reading("{type: kv-cache-scorer}", readings);
-        assert_eq!(bench.scores(prompt(1, 0, 0)), [0.7, 0.0]);
-        bench.now += Duration::from_secs(3);
-        assert_eq!(bench.scores(prompt(1, 0, 0)), [0.0, 0.0]);
+        let mut fixture = Fixture::reading("{type: kv-cache-scorer}", readings);
+        assert_eq!(fixture.scores(prompt(1, 0, 0)), [0.7, 0.0]);
+        fixture.now += Duration::from_secs(3);
+        assert_eq!(fixture.scores(prompt(1, 0, 0)), [0.0, 0.0]);
     }
 }

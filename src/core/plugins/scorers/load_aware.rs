@@ -16,7 +16,7 @@ impl Plugin for LoadAware {
         true
     }
 
-    fn score(&self, _: Ask, candidates: &[Candidate], scores: &mut [f64]) {
+    fn score(&self, _: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
         score_each(candidates, scores, |c| {
             Some(0.5 * (1.0 - c.reading?.waiting? as f64 / self.threshold))
         });
@@ -30,7 +30,7 @@ mod tests {
     #[test]
     fn a_worked_example() {
         let plugin = "{type: load-aware-scorer, parameters: {threshold: 10}}";
-        let mut bench = Bench::reading(plugin, [waiting(0), waiting(4), waiting(50)]);
-        assert_eq!(bench.scores(prompt(1, 0, 0)), [0.5, 0.3, 0.0]);
+        let mut fixture = Fixture::reading(plugin, [waiting(0), waiting(4), waiting(50)]);
+        assert_eq!(fixture.scores(prompt(1, 0, 0)), [0.5, 0.3, 0.0]);
     }
 }

@@ -14,8 +14,8 @@ impl Plugin for Lora {
         true
     }
 
-    fn score(&self, ask: Ask, candidates: &[Candidate], scores: &mut [f64]) {
-        let model = &ask.demand.target_model;
+    fn score(&self, context: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
+        let model = &context.features.target_model;
         score_each(candidates, scores, |candidate| {
             let lora = candidate.reading?.lora.as_ref()?;
             // vLLM puts one adapter in both lists, and it takes only one slot.
@@ -49,7 +49,7 @@ mod tests {
             }
         };
         let readings = [serving("m", "a"), serving("a", "a"), serving("a", "m"), serving("a", "b")];
-        let mut bench = Bench::reading("{type: lora-affinity-scorer}", readings);
-        assert_eq!(bench.scores(prompt(1, 0, 0)), [1.0, 0.8, 0.6, 0.0]);
+        let mut fixture = Fixture::reading("{type: lora-affinity-scorer}", readings);
+        assert_eq!(fixture.scores(prompt(1, 0, 0)), [1.0, 0.8, 0.6, 0.0]);
     }
 }

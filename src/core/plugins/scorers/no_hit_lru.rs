@@ -24,29 +24,29 @@ pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Built {
 }
 
 impl NoHitLru {
-    fn is_cold(&self, ask: Ask, candidates: &[Candidate]) -> bool {
-        candidates.iter().all(|candidate| candidate.matched_tokens(ask, self.index) == 0)
+    fn is_cold(&self, context: PluginContext, candidates: &[Candidate]) -> bool {
+        candidates.iter().all(|candidate| candidate.matched_tokens(context, self.index) == 0)
     }
 }
 
 impl Plugin for NoHitLru {
-    fn score(&self, ask: Ask, candidates: &[Candidate], scores: &mut [f64]) {
-        if !self.is_cold(ask, candidates) {
+    fn score(&self, context: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
+        if !self.is_cold(context, candidates) {
             return scores.fill(0.5);
         }
         // Only candidates are ranked, so endpoints that have left do not push the rest to zero.
         let ages: HashMap<_, _> =
             self.cold_picks.lock().iter().rev().map(|(id, ())| *id).zip(0..).collect();
         let mut order: Vec<_> = (0..candidates.len()).collect();
-        order.sort_by_key(|&place| ages.get(&candidates[place].endpoint().id).copied());
+        order.sort_by_key(|&position| ages.get(&candidates[position].endpoint().id).copied());
         let last_rank = (candidates.len() - 1).max(1) as f64;
-        for (rank, place) in order.into_iter().enumerate() {
-            scores[place] = 1.0 - rank as f64 / last_rank;
+        for (rank, position) in order.into_iter().enumerate() {
+            scores[position] = 1.0 - rank as f64 / last_rank;
         }
     }
 
-    fn picked(&self, ask: Ask, candidates: &[Candidate], chosen: &Candidate) {
-        if ask.demand.has_body && self.is_cold(ask, candidates) {
+    fn picked(&self, context: PluginContext, candidates: &[Candidate], chosen: &Candidate) {
+        if context.features.has_body && self.is_cold(context, candidates) {
             self.cold_picks.lock().put(chosen.endpoint().id, ());
         }
     }
@@ -58,11 +58,11 @@ mod tests {
 
     #[test]
     fn a_worked_example() {
-        let mut bench = Bench::new("[{type: no-hit-lru-scorer}]", 3);
-        assert_eq!([1, 2].map(|group| bench.serve(prompt(group, 2, 0))), [0, 1]);
-        assert_eq!(bench.scores(prompt(3, 2, 0)), [0.5, 0.0, 1.0]);
-        assert_eq!(bench.scores(prompt(1, 2, 1)), [0.5; 3]);
-        bench.serve(prompt(1, 2, 1));
-        assert_eq!([3, 4, 5].map(|group| bench.serve(prompt(group, 2, 0))), [2, 0, 1]);
+        let mut fixture = Fixture::new("[{type: no-hit-lru-scorer}]", 3);
+        assert_eq!([1, 2].map(|group| fixture.serve(prompt(group, 2, 0))), [0, 1]);
+        assert_eq!(fixture.scores(prompt(3, 2, 0)), [0.5, 0.0, 1.0]);
+        assert_eq!(fixture.scores(prompt(1, 2, 1)), [0.5; 3]);
+        fixture.serve(prompt(1, 2, 1));
+        assert_eq!([3, 4, 5].map(|group| fixture.serve(prompt(group, 2, 0))), [2, 0, 1]);
     }
 }

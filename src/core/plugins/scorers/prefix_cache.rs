@@ -27,11 +27,11 @@ pub fn build_precise(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Built 
 }
 
 impl Plugin for PrefixCache {
-    fn score(&self, ask: Ask, candidates: &[Candidate], scores: &mut [f64]) {
+    fn score(&self, context: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
         score_each(candidates, scores, |candidate| {
             let length =
-                (candidate.matched_tokens(ask, self.index) as f64 / self.length_scale).min(1.0);
-            let share = candidate.matched_share(ask, self.index);
+                (candidate.matched_tokens(context, self.index) as f64 / self.length_scale).min(1.0);
+            let share = candidate.matched_share(context, self.index);
             Some((1.0 - self.length_weight) * share + self.length_weight * length * length)
         });
     }
@@ -48,10 +48,10 @@ mod tests {
             ("{matchLengthWeight: 0.5, matchLengthScaleTokens: 512}", [0.9, 0.325, 0.0]),
         ] {
             let plugins = format!("[{{type: prefix-cache-scorer, parameters: {parameters}}}]");
-            let mut bench = Bench::new(&plugins, 3);
-            bench.warm(0, prompt(1, 8, 0));
-            bench.warm(1, prompt(1, 4, 0));
-            assert_eq!(bench.scores(prompt(1, 9, 1)), expected);
+            let mut fixture = Fixture::new(&plugins, 3);
+            fixture.warm(0, prompt(1, 8, 0));
+            fixture.warm(1, prompt(1, 4, 0));
+            assert_eq!(fixture.scores(prompt(1, 9, 1)), expected);
         }
     }
 }

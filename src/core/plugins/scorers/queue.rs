@@ -18,7 +18,7 @@ impl Plugin for Fewest {
         true
     }
 
-    fn score(&self, _: Ask, candidates: &[Candidate], scores: &mut [f64]) {
+    fn score(&self, _: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
         let count = |candidate: &Candidate| candidate.reading.and_then(self.0);
         let known = candidates.iter().filter_map(count);
         let Some((min, max)) = known.clone().min().zip(known.max()) else { return };
@@ -34,12 +34,12 @@ mod tests {
     #[test]
     fn a_worked_example() {
         let readings = [waiting(2), waiting(4), waiting(10), Reading::default()];
-        let mut bench = Bench::reading("{type: queue-scorer}", readings);
-        assert_eq!(bench.scores(prompt(1, 0, 0)), [1.0, 0.75, 0.0, 0.0]);
+        let mut fixture = Fixture::reading("{type: queue-scorer}", readings);
+        assert_eq!(fixture.scores(prompt(1, 0, 0)), [1.0, 0.75, 0.0, 0.0]);
 
         let running = Reading { running: Some(7), ..waiting(9) };
         let readings = [running.clone(), running, waiting(0)];
-        let mut bench = Bench::reading("{type: running-requests-size-scorer}", readings);
-        assert_eq!(bench.scores(prompt(1, 0, 0)), [1.0, 1.0, 0.0]);
+        let mut fixture = Fixture::reading("{type: running-requests-size-scorer}", readings);
+        assert_eq!(fixture.scores(prompt(1, 0, 0)), [1.0, 1.0, 0.0]);
     }
 }

@@ -14,10 +14,10 @@ pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Built {
 }
 
 impl Plugin for TokenLoad {
-    fn score(&self, ask: Ask, candidates: &[Candidate], scores: &mut [f64]) {
+    fn score(&self, context: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
         score_each(candidates, scores, |candidate| {
-            let tokens =
-                candidate.tokens_in_flight(ask, self.load) + candidate.added_tokens(ask, self.load);
+            let tokens = candidate.tokens_in_flight(context, self.load)
+                + candidate.added_tokens(context, self.load);
             Some(1.0 - tokens as f64 / self.threshold)
         });
     }
@@ -31,25 +31,25 @@ mod tests {
 
     #[test]
     fn uncached_tokens_count_until_the_first_token() {
-        let mut bench =
-            Bench::new(&format!("[{SCORER}, {{type: approx-prefix-cache-producer}}]"), 2);
-        let mut open = bench.send_to(0, prompt(1, 4, 0));
+        let mut fixture =
+            Fixture::new(&format!("[{SCORER}, {{type: approx-prefix-cache-producer}}]"), 2);
+        let mut open = fixture.send_to(0, prompt(1, 4, 0));
         // 320 in flight and 64 more; none in flight and 320 more.
-        assert_eq!(bench.scores(prompt(1, 4, 1)), [0.616, 0.68]);
-        bench.scheduler.first_token(&mut open, bench.now);
-        assert_eq!(bench.scores(prompt(1, 4, 1)), [0.936, 0.68]);
+        assert_eq!(fixture.scores(prompt(1, 4, 1)), [0.616, 0.68]);
+        fixture.scheduler.first_token(&mut open, fixture.now);
+        assert_eq!(fixture.scores(prompt(1, 4, 1)), [0.936, 0.68]);
     }
 
     #[test]
     fn estimated_output_counts_until_the_end() {
         let producer = "{type: inflight-load-producer, parameters: \
                         {addEstimatedOutputTokens: true, maxEstimatedOutputTokens: 100}}";
-        let mut bench = Bench::new(&format!("[{SCORER}, {producer}]"), 1);
-        let mut open = bench.send(prompt(1, 1, 0));
-        bench.scheduler.first_token(&mut open, bench.now);
+        let mut fixture = Fixture::new(&format!("[{SCORER}, {producer}]"), 1);
+        let mut open = fixture.send(prompt(1, 1, 0));
+        fixture.scheduler.first_token(&mut open, fixture.now);
         // 128 + 100 in flight, and 64 + 96 more.
-        assert_eq!(bench.scores(prompt(2, 0, 0)), [0.612]);
-        bench.scheduler.finish(open, RAN);
-        assert_eq!(bench.scores(prompt(2, 0, 0)), [0.84]);
+        assert_eq!(fixture.scores(prompt(2, 0, 0)), [0.612]);
+        fixture.scheduler.finish(open, RAN);
+        assert_eq!(fixture.scores(prompt(2, 0, 0)), [0.84]);
     }
 }

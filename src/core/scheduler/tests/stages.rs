@@ -6,7 +6,7 @@ const ALWAYS: &str = "{type: always-disagg-pd-decider, name: d}";
 const HANDLER: &str =
     "{type: disagg-profile-handler, parameters: {deciders: {prefill: d, encode: d}}}";
 
-fn staged(plugins: &str, roles: &str) -> Bench {
+fn staged(plugins: &str, roles: &str) -> Fixture {
     let profile = |role| {
         format!(
             "{{name: {role}, plugins: [{{pluginRef: {role}-filter}}, {{pluginRef: usher-cost-scorer}}]}}"
@@ -19,62 +19,64 @@ fn staged(plugins: &str, roles: &str) -> Bench {
         profile("prefill"),
         profile("decode")
     );
-    let bench = Bench::new(&config, roles.len());
+    let fixture = Fixture::new(&config, roles.len());
     let role = |letter| {
         ["encode", "prefill", "decode"].into_iter().find(|role| role.starts_with(letter)).unwrap()
     };
-    bench
+    fixture
         .pool
         .replace(roles.chars().enumerate().map(|(at, letter)| found(at).in_role(role(letter))));
-    bench
+    fixture
 }
 
-fn parts(placement: &Placement) -> Vec<usize> {
-    placement.parts().map(index_of).collect()
+fn parts(assignment: &Assignment) -> Vec<usize> {
+    assignment.parts().map(index_of).collect()
 }
 
 /// Requests fail if they touch `broken`. Returns how many did, and who was ever ejected.
 fn run_with_broken(roles: &str, broken: usize, shares_prefix: bool) -> (usize, Vec<usize>) {
-    let mut bench = staged(&format!("{ALWAYS}, {HANDLER}"), roles);
+    let mut fixture = staged(&format!("{ALWAYS}, {HANDLER}"), roles);
     // Otherwise a run of requests may never meet it.
-    bench.warm(broken, prompt(1, 50, 0));
+    fixture.warm(broken, prompt(1, 50, 0));
     let (mut failures, mut ejected) = (0, Vec::new());
     for request in 1..100 {
-        let placement =
-            bench.send(prompt(if shares_prefix { 1 } else { request + 1 }, 50, request));
-        let has_failed = parts(&placement).contains(&broken);
+        let assignment =
+            fixture.send(prompt(if shares_prefix { 1 } else { request + 1 }, 50, request));
+        let has_failed = parts(&assignment).contains(&broken);
         failures += usize::from(has_failed);
-        for (endpoint, _) in bench.scheduler.judge(&placement, has_failed, bench.now) {
+        for (endpoint, _) in fixture.scheduler.record_response(&assignment, has_failed, fixture.now)
+        {
             ejected.push(usize::from(endpoint.target.address.port() - 8000));
         }
-        bench.scheduler.finish(placement, if has_failed { Outcome::Refused } else { RAN });
+        fixture.scheduler.finish(assignment, if has_failed { Outcome::Refused } else { RAN });
     }
     (failures, ejected)
 }
 
 #[test]
 fn a_prefiller_counts_until_the_first_token_and_the_decoder_to_the_end() {
-    let mut bench = staged(&format!("{ALWAYS}, {HANDLER}"), "pd");
-    let mut placement = bench.send(prompt(1, 9, 0));
-    assert_eq!((parts(&placement), bench.in_flight()), (vec![1, 0], vec![1, 1]));
-    let backlogs =
-        |bench: &Bench| Vec::from_iter(bench.scheduler.ledgers.iter().map(|l| l.backlog_tokens));
-    assert_eq!(backlogs(&bench), [640, 0]);
-    bench.scheduler.first_token(&mut placement, bench.now);
-    assert_eq!((bench.in_flight(), backlogs(&bench)), (vec![0, 1], vec![0, 0]));
-    bench.scheduler.finish(placement, RAN);
-    assert_eq!((bench.in_flight(), bench.indexed_blocks()), (vec![0, 0], vec![20]));
+    let mut fixture = staged(&format!("{ALWAYS}, {HANDLER}"), "pd");
+    let mut assignment = fixture.send(prompt(1, 9, 0));
+    assert_eq!((parts(&assignment), fixture.in_flight()), (vec![1, 0], vec![1, 1]));
+    let backlogs = |fixture: &Fixture| {
+        Vec::from_iter(fixture.scheduler.endpoints.iter().map(|l| l.backlog_tokens))
+    };
+    assert_eq!(backlogs(&fixture), [640, 0]);
+    fixture.scheduler.first_token(&mut assignment, fixture.now);
+    assert_eq!((fixture.in_flight(), backlogs(&fixture)), (vec![0, 1], vec![0, 0]));
+    fixture.scheduler.finish(assignment, RAN);
+    assert_eq!((fixture.in_flight(), fixture.indexed_blocks()), (vec![0, 0], vec![20]));
 }
 
 #[test]
 fn the_prefix_decider_splits_only_what_the_decoder_lacks() {
     let decider = "{type: prefix-based-pd-decider, name: d, parameters: {nonCachedTokens: 65, promptTokens: 200}}";
-    let mut bench = staged(&format!("{decider}, {HANDLER}"), "pd");
+    let mut fixture = staged(&format!("{decider}, {HANDLER}"), "pd");
     for (prompt, expected) in [(prompt(1, 2, 0), 1), (prompt(2, 9, 0), 2), (prompt(2, 9, 1), 1)] {
-        let placement = bench.send(prompt);
-        assert_eq!(placement.parts().count(), expected);
-        assert_eq!(placement.stage, if expected == 1 { Stage::Whole } else { Stage::Decode });
-        bench.scheduler.finish(placement, RAN);
+        let assignment = fixture.send(prompt);
+        assert_eq!(assignment.parts().count(), expected);
+        assert_eq!(assignment.stage, if expected == 1 { Stage::Whole } else { Stage::Decode });
+        fixture.scheduler.finish(assignment, RAN);
     }
 }
 
@@ -82,7 +84,10 @@ fn the_prefix_decider_splits_only_what_the_decoder_lacks() {
 fn with_no_prefiller_the_decoder_serves_alone_and_with_no_decoder_nobody_does() {
     let plugins = format!("{ALWAYS}, {HANDLER}");
     assert_eq!(parts(&staged(&plugins, "d").send(prompt(1, 0, 0))), [0]);
-    assert_eq!(staged(&plugins, "p").try_send(prompt(1, 0, 0)).unwrap_err(), Unplaced::FilteredOut);
+    assert_eq!(
+        staged(&plugins, "p").try_send(prompt(1, 0, 0)).unwrap_err(),
+        Unassigned::FilteredOut
+    );
 }
 
 #[test]
@@ -101,17 +106,17 @@ fn only_the_endpoint_that_the_failures_have_in_common_is_ejected() {
 
 #[test]
 fn a_header_names_the_profile_and_may_ask_for_a_hit() {
-    let mut bench = staged("{type: header-profile-handler}", "pd");
+    let mut fixture = staged("{type: header-profile-handler}", "pd");
     let mut send = |headers: &[_]| {
-        bench.headers = headers.to_vec();
-        bench.try_send(prompt(1, 5, 0)).map(|placement| (parts(&placement), placement.stage))
+        fixture.headers = headers.to_vec();
+        fixture.try_send(prompt(1, 5, 0)).map(|assignment| (parts(&assignment), assignment.stage))
     };
     let only_a_hit = ("prefer", "wait=1, If-Available; x");
-    assert_eq!(send(&[only_a_hit]), Err(Unplaced::NotCached));
+    assert_eq!(send(&[only_a_hit]), Err(Unassigned::NotCached));
     assert_eq!(send(&[]), Ok((vec![1], Stage::Decode)));
     assert_eq!(send(&[only_a_hit]), Ok((vec![1], Stage::Decode)));
     assert_eq!(send(&[("EPP-Profile", " prefill")]), Ok((vec![0], Stage::Prefill)));
-    assert_eq!(send(&[("epp-profile", "other")]), Err(Unplaced::UnknownProfile));
+    assert_eq!(send(&[("epp-profile", "other")]), Err(Unassigned::UnknownProfile));
 }
 
 #[test]
@@ -123,26 +128,26 @@ fn a_rollout_keeps_each_request_on_one_complete_revision() {
              revisionGating: {{mode: {mode}, requiredRoles: [prefill, decode], revisionLabelKey: r, \
              roleLabelKey: llm-d.ai/role}}}}}}"
         );
-        let (mut bench, revisions) =
+        let (mut fixture, revisions) =
             (staged(&format!("{ALWAYS}, {HANDLER}, {screener}"), "pdddppdd"), b"aaaabbbc");
-        for (member, &revision) in bench.pool.members().iter().zip(revisions) {
+        for (member, &revision) in fixture.pool.members().iter().zip(revisions) {
             let mut labels = (**member.labels.load()).clone();
             labels.insert("r".into(), char::from(revision).into());
             member.labels.store(Arc::new(labels));
         }
-        let serve = |bench: &mut Bench| {
-            let placement = bench.try_send(prompt(1, 0, 0))?;
-            let [decoder, prefiller] = parts(&placement)[..] else { panic!("it was not split") };
+        let serve = |fixture: &mut Fixture| {
+            let assignment = fixture.try_send(prompt(1, 0, 0))?;
+            let [decoder, prefiller] = parts(&assignment)[..] else { panic!("it was not split") };
             assert_eq!(revisions[decoder], revisions[prefiller]);
-            bench.scheduler.finish(placement, RAN);
+            fixture.scheduler.finish(assignment, RAN);
             Ok(revisions[decoder])
         };
-        let on_new = (0..1000).filter(|_| serve(&mut bench) == Ok(b'b')).count();
+        let on_new = (0..1000).filter(|_| serve(&mut fixture) == Ok(b'b')).count();
         assert!((on_new as f64 / 1000.0 - share_of_new).abs() < 0.05, "{mode}: {on_new}");
-        bench.headers = vec![("x-r", "b")];
-        assert!((0..20).all(|_| serve(&mut bench) == Ok(b'b')));
-        bench.headers = vec![("x-r", "c")];
-        assert_eq!(serve(&mut bench), Err(Unplaced::ScreenedOut));
+        fixture.headers = vec![("x-r", "b")];
+        assert!((0..20).all(|_| serve(&mut fixture) == Ok(b'b')));
+        fixture.headers = vec![("x-r", "c")];
+        assert_eq!(serve(&mut fixture), Err(Unassigned::ScreenedOut));
     }
 }
 
@@ -151,20 +156,24 @@ fn the_admitter_sheds_more_as_queues_grow_and_only_below_priority_zero() {
     for (queue, priority, expected) in
         [(0, -1, 0..1), (1, -1, 70..125), (2, -1, 1000..1001), (9, 0, 0..1)]
     {
-        let mut bench = Bench::reading("{type: probabilistic-admitter}", [waiting(queue)]);
-        bench.priority = priority;
-        let shed = (0..1000).filter(|_| bench.try_send(prompt(1, 0, 0)).is_err()).count();
+        let mut fixture = Fixture::reading("{type: probabilistic-admitter}", [waiting(queue)]);
+        fixture.priority = priority;
+        let shed = (0..1000).filter(|_| fixture.try_send(prompt(1, 0, 0)).is_err()).count();
         assert!(expected.contains(&shed), "{queue}: {shed}");
     }
 }
 
 #[test]
 fn two_broken_prefillers_take_no_decoder_with_them() {
-    let mut bench = staged(&format!("{ALWAYS}, {HANDLER}"), "ppdd");
+    let mut fixture = staged(&format!("{ALWAYS}, {HANDLER}"), "ppdd");
     for request in 0..100 {
-        let placement = bench.send(prompt(1, 50, request));
-        let changes = bench.scheduler.judge(&placement, !placement.helpers.is_empty(), bench.now);
+        let assignment = fixture.send(prompt(1, 50, request));
+        let changes = fixture.scheduler.record_response(
+            &assignment,
+            !assignment.helpers.is_empty(),
+            fixture.now,
+        );
         assert!(changes.iter().all(|(endpoint, _)| endpoint.target.address.port() < 8002));
-        bench.scheduler.finish(placement, RAN);
+        fixture.scheduler.finish(assignment, RAN);
     }
 }

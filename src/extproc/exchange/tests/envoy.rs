@@ -27,14 +27,14 @@ use crate::extproc::{
     codec::{Inbound, Outbound},
     metadata,
 };
-use crate::router::{Budget, Picker};
+use crate::router::{Budget, Router};
 use crate::telemetry::Metrics;
 use crate::testing::{policy, pool_of};
 
 pub const MAX_BODY: usize = 1 << 20;
 pub const MAX_LABEL_SETS: usize = 10;
 
-pub struct Rig(pub Arc<Picker>, pub Arc<Budget>);
+pub struct Rig(pub Arc<Router>, pub Arc<Budget>);
 
 impl Rig {
     pub fn new(endpoints: usize) -> Self {
@@ -43,8 +43,8 @@ impl Rig {
 
     pub fn configured(config: &str, endpoints: usize) -> Self {
         let metrics = Metrics::new(MAX_LABEL_SETS);
-        let picker = Picker::new(pool_of(endpoints), policy(config), metrics, Default::default());
-        Self(Arc::new(picker), Budget::new(MAX_BODY))
+        let router = Router::new(pool_of(endpoints), policy(config), metrics, Default::default());
+        Self(Arc::new(router), Budget::new(MAX_BODY))
     }
 
     pub fn stream(&self) -> Stream {
@@ -83,16 +83,16 @@ pub struct Stream {
 impl Stream {
     pub fn send(&mut self, message: ProcessingRequest) -> Vec<Reply> {
         let message = Inbound::decode(message.encode_to_vec().into()).unwrap();
-        if let Some(inspection) = self.exchange.handle(message, self.now) {
-            self.exchange.handle_inspected(inspection.run(), self.now);
+        if let Some(parse_job) = self.exchange.handle(message, self.now) {
+            self.exchange.handle_parsed(parse_job.run(), self.now);
         }
         self.replies()
     }
 
     /// Lets the exchange's patience run out, if it has a limit.
     pub fn fall_silent(&mut self) -> Vec<Reply> {
-        if self.exchange.patience().is_some() {
-            self.exchange.handle_silence(self.now);
+        if self.exchange.idle_timeout().is_some() {
+            self.exchange.handle_idle_timeout(self.now);
         }
         self.replies()
     }
@@ -100,7 +100,7 @@ impl Stream {
     /// Lets time pass, and flow control act.
     pub fn wait(&mut self, time: Duration) -> Vec<Reply> {
         self.now += time;
-        while self.exchange.picker.settle_one(self.now) {}
+        while self.exchange.router.settle_one(self.now) {}
         let _ = self.exchange.poll_queue(&mut Context::from_waker(Waker::noop()), || self.now);
         self.replies()
     }

@@ -63,7 +63,7 @@ fn each_way_out_of_the_queue_has_its_status() {
         assert_eq!(reason(&sent(&rig, CHAT, BODY).1), full);
         assert_eq!(reason(&waiting.wait(Duration::from_secs(61))), expired);
         let (mut waiting, _) = sent(&rig, CHAT, BODY);
-        rig.0.gate.close();
+        rig.0.flow_control.close();
         assert_eq!(reason(&waiting.wait(Duration::ZERO)), (503, "rejected-shutting-down"));
     }
 }

@@ -47,12 +47,12 @@ impl<'a> Family<'a> {
 
     /// Merges series that differ only in `labels`, keeping the largest.
     pub fn max_over(self, labels: &[&str]) -> Self {
-        let mut places = HashMap::new();
+        let mut positions = HashMap::new();
         let mut merged: Vec<Sample> = Vec::new();
         for sample in self.0 {
             let key: Vec<_> = sample.labels().filter(|(name, _)| !labels.contains(name)).collect();
-            let place = *places.entry(key).or_insert(merged.len());
-            match merged.get_mut(place) {
+            let position = *positions.entry(key).or_insert(merged.len());
+            match merged.get_mut(position) {
                 None => merged.push(sample),
                 Some(kept) if !is_sensible(kept.value) => {}
                 Some(kept) if sample.value > kept.value || !is_sensible(sample.value) => {

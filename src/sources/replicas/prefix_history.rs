@@ -20,7 +20,7 @@ struct Block {
 }
 
 #[derive(Debug)]
-pub struct Lineage {
+pub struct PrefixHistory {
     size: u64,
     /// The entries that the stream is to keep, each with its place.
     entries: VecDeque<(EntryId, u64)>,
@@ -29,7 +29,7 @@ pub struct Lineage {
     swept_at: u64,
 }
 
-impl Lineage {
+impl PrefixHistory {
     pub fn new(size: u64) -> Self {
         Self { size, entries: VecDeque::new(), end: 0, blocks: HashMap::default(), swept_at: 0 }
     }
@@ -66,7 +66,7 @@ impl Lineage {
     /// Takes in a prefix of the last entry, if the blocks before its own are known.
     pub fn learn(&mut self, prefix: &Prefix) {
         let rooted_at = match prefix.known_blocks {
-            0 => self.entries.back().map(|&(_, place)| place),
+            0 => self.entries.back().map(|&(_, position)| position),
             _ => self.blocks.get(&prefix.last_known).map(|block| block.rooted_at),
         };
         let Some(rooted_at) = rooted_at else { return };
@@ -78,7 +78,7 @@ impl Lineage {
     }
 
     /// All of its blocks, from the first.
-    pub fn spell_out(&self, prefix: &Prefix) -> Option<Vec<u64>> {
+    pub fn expand(&self, prefix: &Prefix) -> Option<Vec<u64>> {
         let known =
             Some(prefix.known_blocks as usize).filter(|&known| known <= self.blocks.len())?;
         let (mut hashes, mut hash) = (vec![0; known], prefix.last_known);
@@ -90,6 +90,6 @@ impl Lineage {
     }
 
     fn start(&self) -> u64 {
-        self.entries.front().map_or(self.end, |&(_, place)| place)
+        self.entries.front().map_or(self.end, |&(_, position)| position)
     }
 }
