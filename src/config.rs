@@ -6,6 +6,7 @@ mod declarations;
 mod describe;
 mod flow_control;
 mod handler;
+mod kinds;
 mod producers;
 mod profile;
 mod queueing;
@@ -16,13 +17,12 @@ mod unsupported;
 
 use std::sync::Arc;
 
-pub use data_layer::EndpointsFile;
 use declarations::Declarations;
 pub use flow_control::FeatureGate;
 
 use crate::core::scheduler::Policy;
 use crate::router::tokenizer::TokenizerSpec;
-use crate::sources::{kv_events, scrape};
+use crate::sources::{discovery::file::EndpointsFile, kv_events, scrape};
 use crate::support::yaml::{Fields, Node, Report};
 
 pub const MAX_BYTES: u64 = 1 << 20;
@@ -121,7 +121,7 @@ impl Config {
             .profiles
             .iter()
             .flat_map(|profile| &profile.scorers)
-            .map(|(step, w)| (step.kind, *w))
+            .map(|(step, w)| (step.info.kind, *w))
             .collect();
         scorers.sort_by_key(|&(kind, _)| kind);
         scorers

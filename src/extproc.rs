@@ -8,7 +8,6 @@ mod modes;
 mod outbox;
 #[cfg(any(test, feature = "internals"))]
 mod replay;
-mod shadow;
 
 use std::{
     future::{Ready, ready},
@@ -24,7 +23,7 @@ pub use batching::gather_tokens;
 use codec::{Codec, Inbound, Outbound};
 use envoy_types::pb::envoy::service::ext_proc::v3::external_processor_server::SERVICE_NAME;
 use exchange::Exchange;
-use futures_util::{FutureExt as _, Stream, StreamExt as _, future::BoxFuture, stream::BoxStream};
+use futures_util::{FutureExt as _, Stream, StreamExt as _, future::BoxFuture};
 pub use modes::{Modes, RequestMode, ResponseMode};
 #[cfg(any(test, feature = "internals"))]
 pub use replay::replay;
@@ -34,7 +33,7 @@ use tonic::{
     server::{Grpc, StreamingService},
 };
 
-use crate::router::{Budget, Refusal, Router, parse::Parsed};
+use crate::router::{Budget, Parsed, Refusal, Router};
 use crate::telemetry::StreamTimer;
 
 /// Room for the fields around a `BUFFERED` body.
@@ -48,6 +47,8 @@ pub struct Settings {
     pub budget: Arc<Budget>,
     pub max_message_bytes: Option<usize>,
     pub honours_subset: bool,
+    /// usher only watches, through Envoy's `observability_mode`, and answers nothing.
+    pub is_shadow: bool,
 }
 
 #[derive(Clone)]
@@ -56,42 +57,14 @@ struct Service {
     settings: Arc<Settings>,
 }
 
-#[derive(Clone)]
-struct ShadowService(Service);
-
 pub fn routes(router: Arc<Router>, settings: Settings) -> axum::Router {
-    serve(router, settings, |service| service)
-}
-
-pub fn shadow_routes(router: Arc<Router>, settings: Settings) -> axum::Router {
-    serve(router, settings, ShadowService)
-}
-
-fn serve<S>(router: Arc<Router>, settings: Settings, wrap: fn(Service) -> S) -> axum::Router
-where
-    S: StreamingService<Inbound, Response = Outbound, ResponseStream: Send + 'static, Future: Send>,
-    S: Clone + Send + Sync + 'static,
-{
     let usual_bytes = settings.max_body_bytes.saturating_add(ENVELOPE_BYTES);
     let message_bytes = settings.max_message_bytes.unwrap_or(usual_bytes);
-    let service = wrap(Service { router, settings: Arc::new(settings) });
+    let service = Service { router, settings: Arc::new(settings) };
     let process = async move |request: extract::Request| {
         Grpc::new(Codec).max_decoding_message_size(message_bytes).streaming(service, request).await
     };
     axum::Router::new().route(&format!("/{SERVICE_NAME}/Process"), post(process))
-}
-
-impl StreamingService<Inbound> for ShadowService {
-    type Response = Outbound;
-    type ResponseStream = BoxStream<'static, Result<Outbound, Status>>;
-    type Future = Ready<Result<tonic::Response<Self::ResponseStream>, Status>>;
-
-    fn call(&mut self, request: tonic::Request<Streaming<Inbound>>) -> Self::Future {
-        let Service { router, settings } = self.0.clone();
-        let watching = shadow::Shadow::new(router, settings).watch(request.into_inner());
-        let only_errors = watching.into_stream().filter_map(|ended| ready(ended.err().map(Err)));
-        ready(Ok(tonic::Response::new(only_errors.boxed())))
-    }
 }
 
 impl StreamingService<Inbound> for Service {
@@ -162,6 +135,9 @@ impl Stream for Driver {
             }
             // Otherwise only Envoy ends the stream: ending it early would lose what it still holds.
             if this.exchange.is_refused() {
+                if let Some(problem) = this.exchange.take_stream_error() {
+                    return Poll::Ready(Some(Err(Status::failed_precondition(problem))));
+                }
                 return this.end();
             }
             if let Some(parse_job) = &mut this.parse_job {

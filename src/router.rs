@@ -1,45 +1,47 @@
-//! The scheduler as the worker threads share it.
+//! One request's life, whatever the gateway: it is read, queued, given an endpoint, and followed
+//! through its reply.
 //!
 //! Picking and counting happen under one short lock, so a pick is counted before the next one
 //! reads. Scrapes and ordinary tokens never take that lock.
 
-pub mod budget;
+mod budget;
 mod flow_control;
 pub mod headers;
 mod in_flight;
-pub mod parse;
+mod parse;
 mod refusal;
-pub mod response;
+mod request;
+mod response;
+mod shadow;
 pub mod tokenizer;
 mod unobserved;
 
-use std::{
-    fmt,
-    net::SocketAddr,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Instant};
 
 use arc_swap::{ArcSwap, ArcSwapOption};
-pub use budget::Budget;
+pub use budget::{Budget, Claim};
 use flow_control::FlowController;
 pub use flow_control::{Admission, Rejection, Ticket, Verdict};
 pub use in_flight::InFlightGuard;
 use parking_lot::{Mutex, MutexGuard};
+pub use parse::{ParseJob, Parsed, RequestSummary, unread_features};
 pub use refusal::Refusal;
+pub use request::RouteRequest;
+pub use response::ResponseTracker;
+pub use shadow::ShadowPick;
 use tracing::warn;
 use unobserved::Unobserved;
 
 use crate::core::{
-    index::Adapters,
-    pool::Pool,
+    index::{Adapters, ExactIndex, Extent},
+    pool::{Endpoint, Pool},
     scheduler::{
-        Extent, Flow, HeaderLookup, Order, Policy, RequestFeatures, Scheduler, Settings, Step,
-        Subset, Unassigned,
+        Assignment, Journal, Outcome, Overview, PluginInfo, Policy, RequestFeatures, Saturation,
+        Scheduler, Settings, Stage, Unassigned,
     },
 };
 use crate::support::log::Throttle;
-use crate::telemetry::{Labels, Metrics, RequestSeries};
+use crate::telemetry::Metrics;
 use tokenizer::Tokenizer;
 
 #[derive(Debug)]
@@ -54,79 +56,6 @@ pub struct Router {
     policy: ArcSwap<Policy>,
     scheduler: Mutex<Scheduler>,
     unobserved: Unobserved,
-}
-
-/// A request that wants an endpoint.
-pub struct RouteRequest {
-    pub features: Arc<RequestFeatures>,
-    /// Unlike those of `series`, these two are never lumped with others.
-    pub tenant: Arc<str>,
-    pub priority: i32,
-    pub series: Arc<RequestSeries>,
-    pub headers: Arc<dyn HeaderLookup + Send + Sync>,
-    pub subset: Option<Subset>,
-    pub bytes: u64,
-    /// When its client wants a first token.
-    pub due_at: Option<Instant>,
-    /// The longest that its client wants it queued.
-    pub queue_ttl: Option<Duration>,
-}
-
-impl RouteRequest {
-    pub fn new(
-        router: &Router,
-        features: RequestFeatures,
-        labels: Labels,
-        headers: Arc<dyn HeaderLookup + Send + Sync>,
-    ) -> Self {
-        Self {
-            tenant: Arc::clone(&labels.fairness_id),
-            priority: if features.has_body { labels.priority } else { 0 },
-            features: Arc::new(features),
-            series: router.metrics.requests.series(labels),
-            headers,
-            subset: None,
-            bytes: 0,
-            due_at: None,
-            queue_ttl: None,
-        }
-    }
-
-    /// One that no gateway sent.
-    #[cfg(any(test, feature = "internals"))]
-    pub fn bare(router: &Router, features: RequestFeatures) -> Self {
-        Self::new(
-            router,
-            features,
-            Labels::new("m", "m", None, 0),
-            Arc::new(crate::core::scheduler::NoHeaders),
-        )
-    }
-
-    /// The in-flight gauges know its tenant only as the other metrics do.
-    pub fn order(&self) -> Order<'_> {
-        let flow = Flow {
-            fairness_id: Arc::clone(&self.series.labels.fairness_id),
-            priority: self.priority,
-        };
-        Order {
-            features: Arc::clone(&self.features),
-            flow,
-            headers: &*self.headers,
-            subset: self.subset.as_ref(),
-        }
-    }
-
-    fn queue_flow(&self) -> Flow {
-        Flow { fairness_id: Arc::clone(&self.tenant), priority: self.priority }
-    }
-}
-
-/// The headers may hold secrets.
-impl fmt::Debug for RouteRequest {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.debug_struct("Application").field("flow", &self.queue_flow()).finish_non_exhaustive()
-    }
 }
 
 impl Router {
@@ -166,15 +95,15 @@ impl Router {
         request: &RouteRequest,
         now: Instant,
     ) -> Result<InFlightGuard, Unassigned> {
-        let (RouteRequest { features, series, .. }, order) = (request, request.order());
+        let RouteRequest { features, series, .. } = request;
         let metrics = &self.metrics.scheduling;
         let started = Instant::now();
         let mut step_started = started;
-        let mut timer = |point, step: &Step| {
+        let mut timer = |point, step: &PluginInfo| {
             let now = Instant::now();
             metrics.record_step(point, step, now - std::mem::replace(&mut step_started, now));
         };
-        let assignment = self.scheduler().dispatch(order, now, &mut timer);
+        let assignment = self.scheduler().dispatch(request.pick_request(), now, &mut timer);
         let took = started.elapsed();
         metrics.record(&series.labels.target_model, assignment.as_ref().ok(), took);
         let assignment = assignment?;
@@ -188,33 +117,63 @@ impl Router {
         Ok(InFlightGuard::new(self, assignment))
     }
 
-    /// Counts a request that another picker sent to `address`, if that is in the pool.
-    pub fn observe(
-        self: &Arc<Self>,
-        request: &RouteRequest,
-        address: SocketAddr,
-        now: Instant,
-    ) -> Option<InFlightGuard> {
-        let endpoint = self.pool.find(address)?;
-        let assignment = self.scheduler().observe(&endpoint, request.order(), now)?;
-        endpoint.count_pick(&request.series.labels.target_model);
-        Some(InFlightGuard::new(self, assignment))
-    }
-
     /// Frees the state of endpoints that leave, even while no request comes.
     pub async fn follow_pool(self: Arc<Self>) {
-        let mut changes = self.pool.changes();
+        let changes = self.pool.changes();
         loop {
             self.warn_of_capped_indexes();
             self.flow_control.wake();
-            if changes.changed().await.is_err() {
-                return;
-            }
+            changes.notified().await;
         }
     }
 
-    /// The scheduler, brought up to date with the pool.
-    pub fn scheduler(&self) -> MutexGuard<'_, Scheduler> {
+    pub fn overview(&self, now: Instant) -> Vec<Overview> {
+        self.scheduler().overview(now)
+    }
+
+    pub fn index_sizes(&self) -> Vec<(Arc<str>, usize)> {
+        self.scheduler().index_sizes()
+    }
+
+    pub fn saturation(&self, policy: &Arc<Policy>, now: Instant) -> Saturation {
+        self.scheduler().saturation(policy, now)
+    }
+
+    /// The most blocks of one endpoint in the exact index, which keeps each by two keys.
+    pub fn exact_index_limit(&self) -> usize {
+        self.scheduler().block_share() / 2
+    }
+
+    pub fn change_exact_index(&self, endpoint: &Endpoint, change: impl FnOnce(&mut ExactIndex)) {
+        self.scheduler().exact_index_of(endpoint).map(change);
+    }
+
+    /// Starts to record this replica's events, for the others.
+    pub fn open_journal(&self) -> Arc<Journal> {
+        Arc::clone(self.scheduler().journal.insert(Arc::default()))
+    }
+
+    /// This and the next two replay another replica's events.
+    pub fn peer_dispatch(
+        &self,
+        endpoint: &Endpoint,
+        stage: Stage,
+        features: RequestFeatures,
+        now: Instant,
+    ) -> Option<Assignment> {
+        self.scheduler().assign_to(endpoint, stage, &Arc::new(features), None, now)
+    }
+
+    pub fn peer_first_token(&self, assignment: &mut Assignment, now: Instant) {
+        self.scheduler().first_token(assignment, now);
+    }
+
+    pub fn peer_finish(&self, assignment: Assignment, outcome: Outcome) {
+        self.scheduler().finish(assignment, outcome);
+    }
+
+    /// Takes the lock, and brings the scheduler up to date with the pool.
+    fn scheduler(&self) -> MutexGuard<'_, Scheduler> {
         let mut scheduler = self.scheduler.lock();
         scheduler.set_members(&self.pool.members());
         scheduler

@@ -1,6 +1,6 @@
 //! Helpers for the unit tests.
 
-use std::{fs, io::Write as _, path::Path, sync::Arc};
+use std::{fs, path::Path, sync::Arc};
 
 use proptest::test_runner::{Config as Cases, RngSeed};
 
@@ -15,18 +15,16 @@ pub fn seeded(cases: u32) -> Cases {
     Cases { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Cases::default() }
 }
 
-/// The files of a reference folder beside the checkout, by name. None if it is absent.
+/// The files of a reference folder beside the checkout, by name. A test that needs them is marked
+/// `#[ignore]`, and `hack/test` runs it only where the folder is present.
 pub fn shared_files(folder: &str) -> Vec<(String, Vec<u8>)> {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared").join(folder);
-    let Ok(entries) = fs::read_dir(path) else {
-        // Written directly, because the test harness hides `eprintln!`.
-        writeln!(std::io::stderr(), "skipped: ../shared/{folder} is absent").unwrap();
-        return Vec::new();
-    };
     let read = |entry: fs::DirEntry| {
         (entry.file_name().into_string().unwrap(), fs::read(entry.path()).unwrap())
     };
-    entries.map(Result::unwrap).map(read).collect()
+    let files: Vec<_> = fs::read_dir(path).unwrap().map(Result::unwrap).map(read).collect();
+    assert!(!files.is_empty(), "../shared/{folder} is empty");
+    files
 }
 
 /// The endpoint `127.0.0.1:8000 + index`.

@@ -36,7 +36,7 @@ impl View {
     pub fn render(&self, router: &Router, now: Instant) -> String {
         let mut page = Page::default();
         let shows = |generation| self.generations.contains(&generation) && !self.is_shadow;
-        let series = router.metrics.requests.used();
+        let (series, endpoints) = (router.metrics.requests.used(), router.overview(now));
         for &generation in clap::ValueEnum::value_variants().iter().filter(|&&g| shows(g)) {
             requests::write(&mut page, generation, &series);
         }
@@ -57,12 +57,12 @@ impl View {
             }
         }
         if shows(Generation::LlmDEpp) {
-            operations::write_in_flight(&mut page, router);
+            operations::write_in_flight(&mut page, router, &endpoints);
         }
-        operations::write_ejections(&mut page, router, now);
+        operations::write_ejections(&mut page, router, &endpoints);
         operations::write_reloads(&mut page, &router.metrics);
         router.metrics.connection_errors.write(&mut page);
-        exact::write(&mut page, shows(Generation::LlmDEpp), router);
+        exact::write(&mut page, shows(Generation::LlmDEpp), router, &endpoints);
         operations::write_decision_log(&mut page, &router.metrics);
         sharing::write(&mut page, &router.metrics.sharing);
         page.into_text()

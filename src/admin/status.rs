@@ -38,8 +38,8 @@ pub struct Selection {
 }
 
 pub fn data(router: &Router, view: &View, selection: &Selection, now: Instant) -> Value {
-    let (overview, series) = (router.scheduler().overview(now), router.metrics.requests.used());
-    let saturation = router.scheduler().saturation(&router.policy(), now).effective;
+    let (overview, series) = (router.overview(now), router.metrics.requests.used());
+    let saturation = router.saturation(&router.policy(), now).effective;
     let recent = router.metrics.decisions.recent();
     let wanted = Decision::kept_part_of(selection.request_id.trim());
     let picks = recent.iter().filter(|decision| decision.request_id.contains(wanted));
@@ -86,8 +86,8 @@ fn endpoint(overview: &Overview, now: Instant) -> Value {
         "kv_usage": reading.and_then(|reading| reading.kv_usage).map(rounded),
         "in_flight": endpoint.in_flight.load(Relaxed),
         "picks": endpoint.picks.lock().values().sum::<u64>(),
-        "predicted_hit_rate": overview.predicted_hit_rate.map(rounded),
-        "reported_hit_rate": overview.reported_hit_rate.map(rounded),
+        "predicted_hit_rate": overview.hit_rates.0.map(rounded),
+        "reported_hit_rate": overview.hit_rates.1.map(rounded),
         "prefill_tokens_per_second": overview.tokens_per_second.map(f64::round),
         "relative_speed": rounded(1.0 / overview.slowness),
     })

@@ -182,17 +182,18 @@ impl RoutingFlags {
         }
     }
 
-    pub fn settings(&self) -> extproc::Settings {
+    pub fn settings(&self, is_shadow: bool) -> extproc::Settings {
         extproc::Settings {
             assumed_modes: Modes {
                 request: self.assume_request_body_mode.unwrap_or_default(),
                 response: self.assume_response_body_mode,
-                is_guess: self.assume_request_body_mode.is_none(),
+                is_guess: !is_shadow && self.assume_request_body_mode.is_none(),
             },
             max_body_bytes: self.max_request_body,
             budget: Budget::new(self.max_buffered_bytes.max(self.max_request_body)),
             max_message_bytes: self.grpc_max_recv_msg_size.filter(|&bytes| bytes > 0),
             honours_subset: !self.disable_endpoint_subset_filter,
+            is_shadow,
         }
     }
 }

@@ -43,11 +43,9 @@ impl Ports {
         pages: Pages,
         tasks: &mut JoinSet<()>,
     ) -> io::Result<Arc<Server>> {
-        let (router, settings) = (Arc::clone(&pages.router), flags.routing.settings());
-        let routes = match flags.listen.shadow {
-            true => extproc::shadow_routes(Arc::clone(&router), settings),
-            false => extproc::routes(Arc::clone(&router), settings),
-        };
+        let router = Arc::clone(&pages.router);
+        let routes =
+            extproc::routes(Arc::clone(&router), flags.routing.settings(flags.listen.shadow));
         let errors = &router.metrics.connection_errors;
         let mut gateways =
             Server::new(health.routes().merge(routes), Protocol::Grpc, &errors.ext_proc);

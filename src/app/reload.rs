@@ -11,11 +11,11 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::{error, info, warn};
 
 use super::{flags::ConfigFlags, subscriptions::Subscriptions};
-use crate::config::{self, Config, EndpointsFile, Overrides};
+use crate::config::{self, Config, Overrides};
 use crate::core::scheduler::Policy;
 use crate::router::{Router, tokenizer::Tokenizer};
 use crate::sources::{
-    discovery::{self, resolver::Listed},
+    discovery::{self, file::EndpointsFile, resolver::Listed},
     scrape,
 };
 use crate::support::{

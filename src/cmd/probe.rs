@@ -7,13 +7,13 @@ use std::{
 };
 
 use anyhow::{Context as _, bail};
-use http::Uri;
+
 use serde::Serialize;
 
 use crate::app::flags::ScrapeAccessFlags;
 use crate::core::pool::Reading;
 use crate::sources::scrape::{self, Engine, Fetcher, MAX_PAGE_BYTES, ScrapeError};
-use crate::support::{http_client, text};
+use crate::support::{address::metrics_url, text};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -64,15 +64,6 @@ async fn read(args: &Args) -> anyhow::Result<(Engine, Reading)> {
         bail!("its lines were joined with nothing between them; save the scrape with its newlines");
     }
     Ok(found.ok_or(ScrapeError::UnknownEngine)?)
-}
-
-/// Takes `HOST:PORT` and base URLs as well as the metrics URL itself.
-fn metrics_url(source: &str) -> Option<Uri> {
-    let url = http_client::url_of(source)?;
-    match url.path().trim_end_matches('/') {
-        "" | "/v1" => (http_client::origin_of(&url) + "/metrics").parse().ok(),
-        _ => Some(url),
-    }
 }
 
 impl Report {

@@ -11,9 +11,9 @@ use super::{
     profile,
 };
 use crate::core::{
+    index::IndexSpec,
     payload::Parsers,
-    plugins::Role,
-    scheduler::{IndexSpec, LoadSpec, Policy, Step},
+    scheduler::{LoadSpec, Plugin, PluginInfo, Policy, Step},
 };
 use crate::support::yaml::Fields;
 
@@ -34,9 +34,9 @@ pub fn assemble(
     let mut producers = Producers::read(&mut declared);
     let mut build = |declaration: &mut Declaration| {
         let Class::Scheduling(kind) = declaration.class else { return None };
-        let plugin = (kind.build)(&mut declaration.parameters, &mut producers);
+        let plugin = Arc::new(kind.role.build(&mut declaration.parameters, &mut producers));
         let (name, settings) = (Arc::from(&*declaration.name), declaration.parameters.effective());
-        Some(Step { name, kind: kind.names[0], settings, plugin })
+        Some(Step { info: PluginInfo { name, kind: kind.names[0], settings }, plugin })
     };
     let mut steps: Vec<_> = declared.all.iter_mut().map(&mut build).collect();
     let Produced { indexes, loads, backlog_index, media, tokenizer, events } =
@@ -45,25 +45,33 @@ pub fn assemble(
         steps.iter_mut().flatten().for_each(|step| keep_if_unchanged(step, previous));
     }
 
-    let in_role = |role| {
-        let found = declared.all.iter().zip(&steps).filter(|(d, _)| d.role() == Some(role));
-        found.filter_map(|(_, step)| step.clone()).collect()
-    };
+    let (mut admitters, mut screeners, mut cache_sources) = (Vec::new(), Vec::new(), Vec::new());
+    for step in steps.iter().flatten() {
+        match &*step.plugin {
+            Plugin::Admitter(plugin) => admitters.push(step.with(plugin.clone())),
+            Plugin::Screener(plugin) => screeners.push(step.with(plugin.clone())),
+            Plugin::CacheSource(plugin) => cache_sources.push(step.with(plugin.clone())),
+            _ => {}
+        }
+    }
     let policy = Policy {
         parsers,
         media,
         indexes,
         loads,
         backlog_index,
-        detector: steps[detector].clone()?,
+        detector: match steps[detector].as_ref().map(|step| (step, &*step.plugin))? {
+            (step, Plugin::Detector(plugin)) => step.with(plugin.clone()),
+            _ => return None,
+        },
         queueing: queueing.map(Arc::new),
         identity_headers,
-        admitters: in_role(Role::Admitter),
-        screeners: in_role(Role::Screener),
-        cache_sources: in_role(Role::CacheSource),
+        admitters,
+        screeners,
+        cache_sources,
         profiles: profile::finish(&profiles, &handler, &declared, &steps)?,
         handler: handler.finish(&steps),
-        observers: steps.into_iter().flatten().collect(),
+        plugins: steps.into_iter().flatten().collect(),
     };
     Some(Config {
         policy: Arc::new(policy),
@@ -80,11 +88,8 @@ fn has_same_data(old: &Policy, indexes: &[IndexSpec], loads: &[LoadSpec]) -> boo
         && old.loads.iter().map(|load| &load.name).eq(loads.iter().map(|load| &load.name))
 }
 
-fn keep_if_unchanged(step: &mut Step, previous: &Policy) {
-    let is_same = |old: &&Step| {
-        (&old.name, old.kind, &old.settings) == (&step.name, step.kind, &step.settings)
-    };
-    if let Some(old) = previous.observers.iter().find(is_same) {
+fn keep_if_unchanged(step: &mut Step<Plugin>, previous: &Policy) {
+    if let Some(old) = previous.plugins.iter().find(|old| old.info == step.info) {
         step.plugin = Arc::clone(&old.plugin);
     }
 }

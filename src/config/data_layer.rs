@@ -2,21 +2,17 @@
 
 use std::path::PathBuf;
 
-use super::declarations::{Declaration, Declarations};
-use crate::sources::scrape::{CustomEngine, Extraction, MetricSpec, Overrides, engine_names};
+use super::{
+    declarations::{Declaration, Declarations},
+    kinds::*,
+};
+use crate::sources::{
+    discovery::file::EndpointsFile,
+    scrape::{CustomEngine, Extraction, MetricSpec, Overrides, engine_names},
+};
 use crate::support::yaml::{Fields, suggestion};
 
-pub const SOURCE: &str = "metrics-data-source";
-pub const EXTRACTOR: &str = "core-metrics-extractor";
-pub const NOTIFICATIONS: &str = "endpoint-notification-source";
-pub const FILE_DISCOVERY: &str = "file-discovery";
 pub const SHARED_BY_FLAG: &str = "replicas share their state if --shared-state is given";
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct EndpointsFile {
-    pub path: PathBuf,
-    pub is_watched: bool,
-}
 
 pub fn read(
     document: &mut Fields,

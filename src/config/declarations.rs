@@ -1,7 +1,8 @@
 //! The `plugins` list: what each name stands for.
 
 use super::{
-    PolicyChoice, data_layer, flow_control, handler, producers, queueing, request_handler,
+    PolicyChoice,
+    kinds::{self, SUPPORT},
     unsupported,
 };
 use crate::core::plugins::{self, Kind, Role};
@@ -34,6 +35,14 @@ impl Declaration<'_> {
         }
     }
 
+    pub fn is_picker(&self) -> bool {
+        matches!(self.role(), Some(Role::Picker(_)))
+    }
+
+    pub fn is_detector(&self) -> bool {
+        matches!(self.role(), Some(Role::Detector(_)))
+    }
+
     pub fn role(&self) -> Option<Role> {
         match self.class {
             Class::Scheduling(kind) => Some(kind.role),
@@ -52,37 +61,13 @@ pub struct Declarations<'a> {
     pub report: &'a Report,
 }
 
-/// Each type's current name, then its older ones.
-const SUPPORT: &[&[&str]] = &[
-    &[handler::SINGLE],
-    &[handler::DISAGGREGATED],
-    &[handler::PREFILL_DECODE],
-    &[handler::BY_HEADER],
-    &[handler::DATA_PARALLEL],
-    &[handler::HEADERS, "prefill-header-handler"],
-    &[flow_control::AGENT_IDENTITY],
-    &[producers::PREFIX],
-    &[producers::PRECISE],
-    &[producers::LOAD],
-    &[producers::OUTPUT_BUCKETS],
-    &[producers::TOKENS, "tokenizer"],
-    &[data_layer::SOURCE],
-    &[data_layer::EXTRACTOR, "model-server-protocol-metrics"],
-    &[data_layer::NOTIFICATIONS],
-    &[data_layer::FILE_DISCOVERY],
-    &[request_handler::OPENAI],
-    &[request_handler::ANTHROPIC],
-    &[request_handler::VLLM_HTTP],
-    &[request_handler::PASSTHROUGH],
-];
-
 impl<'a> Declarations<'a> {
     pub fn read(document: &mut Fields<'a>, choice: PolicyChoice, queues: bool) -> Self {
         let mut declared =
             Self { all: Vec::new(), choice, has_displaced: false, queues, report: document.report };
         let mut displaced = Vec::new();
         let entries = document.children("plugins");
-        let has_exact_producer = entries.iter().any(|e| e.peek("type") == Some(producers::PRECISE));
+        let has_exact_producer = entries.iter().any(|e| e.peek("type") == Some(kinds::PRECISE));
         for mut entry in entries {
             let (kind, name) = (entry.required_text("type"), entry.text("name"));
             let mut parameters = entry.child("parameters").lenient();
@@ -95,7 +80,7 @@ impl<'a> Declarations<'a> {
                         parameters.ignore_the_rest();
                         Class::Scheduling(plugins::kind_of(plugins::MAX_SCORE_PICKER))
                     } else if kind == plugins::PRECISE_SCORER && !has_exact_producer {
-                        Class::Support(producers::PRECISE)
+                        Class::Support(kinds::PRECISE)
                     } else {
                         Class::Absent
                     }
@@ -174,7 +159,9 @@ fn is_displaced(kind: &str) -> bool {
         {
             false
         }
-        Some(known) => matches!(known.role, Role::Scorer | Role::Picker | Role::AffinityFilter),
+        Some(known) => {
+            matches!(known.role, Role::Scorer(_) | Role::Picker(_) | Role::AffinityFilter(_))
+        }
         None => {
             kind.ends_with("-scorer") || kind.ends_with("-picker") || unsupported::is_latency(kind)
         }
@@ -188,7 +175,7 @@ fn classify(kind: &str, line: u64, queues: bool, report: &Report) -> Class {
     if let Some(names) = SUPPORT.iter().find(|names| names.contains(&kind)) {
         return Class::Support(names[0]);
     }
-    let queue_policy = queueing::POLICIES.into_iter().find(|&policy| policy == kind);
+    let queue_policy = kinds::POLICIES.into_iter().find(|&policy| policy == kind);
     if let Some(policy) = queue_policy.filter(|_| queues) {
         return Class::Support(policy);
     }
@@ -198,7 +185,7 @@ fn classify(kind: &str, line: u64, queues: bool, report: &Report) -> Class {
         report.error(line, format!("usher lacks the plugin {kind}: {advice}"));
     } else {
         let scheduling = plugins::CATALOGUE.iter().map(|kind| kind.names[0]);
-        let support = SUPPORT.iter().map(|names| names[0]).chain(queueing::POLICIES);
+        let support = SUPPORT.iter().map(|names| names[0]).chain(kinds::POLICIES);
         let hint = suggestion(kind, scheduling.chain(support));
         report.error(line, format!("unknown plugin type {kind:?}{hint}"));
     }

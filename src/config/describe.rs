@@ -4,10 +4,11 @@ use std::{fmt, time::Duration};
 
 use bytesize::ByteSize;
 
-use super::{Config, handler, queueing, request_handler};
+use super::{Config, kinds};
 use crate::core::{
     flow_control::{BandRules, Fairness, Limits, Ordering, Rules},
-    scheduler::{Extent, Handler, IndexSpec, LoadSpec, OutputEstimate, Step},
+    index::{Extent, IndexSpec},
+    scheduler::{Handler, LoadSpec, OutputEstimate, PluginInfo, Step},
 };
 use crate::router::tokenizer::TokenizerSpec;
 use crate::sources::kv_events::Settings;
@@ -18,17 +19,17 @@ impl fmt::Display for Config {
         let mut row = |name: &str, text: String| writeln!(f, "{name:<11}{text}");
 
         let parsers = [
-            (policy.parsers.openai, request_handler::OPENAI),
-            (policy.parsers.anthropic, request_handler::ANTHROPIC),
-            (policy.parsers.vllm_http, request_handler::VLLM_HTTP),
-            (policy.parsers.passthrough, request_handler::PASSTHROUGH),
+            (policy.parsers.openai, kinds::OPENAI),
+            (policy.parsers.anthropic, kinds::ANTHROPIC),
+            (policy.parsers.vllm_http, kinds::VLLM_HTTP),
+            (policy.parsers.passthrough, kinds::PASSTHROUGH),
         ];
         let parsers: Vec<_> =
             parsers.into_iter().filter_map(|(is_on, name)| is_on.then_some(name)).collect();
         row("parsers", parsers.join(", "))?;
         policy.admitters.iter().try_for_each(|admitter| row("admitter", step(admitter)))?;
         policy.screeners.iter().try_for_each(|screener| row("screener", step(screener)))?;
-        if policy.handler.kind != handler::SINGLE {
+        if policy.handler.kind != kinds::SINGLE {
             row("handler", self::handler(&policy.handler))?;
         }
         for (position, profile) in policy.profiles.iter().enumerate() {
@@ -79,7 +80,8 @@ impl fmt::Display for Config {
     }
 }
 
-fn step(Step { name, kind, settings, .. }: &Step) -> String {
+fn step<P: ?Sized>(step: &Step<P>) -> String {
+    let PluginInfo { name, kind, settings } = &step.info;
     let name = if &**name == *kind { String::new() } else { format!(" {name:?}") };
     let settings = if settings.is_empty() { String::new() } else { format!(" ({settings})") };
     format!("{kind}{name}{settings}")
@@ -99,14 +101,14 @@ fn queue(rules: &Rules) -> String {
 
 fn band(rules: &BandRules) -> String {
     let fairness = match rules.fairness {
-        Fairness::Global => queueing::GLOBAL,
-        Fairness::RoundRobin => queueing::ROUND_ROBIN,
-        Fairness::ProgramAware(_) => queueing::PROGRAM_AWARE,
+        Fairness::Global => kinds::GLOBAL,
+        Fairness::RoundRobin => kinds::ROUND_ROBIN,
+        Fairness::ProgramAware(_) => kinds::PROGRAM_AWARE,
     };
     let ordering = match rules.ordering {
-        Ordering::Arrival => queueing::FCFS,
-        Ordering::Expiry => queueing::EDF,
-        Ordering::SloDeadline => queueing::SLO_DEADLINE,
+        Ordering::Arrival => kinds::FCFS,
+        Ordering::Expiry => kinds::EDF,
+        Ordering::SloDeadline => kinds::SLO_DEADLINE,
     };
     let (all, each) = (limits(rules.limits), limits(rules.flow_limits));
     format!("{fairness}, {ordering}; {all}, {each} for a tenant; {}", expiry(rules.ttl))

@@ -2,17 +2,9 @@
 
 use std::str::FromStr;
 
-use super::{
-    declarations::{Declaration, Declarations},
-    queueing,
-};
-use crate::core::{
-    flow_control::Rules,
-    plugins::{Role, UTILIZATION_DETECTOR},
-};
+use super::{declarations::Declarations, kinds::*, queueing};
+use crate::core::{flow_control::Rules, plugins::UTILIZATION_DETECTOR};
 use crate::support::yaml::{Fields, suggestion};
-
-pub const AGENT_IDENTITY: &str = "agent-identity";
 
 /// Coding agents name their sessions in these.
 const SESSION_HEADERS: [&str; 4] =
@@ -76,9 +68,10 @@ fn read_detector<'a>(
 ) -> usize {
     let mut positions = [block.child("saturationDetector"), document.child("saturationDetector")];
     let named = positions.each_mut().map(|position| {
-        let is_detector = |declaration: &Declaration| declaration.role() == Some(Role::Detector);
         position.has("pluginRef").then(|| {
-            declared.resolve(position, "pluginRef", "a saturation detector", is_detector)
+            declared.resolve(position, "pluginRef", "a saturation detector", |found| {
+                found.is_detector()
+            })
         })?
     });
     let by_default = declared

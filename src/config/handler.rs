@@ -1,18 +1,15 @@
 //! The profile handlers, which say what each profile is for.
 
-use super::declarations::{Class, Declarations};
+use super::{
+    declarations::{Class, Declarations},
+    kinds::*,
+};
 use crate::core::{
     plugins::{PREFIX_DECIDER, Role},
-    scheduler::{Handler, HelperStage, Stage, Step},
+    scheduler::{Handler, HelperStage, Plugin, Stage, Step},
 };
 use crate::support::yaml::{Fields, suggestion};
 
-pub const SINGLE: &str = "single-profile-handler";
-pub const DISAGGREGATED: &str = "disagg-profile-handler";
-pub const PREFILL_DECODE: &str = "pd-profile-handler";
-pub const BY_HEADER: &str = "header-profile-handler";
-pub const DATA_PARALLEL: &str = "data-parallel-profile-handler";
-pub const HEADERS: &str = "disagg-headers-handler";
 const HANDLERS: [&str; 5] = [SINGLE, DISAGGREGATED, PREFILL_DECODE, BY_HEADER, DATA_PARALLEL];
 /// What llm-d's coordinator sends, and what its older releases sent.
 const PROFILE_HEADERS: [&str; 2] = ["x-llm-d-epp-profile", "epp-profile"];
@@ -43,10 +40,13 @@ impl Draft {
         self.helper_stages.iter().any(|&(.., asked)| asked == Some(decider))
     }
 
-    pub fn finish(self, steps: &[Option<Step>]) -> Handler {
+    pub fn finish(self, steps: &[Option<Step<Plugin>>]) -> Handler {
         let helper_stage = |(_, profile, decider): (_, _, Option<usize>)| HelperStage {
             profile,
-            decider: decider.and_then(|position| steps[position].clone()),
+            decider: decider.and_then(|position| steps[position].as_ref()).and_then(|step| {
+                let Plugin::Decider(plugin) = &*step.plugin else { return None };
+                Some(step.with(plugin.clone()))
+            }),
         };
         Handler {
             helper_stages: self.helper_stages.into_iter().map(helper_stage).collect(),
@@ -217,5 +217,6 @@ impl Reader<'_, '_> {
 
 fn decider_at(fields: &mut Fields, key: &'static str, declared: &Declarations) -> Option<usize> {
     fields.text(key)?;
-    declared.resolve(fields, key, "a decider", |found| found.role() == Some(Role::Decider))
+    declared
+        .resolve(fields, key, "a decider", |found| matches!(found.role(), Some(Role::Decider(_))))
 }

@@ -6,24 +6,19 @@ mod media;
 
 use std::sync::Arc;
 
-use super::declarations::{Class, Declaration, Declarations};
+use super::{
+    declarations::{Class, Declaration, Declarations},
+    kinds::*,
+};
 use crate::core::{
+    index::{Extent, IndexSpec, MAX_BLOCK_TOKENS, MIN_BLOCK_TOKENS},
     payload::MediaCosts,
     plugins::{Inputs, PRECISE_SCORER, PREFIX_SCORER},
-    scheduler::{
-        Extent, IndexRef, IndexSpec, LoadRef, LoadSpec, MAX_BLOCK_TOKENS, MIN_BLOCK_TOKENS,
-        OutputEstimate,
-    },
+    scheduler::{IndexRef, LoadRef, LoadSpec, OutputEstimate},
 };
 use crate::router::tokenizer::TokenizerSpec;
 use crate::sources::kv_events;
 use crate::support::yaml::{Fields, Report, suggestion};
-
-pub const PREFIX: &str = "approx-prefix-cache-producer";
-pub const PRECISE: &str = "precise-prefix-cache-producer";
-pub const LOAD: &str = "inflight-load-producer";
-pub const TOKENS: &str = "token-producer";
-pub const OUTPUT_BUCKETS: &str = "outlen-bucket";
 
 const PREFIX_KEY: &str = "prefixMatchInfoProducerName";
 const LOAD_KEY: &str = "inFlightLoadProducerName";

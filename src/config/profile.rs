@@ -7,7 +7,7 @@ use super::{
 };
 use crate::core::{
     plugins::{COST_SCORER, MAX_SCORE_PICKER, Role},
-    scheduler::{Profile, Stage, Step},
+    scheduler::{Plugin, Profile, Stage, Step},
 };
 use crate::support::yaml::Fields;
 
@@ -22,7 +22,10 @@ pub struct Draft {
 /// A detector alone does not make a policy: it may be declared only for its thresholds.
 fn takes_part_in_choice(declaration: &Declaration) -> bool {
     use Role::*;
-    matches!(declaration.role(), Some(Filter | AffinityFilter | Scorer | FilterAndScorer | Picker))
+    matches!(
+        declaration.role(),
+        Some(Filter(_) | AffinityFilter(_) | Scorer(_) | FilterAndScorer(_) | Picker(_))
+    )
 }
 
 /// At least one.
@@ -49,7 +52,7 @@ pub fn read(document: &mut Fields, declared: &Declarations) -> Vec<Draft> {
         drafts.push(Draft { name: "default".into(), line: document.line, members });
     }
     for draft in &drafts {
-        for second in draft.plugins(declared).filter(|d| d.role() == Some(Role::Picker)).skip(1) {
+        for second in draft.plugins(declared).filter(|d| d.is_picker()).skip(1) {
             let problem =
                 format!("{} is the profile's second picker; it can have only one", second.name);
             declared.report.error(second.line, problem);
@@ -68,12 +71,12 @@ pub fn note_unused(
         let is_member =
             drafts.iter().flat_map(|d| &d.members).any(|&(member, _)| member == position);
         let reason = match unused.role() {
-            Some(Role::Decider) if !handler.asks(position) => ": no profile handler asks it",
+            Some(Role::Decider(_)) if !handler.asks(position) => ": no profile handler asks it",
             _ if is_member => continue,
-            Some(Role::Detector) if position != detector => {
+            Some(Role::Detector(_)) if position != detector => {
                 ": neither saturationDetector nor a profile names it"
             }
-            Some(Role::Picker) => continue,
+            Some(Role::Picker(_)) => continue,
             _ if takes_part_in_choice(unused) => " on picks: no profile names it",
             _ => continue,
         };
@@ -99,18 +102,17 @@ impl Draft {
 
     /// `declares_policy` is whether the config has any filter, scorer or picker.
     fn add_defaults(&mut self, declared: &mut Declarations, declares_policy: bool) {
-        let has = |role| self.plugins(declared).any(|found| found.role() == Some(role));
-        let wants_own =
-            declared.choice == PolicyChoice::Usher || !(declares_policy || has(Role::Detector));
+        let wants_own = declared.choice == PolicyChoice::Usher
+            || !(declares_policy || self.plugins(declared).any(Declaration::is_detector));
         let needs_scorer = wants_own && !self.plugins(declared).any(|found| found.is(COST_SCORER));
-        let needs_picker = !has(Role::Picker);
+        let needs_picker = !self.plugins(declared).any(Declaration::is_picker);
 
         if needs_scorer {
             let added = declared.all.iter().position(|d| d.is_default && d.is(COST_SCORER));
             self.members.push((added.unwrap_or_else(|| declared.add_default(COST_SCORER)), 1.0));
         }
         if needs_picker {
-            let first = declared.all.iter().position(|d| d.role() == Some(Role::Picker));
+            let first = declared.all.iter().position(|d| d.is_picker());
             self.members
                 .push((first.unwrap_or_else(|| declared.add_default(MAX_SCORE_PICKER)), 1.0));
         }
@@ -142,30 +144,24 @@ pub fn finish(
     drafts: &[Draft],
     handler: &handler::Draft,
     declared: &Declarations,
-    steps: &[Option<Step>],
+    steps: &[Option<Step<Plugin>>],
 ) -> Option<Vec<Profile>> {
     let finish_one = |(position, draft): (usize, &Draft)| {
         let (mut filters, mut scorers, mut picker) = (Vec::new(), Vec::new(), None);
         for &(member, weight) in &draft.members {
-            let Some((role, step)) = declared.all[member].role().zip(steps[member].clone()) else {
-                continue;
-            };
-            match role {
-                Role::Filter | Role::AffinityFilter | Role::Detector => filters.push(step),
-                Role::FilterAndScorer if declared.choice == PolicyChoice::Usher => {
-                    filters.push(step)
+            let Some(step) = &steps[member] else { continue };
+            match &*step.plugin {
+                Plugin::Filter(plugin) => filters.push(step.with(plugin.clone())),
+                Plugin::Detector(plugin) => filters.push(step.with(plugin.clone() as _)),
+                Plugin::Scorer(plugin) => scorers.push((step.with(plugin.clone()), weight)),
+                Plugin::FilterAndScorer(plugin) => {
+                    filters.push(step.with(plugin.clone() as _));
+                    if declared.choice != PolicyChoice::Usher {
+                        scorers.push((step.with(plugin.clone() as _), weight));
+                    }
                 }
-                Role::FilterAndScorer => {
-                    filters.push(step.clone());
-                    scorers.push((step, weight));
-                }
-                Role::Scorer => scorers.push((step, weight)),
-                Role::Picker => picker = Some(step),
-                Role::Admitter
-                | Role::Screener
-                | Role::Decider
-                | Role::CacheSource
-                | Role::Observer => {}
+                Plugin::Picker(plugin) => picker = Some(step.with(plugin.clone())),
+                _ => {}
             }
         }
         let stage =

@@ -2,19 +2,12 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use super::declarations::{Class, Declaration, Declarations};
+use super::{
+    declarations::{Class, Declaration, Declarations},
+    kinds::*,
+};
 use crate::core::flow_control::{BandRules, Fairness, Limits, Ordering, Rules, ServiceRule};
 use crate::support::{text, yaml::Fields};
-
-pub const GLOBAL: &str = "global-strict-fairness-policy";
-pub const ROUND_ROBIN: &str = "round-robin-fairness-policy";
-pub const PROGRAM_AWARE: &str = "program-aware-fairness";
-pub const FCFS: &str = "fcfs-ordering-policy";
-pub const EDF: &str = "edf-ordering-policy";
-pub const SLO_DEADLINE: &str = "slo-deadline-ordering-policy";
-const STATIC_LIMIT: &str = "static-usage-limit-policy";
-pub const POLICIES: [&str; 7] =
-    [GLOBAL, ROUND_ROBIN, PROGRAM_AWARE, FCFS, EDF, SLO_DEADLINE, STATIC_LIMIT];
 
 #[derive(Clone, Copy)]
 enum Plugin {

@@ -1,13 +1,12 @@
 //! The parsers, in their old and new places.
 
-use super::declarations::{Declaration, Declarations};
+use super::{
+    declarations::{Declaration, Declarations},
+    kinds::*,
+};
 use crate::core::payload::Parsers;
 use crate::support::yaml::Fields;
 
-pub const OPENAI: &str = "openai-parser";
-pub const ANTHROPIC: &str = "anthropic-parser";
-pub const VLLM_HTTP: &str = "vllmhttp-parser";
-pub const PASSTHROUGH: &str = "passthrough-parser";
 const PARSERS: [&str; 4] = [OPENAI, ANTHROPIC, VLLM_HTTP, PASSTHROUGH];
 
 pub fn read(document: &mut Fields, declared: &Declarations) -> Parsers {

@@ -4,9 +4,10 @@ use serde_json::json;
 
 use super::*;
 use crate::core::{
+    index::Extent,
     payload::{Api, MediaCosts, Request, VideoHints},
     pool::Reading,
-    scheduler::{Extent, Profile, RequestFeatures},
+    scheduler::{Profile, RequestFeatures},
 };
 use crate::testing::{PREAMBLE, policy, pool_of};
 
@@ -24,9 +25,9 @@ fn steps(text: &str, choice: PolicyChoice) -> Option<String> {
     let policy = Config::load(text, choice, None, &Report::default())?.policy;
     let of_profile = |profile: &Profile| {
         let scorers =
-            profile.scorers.iter().map(|(step, weight)| format!("{weight}*{}", step.kind));
-        let filters = profile.filters.iter().map(|step| step.kind.to_owned());
-        Vec::from_iter(filters.chain(scorers).chain([profile.picker.kind.into()])).join(" ")
+            profile.scorers.iter().map(|(step, weight)| format!("{weight}*{}", step.info.kind));
+        let filters = profile.filters.iter().map(|step| step.info.kind.to_owned());
+        Vec::from_iter(filters.chain(scorers).chain([profile.picker.info.kind.into()])).join(" ")
     };
     let all = Vec::from_iter(policy.profiles.iter().map(of_profile)).join(" | ");
     Some(all.replace("-scorer", "").replace("-picker", ""))
@@ -87,7 +88,7 @@ fn a_renamed_detector_filters_under_either_policy_but_does_not_shed() {
     let body = "plugins: [{type: queue-scorer}, {type: utilization-detector, name: tight}]";
     let steps = steps(&format!("{PREAMBLE}{body}"), PolicyChoice::Usher);
     assert_eq!(steps.unwrap(), "utilization-detector 1*usher-cost max-score");
-    assert_eq!(&*policy(body).detector.name, "utilization-detector");
+    assert_eq!(&*policy(body).detector.info.name, "utilization-detector");
 }
 
 #[test]
@@ -238,7 +239,7 @@ fn index_parameters_are_taken_in_old_and_new_places() {
     assert_eq!(spec(producer, "maxPrefixTokensToMatch: 0, maxPrefixBlocksToMatch: 0"), (64, None));
 
     let older = policy("saturationDetector: {queueDepthThreshold: 9}");
-    assert!(older.detector.settings.contains("queueDepthThreshold=9"));
+    assert!(older.detector.info.settings.contains("queueDepthThreshold=9"));
 }
 
 #[test]
@@ -247,7 +248,7 @@ fn an_index_follows_the_engines_block_size_and_stops_at_its_reach() {
     let reading = Reading { block_tokens: Some(128), ..Reading::default() };
     pool.members()[0].publish(reading, 0, std::time::Instant::now(), Default::default());
     let body = json!({"prompt": "x".repeat(4096)}).to_string();
-    let request = Request::scan(Api::Completions, body.as_bytes(), &MediaCosts::default()).unwrap();
+    let request = Request::scan(Api::Completions, body.as_bytes()).unwrap();
     for (parameters, blocks) in
         [("", 8), ("autoTune: false", 16), ("maxPrefixTokensToMatch: 256", 2)]
     {
@@ -286,8 +287,8 @@ fn the_token_producer_estimates_images_and_videos() {
         ))
         .media;
         let body = json!({"messages": [{"content": [{part: {"url": "https://example.com/a"}}]}]});
-        let costs = MediaCosts { hints: hints.unwrap_or_default(), ..media };
-        let request = Request::scan(Api::Chat, body.to_string().as_bytes(), &costs).unwrap();
+        let mut request = Request::scan(Api::Chat, body.to_string().as_bytes()).unwrap();
+        request.prompt.media_costs = MediaCosts { hints: hints.unwrap_or_default(), ..media };
         assert_eq!(request.prompt.tokens(), 1 + tokens, "{estimate}");
     }
 }

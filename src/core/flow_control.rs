@@ -18,7 +18,12 @@ use band::Band;
 pub use programs::Programs;
 pub use rules::{BandRules, Fairness, Limits, Ordering, Rules, ServiceRule};
 
-use crate::core::scheduler::Flow;
+/// Whose request it is. The queue is given the real tenant, and the scheduler its metric label.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Flow {
+    pub fairness_id: Arc<str>,
+    pub priority: i32,
+}
 
 /// Why a request left the queue without an endpoint, or never joined it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

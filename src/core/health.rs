@@ -1,32 +1,24 @@
-//! Tells an endpoint that fails from requests that fail anywhere, and says who may be picked.
-//!
-//! A failed reply is a strike, and a success clears them. An endpoint is ejected when its strikes
-//! are too many to be chance, given how the others fare.
+//! Endpoint health: which endpoints may be picked, given their replies and what scrapes have seen.
+
+mod ejection;
+mod failures;
+#[cfg(test)]
+mod tests;
 
 use std::{
-    collections::VecDeque,
-    time::{Duration, Instant},
+    mem,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Instant,
 };
 
+pub use ejection::{Failure, record_failure};
+use failures::FailureRecord;
 use fastrand::Rng;
 
-use crate::core::pool::EndpointId;
+use crate::core::pool::Endpoint;
 
-const MIN_FAILURES: f64 = 3.0;
-const MAX_FAILURES: f64 = 30.0;
-/// How likely a run of strikes may be at the others' rate of failures, and still eject.
-const CHANCE: f64 = 1e-5;
-/// A peer's strikes excuse an endpoint's only while they are this recent.
-const PEER_MEMORY: Duration = Duration::from_secs(3);
-/// Strikes lapse after this long, and a request that failed may try the same endpoint again.
-const OWN_MEMORY: Duration = Duration::from_secs(10);
-const REMEMBERED_REQUESTS: usize = 16;
-const REMEMBERED_PARTNERS: usize = 64;
-const FIRST_BACKOFF: Duration = Duration::from_secs(1);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(8);
-/// After a good probe, an endpoint's chance of being considered rises from this to 1.
-const FIRST_SHARE: f64 = 0.25;
-const RAMP: Duration = Duration::from_secs(5);
+/// An endpoint that answers no scrape is passed over once it owes this many replies too.
+const MAX_UNANSWERED: u32 = 3;
 
 /// A request goes to the best standing that any candidate has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,275 +34,108 @@ impl HealthTier {
     pub const ALL: [Self; 4] = [Self::Good, Self::Degraded, Self::Ejected, Self::Unreachable];
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-enum State {
-    #[default]
-    Healthy,
-    Ejected {
-        since: Instant,
-        probe_at: Instant,
-    },
-    Returning {
-        since: Instant,
-    },
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Change {
+    Ejected,
+    /// A probe succeeded.
+    Returning,
+    /// The same failures appeared on the other endpoints.
+    Restored,
 }
 
-#[derive(Debug, Default)]
-pub struct Health {
-    state: State,
-    failures: u32,
-    /// How many of them each other endpoint was involved in.
-    shared: Vec<(EndpointId, u32)>,
-    /// The last one involved none.
-    has_failed_alone: bool,
-    /// The fingerprints of the requests that failed lately, newest last.
-    failed: VecDeque<(u64, Instant)>,
-    /// Ejections and probes since it was last sound.
-    relapses: u32,
-    /// It reported a fault itself, so no peer's failure excuses it.
-    reported_device_loss: bool,
-    record: Record,
+pub type HealthChanges = Vec<(Arc<Endpoint>, Change)>;
+
+#[derive(Debug)]
+pub struct EndpointHealth {
+    endpoint: Arc<Endpoint>,
+    record: FailureRecord,
+    /// Requests sent since a reply last began.
+    unanswered: u32,
+    /// The device losses that have been acted on.
+    device_losses: u32,
 }
 
-/// Replies of an endpoint that worked. The failures among them were the requests' own.
-#[derive(Clone, Copy, Debug, Default)]
-struct Record {
-    failures: f64,
-    successes: f64,
-}
-
-/// What the endpoints that are in use say of the requests.
-#[derive(Debug, Default)]
-pub struct Peers {
-    record: Record,
-    /// The two lowest counts of recent strikes, with their endpoints' places.
-    cleanest: Vec<(u32, usize)>,
-}
-
-impl Peers {
-    pub fn among<'a>(all: impl Iterator<Item = (usize, &'a Health)>, now: Instant) -> Self {
-        let mut peers = Self::default();
-        for (position, health) in all.filter(|(_, health)| !health.is_ejected()) {
-            peers.record.failures += health.record.failures;
-            peers.record.successes += health.record.successes;
-            let is_recent = health.has_failed_within(PEER_MEMORY, now);
-            peers.cleanest.push((if is_recent { health.failures } else { 0 }, position));
-            peers.cleanest.sort_unstable();
-            peers.cleanest.truncate(2);
-        }
-        peers
+impl EndpointHealth {
+    pub fn new(endpoint: Arc<Endpoint>) -> Self {
+        Self { endpoint, record: FailureRecord::default(), unanswered: 0, device_losses: 0 }
     }
 
-    /// Stands in a peer that has not failed, if the endpoint at `position` has none.
-    pub fn or_clean_one(mut self, position: usize) -> Self {
-        if self.cleanest.iter().all(|&(_, other)| other == position) {
-            self.cleanest.push((0, usize::MAX));
-        }
-        self
-    }
-
-    /// With no other endpoint to compare it with, none is to blame.
-    fn blame(&self, position: usize, health: &Health) -> bool {
-        let Some((least, _)) = self.cleanest.iter().find(|(_, other)| *other != position) else {
-            return false;
-        };
-        let own = if health.is_ejected() { Record::default() } else { health.record };
-        let failures = (self.record.failures - own.failures).max(0.0);
-        let rate = failures / (failures + (self.record.successes - own.successes).max(0.0) + 1.0);
-        let unlikely_run = (CHANCE.ln() / rate.ln()).clamp(MIN_FAILURES, MAX_FAILURES);
-        f64::from(health.failures) >= unlikely_run + 2.0 * f64::from(*least)
-    }
-}
-
-impl Health {
-    pub fn is_ejected(&self) -> bool {
-        matches!(self.state, State::Ejected { .. })
-    }
-
-    /// Its state and the reason for it, unless it is sound.
-    pub fn problem(&self, now: Instant) -> Option<(&'static str, String)> {
-        match self.state {
-            State::Ejected { .. } if self.reported_device_loss => {
-                Some(("ejected", "it has lost its device".into()))
-            }
-            State::Ejected { .. } => Some((
-                "ejected",
-                format!("{} replies in a row failed, and its peers' did not", self.failures),
-            )),
-            State::Returning { since } if now - since < RAMP => {
-                Some(("returning", "a probe succeeded, and its share is rising".into()))
-            }
-            _ => None,
-        }
-    }
-
-    /// Only a request with a `fingerprint` has a reply that is judged, so only it can be a probe.
+    /// Only a request with a `fingerprint` can serve as the probe of an ejected endpoint.
     pub fn tier(&self, fingerprint: Option<u64>, now: Instant, random: &mut Rng) -> HealthTier {
-        let is_repeat = fingerprint.is_some_and(|request| self.remembers(request, now));
-        match self.state {
-            State::Ejected { probe_at, .. } if now < probe_at || fingerprint.is_none() => {
-                HealthTier::Ejected
+        if !self.endpoint.is_reachable() {
+            return HealthTier::Unreachable;
+        }
+        let at_best = if self.seems_hung() { HealthTier::Degraded } else { HealthTier::Good };
+        self.record.tier(fingerprint, now, random).max(at_best)
+    }
+
+    pub fn is_ejected(&self) -> bool {
+        self.record.is_ejected()
+    }
+
+    /// Its state and the reason for it, unless it is healthy.
+    pub fn problem(&self, now: Instant) -> Option<(&'static str, String)> {
+        match self.record.problem(now) {
+            _ if !self.endpoint.is_reachable() => {
+                Some(("unreachable", "it takes no connections".into()))
             }
-            State::Returning { since } if random.f64() >= share_after(now - since) => {
-                HealthTier::Degraded
+            None if self.seems_hung() => {
+                Some(("silent", "it answers neither scrapes nor requests".into()))
             }
-            _ if is_repeat => HealthTier::Degraded,
-            _ => HealthTier::Good,
+            problem => problem,
         }
     }
 
-    /// A probe has gone out, so the next one must wait longer, whether or not this is answered.
-    pub fn note_dispatch(&mut self, now: Instant) {
-        if let State::Ejected { since, probe_at } = self.state
-            && probe_at <= now
-        {
-            self.relapses += 1;
-            self.state = State::Ejected { since, probe_at: now + self.backoff() };
-        }
-    }
-
-    /// True if this ends an ejection.
-    pub fn note_success(&mut self, dispatched_at: Instant, now: Instant) -> bool {
-        let was_ejected = self.is_ejected();
-        match self.state {
-            State::Ejected { since, .. } if dispatched_at < since => return false,
-            State::Ejected { .. } => self.state = State::Returning { since: now },
-            State::Returning { since } if now - since < RAMP => {}
-            _ => {
-                self.record.failures += f64::from(self.failures);
-                (self.state, self.relapses) = (State::Healthy, 0);
-            }
-        }
-        self.record.successes += 1.0;
-        self.reported_device_loss = false;
-        self.clear_failures();
-        was_ejected
-    }
-
-    /// True if this is a strike: a client's retries of one request are only one.
-    pub fn note_failure(&mut self, fingerprint: u64, dispatched_at: Instant, now: Instant) -> bool {
-        match self.state {
-            State::Ejected { since, .. } if dispatched_at < since => return false,
-            State::Ejected { .. } => {}
-            _ if !self.has_failed_within(OWN_MEMORY, now) => self.clear_failures(),
-            _ => {}
-        }
-        let is_new = !self.remembers(fingerprint, now);
-        if is_new {
-            self.failures += 1;
-            self.has_failed_alone = true;
-            if self.failed.len() == REMEMBERED_REQUESTS {
-                self.failed.pop_front();
-            }
-            self.failed.push_back((fingerprint, now));
-        }
-        is_new
-    }
-
-    pub fn failures(&self) -> u32 {
-        self.failures
-    }
-
-    /// `other` was involved in the last strike.
-    pub fn share_failure(&mut self, other: EndpointId) {
-        self.has_failed_alone = false;
-        match self.shared.iter().position(|&(id, _)| id == other) {
-            Some(position) => self.shared[position].1 += 1,
-            None if self.shared.len() < REMEMBERED_PARTNERS => self.shared.push((other, 1)),
-            None => {}
-        }
-    }
-
-    /// Whether others that have not succeeded since can account for all of its failures.
-    pub fn is_explained_by_partners(
-        &self,
-        failures_of: impl Fn(EndpointId) -> u32,
-        is_helper: bool,
-    ) -> bool {
-        let accounted = self.shared.iter().map(|&(id, count)| count.min(failures_of(id)));
-        // A destination can be tried alone, so several helpers together may excuse it.
-        let accounted = if is_helper { accounted.max().unwrap_or(0) } else { accounted.sum() };
-        !self.has_failed_alone && accounted >= self.failures
-    }
-
-    /// Only a request with no helpers can show whose the failures are.
+    /// Whether its next request must have no helpers, to show whose the failures are.
     pub fn must_try_alone(&self, now: Instant) -> bool {
-        f64::from(self.failures) >= MIN_FAILURES
-            && !self.has_failed_alone
-            && self.has_failed_within(OWN_MEMORY, now)
+        self.record.must_try_alone(now)
     }
 
-    pub fn fails_only_with(&self, other: EndpointId, now: Instant) -> bool {
-        self.failures > 1
-            && self.shared.contains(&(other, self.failures))
-            && self.has_failed_within(OWN_MEMORY, now)
+    /// Whether the two have failed only together, so that each must be tried without the other.
+    pub fn fails_only_together_with(&self, other: &Self, now: Instant) -> bool {
+        self.record.fails_only_with(other.endpoint.id, now)
+            && other.record.fails_only_with(self.endpoint.id, now)
+            && self.record.failures() == other.record.failures()
     }
 
-    /// Takes back the strikes that `culprit` was involved in.
-    pub fn forgive(&mut self, culprit: EndpointId) {
-        if let Some(position) = self.shared.iter().position(|&(id, _)| id == culprit) {
-            self.failures = self.failures.saturating_sub(self.shared.swap_remove(position).1);
-            self.shared.iter_mut().for_each(|(_, count)| *count = self.failures.min(*count));
+    /// Acts on what the endpoint's scraper has seen.
+    pub fn sync_with_scrapes(&mut self, has_restarted: bool, ejects: bool, now: Instant) {
+        // The gateway's own errors during an outage must not outlast it.
+        if has_restarted || !self.endpoint.is_reachable() {
+            self.record = FailureRecord::default();
+        }
+        let losses = self.endpoint.device_losses.load(Relaxed);
+        if mem::replace(&mut self.device_losses, losses) != losses && ejects {
+            self.record.note_device_loss(now);
         }
     }
 
-    /// True if this ejects it.
-    pub fn eject_if_to_blame(&mut self, position: usize, peers: &Peers, now: Instant) -> bool {
-        let ejects = !self.is_ejected() && peers.blame(position, self);
-        if ejects {
-            self.eject(now);
-        }
-        ejects
+    /// A shadow's picks are not `sent`, but still use up an ejected endpoint's probe.
+    pub fn note_pick(&mut self, is_sent: bool, now: Instant) {
+        self.unanswered = self.unanswered.saturating_add(is_sent.into());
+        self.record.note_dispatch(now);
     }
 
-    /// Failures that moved on to the others, once this one was out, were the requests' own.
-    /// True if this ends an ejection.
-    pub fn restore_if_peers_fail_too(&mut self, position: usize, peers: &Peers) -> bool {
-        let is_accused = self.is_ejected() && !self.reported_device_loss;
-        let restores = is_accused && !peers.cleanest.is_empty() && !peers.blame(position, self);
-        if restores {
-            (self.state, self.relapses) = (State::Healthy, 0);
-        }
-        restores
+    pub fn note_response(&mut self) {
+        self.unanswered = 0;
     }
 
-    pub fn note_device_loss(&mut self, now: Instant) {
-        self.reported_device_loss = true;
-        self.eject(now);
+    pub fn record_success(
+        &mut self,
+        dispatched_at: Instant,
+        now: Instant,
+    ) -> Option<(Arc<Endpoint>, Change)> {
+        self.record
+            .note_success(dispatched_at, now)
+            .then(|| (Arc::clone(&self.endpoint), Change::Returning))
     }
 
     pub fn fade(&mut self, kept: f64) {
-        self.record.failures *= kept;
-        self.record.successes *= kept;
+        self.record.fade(kept);
     }
 
-    fn clear_failures(&mut self) {
-        self.failures = 0;
-        self.shared.clear();
-    }
-
-    fn eject(&mut self, now: Instant) {
-        self.relapses += 1;
-        self.state = State::Ejected { since: now, probe_at: now + self.backoff() };
-    }
-
-    fn backoff(&self) -> Duration {
-        (FIRST_BACKOFF * (1 << self.relapses.saturating_sub(1).min(16))).min(LONGEST_BACKOFF)
-    }
-
-    fn remembers(&self, fingerprint: u64, now: Instant) -> bool {
-        let mut lately = self.failed.iter().rev().take_while(|(_, at)| now - *at < OWN_MEMORY);
-        lately.any(|(request, _)| *request == fingerprint)
-    }
-
-    fn has_failed_within(&self, time: Duration, now: Instant) -> bool {
-        self.failed.back().is_some_and(|(_, at)| now - *at < time)
+    fn seems_hung(&self) -> bool {
+        let owed = self.unanswered.min(self.endpoint.in_flight.load(Relaxed));
+        owed >= MAX_UNANSWERED && self.endpoint.is_silent.load(Relaxed)
     }
 }
-
-fn share_after(time: Duration) -> f64 {
-    FIRST_SHARE + (1.0 - FIRST_SHARE) * time.div_duration_f64(RAMP)
-}
-
-#[cfg(test)]
-mod tests;

@@ -13,10 +13,7 @@ mod scorers;
 mod served_verifier;
 mod session;
 
-use std::sync::Arc;
-
-use crate::core::scheduler::{IndexRef, LoadRef, Plugin};
-use crate::support::yaml::Fields;
+use prelude::*;
 
 pub const COST_SCORER: &str = "usher-cost-scorer";
 pub const PREFIX_SCORER: &str = "prefix-cache-scorer";
@@ -25,24 +22,44 @@ pub const MAX_SCORE_PICKER: &str = "max-score-picker";
 pub const PREFIX_DECIDER: &str = "prefix-based-pd-decider";
 pub const UTILIZATION_DETECTOR: &str = "utilization-detector";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Builds a plugin from its parameters in the config.
+type Build<P> = fn(&mut Fields, &mut dyn Inputs) -> Arc<P>;
+
+/// What a type of plugin does, with the function that builds one.
+#[derive(Clone, Copy)]
 pub enum Role {
-    Filter,
+    Filter(Build<dyn Filter>),
+    Scorer(Build<dyn Scorer>),
+    FilterAndScorer(Build<dyn FilterAndScorer>),
+    Picker(Build<dyn Picker>),
+    Detector(Build<dyn Detector>),
+    Admitter(Build<dyn Admitter>),
+    Decider(Build<dyn Decider>),
+    CacheSource(Build<dyn CacheSource>),
+    Observer(Build<dyn Observer>),
     /// A filter that expresses a preference, which usher's own policy replaces.
-    AffinityFilter,
-    Scorer,
-    FilterAndScorer,
-    Picker,
-    /// Tells when the pool is saturated, and can also filter.
-    Detector,
-    /// May refuse a request with a negative priority.
-    Admitter,
-    /// Narrows the candidates of every profile.
-    Screener,
-    Decider,
-    CacheSource,
-    /// Has no part in the choice.
-    Observer,
+    AffinityFilter(Build<dyn Filter>),
+    /// A filter that runs before every profile.
+    Screener(Build<dyn Filter>),
+}
+
+impl Role {
+    pub fn build(self, parameters: &mut Fields, inputs: &mut dyn Inputs) -> Plugin {
+        match self {
+            Self::Filter(build) | Self::AffinityFilter(build) => {
+                Plugin::Filter(build(parameters, inputs))
+            }
+            Self::Scorer(build) => Plugin::Scorer(build(parameters, inputs)),
+            Self::FilterAndScorer(build) => Plugin::FilterAndScorer(build(parameters, inputs)),
+            Self::Picker(build) => Plugin::Picker(build(parameters, inputs)),
+            Self::Detector(build) => Plugin::Detector(build(parameters, inputs)),
+            Self::Admitter(build) => Plugin::Admitter(build(parameters, inputs)),
+            Self::Decider(build) => Plugin::Decider(build(parameters, inputs)),
+            Self::CacheSource(build) => Plugin::CacheSource(build(parameters, inputs)),
+            Self::Observer(build) => Plugin::Observer(build(parameters, inputs)),
+            Self::Screener(build) => Plugin::Screener(build(parameters, inputs)),
+        }
+    }
 }
 
 /// Hands a plugin the data that its parameters name, and so marks that data as needed.
@@ -55,62 +72,55 @@ pub trait Inputs {
     fn backlog_prefix(&mut self, parameters: &mut Fields) -> IndexRef;
 }
 
-pub type Built = Arc<dyn Plugin>;
-
 pub struct Kind {
     /// The type's name, then its older names.
     pub names: &'static [&'static str],
     pub role: Role,
-    pub build: fn(&mut Fields, &mut dyn Inputs) -> Built,
 }
 
-const fn kind(
-    names: &'static [&'static str],
-    role: Role,
-    build: fn(&mut Fields, &mut dyn Inputs) -> Built,
-) -> Kind {
-    Kind { names, role, build }
+const fn kind(names: &'static [&'static str], role: Role) -> Kind {
+    Kind { names, role }
 }
 
 #[rustfmt::skip]
 pub const CATALOGUE: &[Kind] = {
     use {Role::*, filters::*, scorers::*};
     &[
-        kind(&[COST_SCORER], Scorer, cost::build),
-        kind(&["queue-scorer"], Scorer, queue::build_waiting),
-        kind(&["running-requests-size-scorer"], Scorer, queue::build_running),
-        kind(&["load-aware-scorer"], Scorer, load_aware::build),
-        kind(&["kv-cache-utilization-scorer", "kv-cache-scorer"], Scorer, kv_cache::build),
-        kind(&[PREFIX_SCORER], Scorer, prefix_cache::build),
-        kind(&[PRECISE_SCORER], Scorer, prefix_cache::build_precise),
-        kind(&["no-hit-lru-scorer"], Scorer, no_hit_lru::build),
-        kind(&["active-request-scorer"], Scorer, active_request::build),
-        kind(&["token-load-scorer"], Scorer, token_load::build),
-        kind(&["lora-affinity-scorer"], Scorer, lora::build),
-        kind(&["header-label-affinity-scorer"], Scorer, header_label::build),
-        kind(&["session-affinity-scorer"], Scorer, session::build),
-        kind(&["context-length-aware"], FilterAndScorer, context_length::build),
-        kind(&["session-affinity-filter"], Filter, session::build),
-        kind(&["prefix-cache-affinity-filter"], AffinityFilter, prefix_affinity::build),
-        kind(&["decode-filter"], Filter, labels::build_decode),
-        kind(&["prefill-filter"], Filter, labels::build_prefill),
-        kind(&["encode-filter"], Filter, labels::build_encode),
-        kind(&["by-label"], Filter, labels::build_by_label),
-        kind(&["label-selector-filter", "by-label-selector"], Filter, labels::build_selector),
-        kind(&["utilization-filter"], Filter, utilization::build),
-        kind(&["header-based-testing-filter"], Filter, testing_header::build),
-        kind(&[UTILIZATION_DETECTOR], Detector, saturation::build_utilization),
-        kind(&["concurrency-detector"], Detector, saturation::build_concurrency),
-        kind(&["probabilistic-admitter"], Admitter, saturation::build_admitter),
-        kind(&["disaggregatedset-rollout-screener"], Screener, rollout::build),
-        kind(&["p2p-source-producer"], CacheSource, cache_source::build),
-        kind(&[PREFIX_DECIDER], Decider, deciders::build_prefix_based),
-        kind(&["always-disagg-pd-decider"], Decider, deciders::build_always),
-        kind(&["always-disagg-multimodal-decider"], Decider, deciders::build_multimodal),
-        kind(&[MAX_SCORE_PICKER], Picker, pickers::build_max_score),
-        kind(&["weighted-random-picker"], Picker, pickers::build_weighted_random),
-        kind(&["random-picker"], Picker, pickers::build_random),
-        kind(&["destination-endpoint-served-verifier"], Observer, served_verifier::build),
+        kind(&[COST_SCORER], Scorer(cost::build)),
+        kind(&["queue-scorer"], Scorer(queue::build_waiting)),
+        kind(&["running-requests-size-scorer"], Scorer(queue::build_running)),
+        kind(&["load-aware-scorer"], Scorer(load_aware::build)),
+        kind(&["kv-cache-utilization-scorer", "kv-cache-scorer"], Scorer(kv_cache::build)),
+        kind(&[PREFIX_SCORER], Scorer(prefix_cache::build)),
+        kind(&[PRECISE_SCORER], Scorer(prefix_cache::build_precise)),
+        kind(&["no-hit-lru-scorer"], Scorer(no_hit_lru::build)),
+        kind(&["active-request-scorer"], Scorer(active_request::build)),
+        kind(&["token-load-scorer"], Scorer(token_load::build)),
+        kind(&["lora-affinity-scorer"], Scorer(lora::build)),
+        kind(&["header-label-affinity-scorer"], Scorer(header_label::build)),
+        kind(&["session-affinity-scorer"], Scorer(session::build_scorer)),
+        kind(&["context-length-aware"], FilterAndScorer(context_length::build)),
+        kind(&["session-affinity-filter"], Filter(session::build_filter)),
+        kind(&["prefix-cache-affinity-filter"], AffinityFilter(prefix_affinity::build)),
+        kind(&["decode-filter"], Filter(labels::build_decode)),
+        kind(&["prefill-filter"], Filter(labels::build_prefill)),
+        kind(&["encode-filter"], Filter(labels::build_encode)),
+        kind(&["by-label"], Filter(labels::build_by_label)),
+        kind(&["label-selector-filter", "by-label-selector"], Filter(labels::build_selector)),
+        kind(&["utilization-filter"], Filter(utilization::build)),
+        kind(&["header-based-testing-filter"], Filter(testing_header::build)),
+        kind(&[UTILIZATION_DETECTOR], Detector(saturation::build_utilization)),
+        kind(&["concurrency-detector"], Detector(saturation::build_concurrency)),
+        kind(&["probabilistic-admitter"], Admitter(saturation::build_admitter)),
+        kind(&["disaggregatedset-rollout-screener"], Screener(rollout::build)),
+        kind(&["p2p-source-producer"], CacheSource(cache_source::build)),
+        kind(&[PREFIX_DECIDER], Decider(deciders::build_prefix_based)),
+        kind(&["always-disagg-pd-decider"], Decider(deciders::build_always)),
+        kind(&["always-disagg-multimodal-decider"], Decider(deciders::build_multimodal)),
+        kind(&[MAX_SCORE_PICKER], Picker(pickers::build_max_score)),
+        kind(&["weighted-random-picker"], Picker(pickers::build_weighted_random)),
+        kind(&["random-picker"], Picker(pickers::build_random)),
+        kind(&["destination-endpoint-served-verifier"], Observer(served_verifier::build)),
     ]
 };
 
@@ -129,13 +139,8 @@ mod prelude {
 
     pub use fastrand::Rng;
 
-    pub use super::{Built, Inputs};
-    pub use crate::{
-        core::scheduler::{
-            Candidate, IndexRef, LoadRef, Participant, Plugin, PluginContext, Served,
-        },
-        support::yaml::Fields,
-    };
+    pub use super::Inputs;
+    pub use crate::{core::scheduler::*, support::yaml::Fields};
 
     pub const SHARE: RangeInclusive<f64> = 0.0..=1.0;
     pub const NOT_NEGATIVE: RangeInclusive<f64> = 0.0..=f64::MAX;

@@ -9,7 +9,7 @@ use std::{
     collections::{BTreeMap, HashMap},
     net::SocketAddr,
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::{
             AtomicBool, AtomicU32, AtomicU64,
             Ordering::{Acquire, Relaxed, Release},
@@ -23,8 +23,8 @@ pub use numbered::FIRST_NUMBERED_PORT;
 use parking_lot::Mutex;
 pub use reading::{LoraSlots, Reading, Snapshot};
 pub use rules::{Rewrite, Rules};
-use tokio::sync::{Notify, watch};
-use tokio_util::task::AbortOnDropHandle;
+
+use super::signal::Signal;
 
 pub const ROLE: &str = "llm-d.ai/role";
 pub const ENCODING_ROLES: &[&str] = &["encode", "encode-prefill", "encode-prefill-decode"];
@@ -80,9 +80,9 @@ pub struct Endpoint {
     /// Picks by target model. They live here so that their series end with the endpoint.
     pub picks: Mutex<BTreeMap<Arc<str>, u64>>,
     /// Asks for an early scrape: the gauges have probably moved, and a policy ranks by them.
-    pub gauges_wanted: Notify,
+    pub gauges_wanted: Signal,
     /// Asks for a scrape at once, whatever the interval: something may have gone wrong.
-    pub scrape_now: Notify,
+    pub scrape_now: Signal,
     /// Only the endpoint's scraper writes these five.
     pub is_silent: AtomicBool,
     pub is_refusing: AtomicBool,
@@ -102,8 +102,8 @@ impl Endpoint {
             labels: ArcSwap::default(),
             in_flight: AtomicU32::new(0),
             picks: Mutex::default(),
-            gauges_wanted: Notify::new(),
-            scrape_now: Notify::new(),
+            gauges_wanted: Signal::default(),
+            scrape_now: Signal::default(),
             is_silent: AtomicBool::new(false),
             is_refusing: AtomicBool::new(false),
             restarts: AtomicU32::new(0),
@@ -156,7 +156,7 @@ pub type Members = Arc<Vec<Arc<Endpoint>>>;
 pub struct Pool {
     pub rules: ArcSwap<Rules>,
     members: ArcSwap<Vec<Arc<Endpoint>>>,
-    changes: watch::Sender<()>,
+    watchers: Mutex<Vec<Weak<Signal>>>,
 }
 
 impl Pool {
@@ -171,26 +171,12 @@ impl Pool {
         Some(Arc::clone(&members[position]))
     }
 
-    pub fn changes(&self) -> watch::Receiver<()> {
-        self.changes.subscribe()
-    }
-
-    /// Keeps one task for each endpoint while it is a member, so that a slow one delays no other.
-    pub async fn run_for_each<F>(&self, mut start: impl FnMut(&Arc<Endpoint>) -> F)
-    where
-        F: Future<Output = ()> + Send + 'static,
-    {
-        let (mut changes, mut tasks) = (self.changes(), HashMap::new());
-        loop {
-            let keep_or_start = |endpoint: &Arc<Endpoint>| {
-                let spawn = || AbortOnDropHandle::new(tokio::spawn(start(endpoint)));
-                (endpoint.id, tasks.remove(&endpoint.id).unwrap_or_else(spawn))
-            };
-            tasks = self.members().iter().map(keep_or_start).collect();
-            if changes.changed().await.is_err() {
-                return;
-            }
-        }
+    /// A signal that is raised whenever an endpoint joins or leaves.
+    pub fn changes(&self) -> Arc<Signal> {
+        let (signal, mut watchers) = (Arc::default(), self.watchers.lock());
+        watchers.retain(|watcher| watcher.strong_count() > 0);
+        watchers.push(Arc::downgrade(&signal));
+        signal
     }
 
     /// Makes `found` the pool. Those already in it keep their state. There is one writer.
@@ -214,13 +200,15 @@ impl Pool {
         let after: Vec<_> = found.into_iter().map(keep_or_add).collect();
         if has_new || after.len() != before.len() {
             self.members.store(Arc::new(after));
-            self.changes.send_replace(());
+            self.watchers.lock().iter().filter_map(Weak::upgrade).for_each(|s| s.notify_one());
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use futures_util::FutureExt as _;
+
     use super::*;
     use crate::testing::{found, pool_of, target};
 
@@ -229,9 +217,9 @@ mod tests {
         let pool = pool_of(2);
         let (kept, changes) = (pool.members()[1].id, pool.changes());
         pool.replace([1, 0, 1].map(found));
-        assert!(!changes.has_changed().unwrap());
+        assert!(changes.notified().now_or_never().is_none());
         pool.replace([1, 2].map(found));
-        assert!(changes.has_changed().unwrap());
+        assert!(changes.notified().now_or_never().is_some());
         assert_eq!((pool.members().len(), pool.members()[0].id), (2, kept));
     }
 

@@ -4,18 +4,17 @@
 //! dispatch, first token and finish.
 
 mod assignment;
-mod candidate;
 mod candidates;
 mod endpoint_state;
 mod features;
-mod handler;
-mod hit_rates;
 mod journal;
+mod load;
 mod policy;
 mod preview;
 mod profile;
 mod reasoning;
 mod report;
+mod roles;
 mod saturation;
 mod select;
 mod speed;
@@ -24,39 +23,31 @@ mod subset;
 pub mod test_support;
 #[cfg(test)]
 mod tests;
-mod verdicts;
 
 use std::{sync::Arc, time::Instant};
 
-pub use crate::core::index::exact::{Copies, ExactIndex, KeyChange, MAX_TIERS, TokenKeys};
-pub use crate::core::index::spec::{
-    ExactSpec, Extent, IndexSpec, LoadSpec, MAX_BLOCK_TOKENS, MIN_BLOCK_TOKENS, OutputEstimate,
-};
 pub use assignment::{Assignment, Outcome};
-pub use candidate::{Candidate, IndexRef, LoadRef};
-use candidates::request_gauges;
-pub use endpoint_state::Account;
-use endpoint_state::{EndpointState, IndexId};
+pub use candidates::{Candidate, IndexRef, LoadRef};
+use endpoint_state::EndpointState;
 use fastrand::Rng;
-pub use features::{Chain, Flow, RequestFeatures, Tokenized};
+pub use features::{RequestFeatures, Tokenized};
 use foldhash::HashMap;
-pub use handler::{Handler, HelperStage};
 pub use journal::{Event, Journal, Page};
-use policy::PluginTimer;
-pub use policy::{
-    HeaderLookup, NoHeaders, Plugin, PluginContext, PluginMetric, Policy, Served, Step,
-};
+pub use load::{Account, LoadSpec, OutputEstimate};
+pub use policy::{PluginInfo, PluginTimer, Policy, Step};
 pub use preview::Preview;
-pub use profile::{Profile, Stage};
+pub use profile::{Handler, HelperStage, Profile, Stage};
 pub use reasoning::{Contender, Reasoning, Scores};
 pub use report::Overview;
+pub use roles::*;
+pub use saturation::Saturation;
+use select::Selector;
 pub use select::{BestMatch, Participant};
-use select::{Selection, Selector};
 pub use subset::Subset;
-pub use verdicts::{Change, HealthChanges};
 
 use crate::core::{
-    index::BYTES_PER_BLOCK,
+    flow_control::Flow,
+    index::{BYTES_PER_BLOCK, ExactIndex, IndexId, IndexSpec},
     pool::{Endpoint, EndpointId, Members},
 };
 
@@ -80,7 +71,7 @@ impl Default for Settings {
 }
 
 /// A request to place.
-pub struct Order<'a> {
+pub struct PickRequest<'a> {
     pub features: Arc<RequestFeatures>,
     pub flow: Flow,
     pub headers: &'a dyn HeaderLookup,
@@ -137,14 +128,14 @@ impl Scheduler {
             return;
         }
         let mut before: HashMap<_, _> =
-            self.endpoints.drain(..).map(|l| (l.endpoint.id, l)).collect();
+            self.endpoints.drain(..).map(|state| (state.endpoint.id, state)).collect();
         let keep_or_open = |endpoint: &Arc<Endpoint>| {
             before.remove(&endpoint.id).unwrap_or_else(|| EndpointState::new(Arc::clone(endpoint)))
         };
         self.endpoints.extend(members.iter().map(keep_or_open));
         self.positions = members.iter().enumerate().map(|(position, e)| (e.id, position)).collect();
         self.members = Arc::clone(members);
-        self.enforce_memory_cap();
+        self.fit_indexes();
     }
 
     /// An index is kept as long as its name and block size are.
@@ -154,72 +145,40 @@ impl Scheduler {
             self.indexes_made += 1;
             indexes.push((self.id_of(spec).unwrap_or(IndexId(self.indexes_made)), spec.clone()));
         }
-        for state in &mut self.endpoints {
-            state.caches.retain(|(held, _)| indexes.iter().any(|(id, _)| id == held));
-        }
         self.indexes = indexes;
-        self.enforce_memory_cap();
+        self.fit_indexes();
     }
 
-    /// Runs the request's policy and counts the request on its choice.
+    /// Runs the request's policy, and counts the request on the endpoints that it chooses.
     pub fn dispatch(
         &mut self,
-        order: Order,
+        request: PickRequest,
         now: Instant,
         timer: PluginTimer,
     ) -> Result<Assignment, Unassigned> {
-        let Order { features, flow, headers, subset } = order;
-        let (policy, priority) = (&features.policy, flow.priority);
-        if self.endpoints.is_empty() && !policy.sheds(priority) {
+        let PickRequest { features, flow, .. } = &request;
+        if self.endpoints.is_empty() && !features.policy.sheds(flow.priority) {
             return Err(Unassigned::EmptyPool);
         }
-        self.sync_with_scrapes(now);
-        self.age_evidence(now);
-        let profile = policy.handler.main_profile(&policy.profiles, headers)?;
-        let context = PluginContext { features: &features, headers, profile, now };
-        let (Settings { alternatives, keeps_scores, .. }, mut random) =
-            (self.settings, self.random.fork());
-        let choice = self.with_candidates(context, subset, &mut random, |candidates, random| {
-            request_gauges(policy, priority, &candidates);
-            Selector {
-                alternatives,
-                keeps_scores,
-                ..Selector::new(context, priority, random, timer)
-            }
-            .choose(candidates)
-        })?;
-        let Selection {
-            position,
-            stage,
-            fallbacks,
-            helpers,
-            cache_source,
-            reasoning,
-            scores,
-            best_matches,
-        } = choice;
-        let mut send = |(position, stage): (usize, Stage)| {
-            let state = &mut self.endpoints[position];
-            state.unanswered = state.unanswered.saturating_add(1);
-            state.health.note_dispatch(now);
-            self.assign(position, stage, &features, Some(flow.clone()), now)
-        };
-        let mut assignment = send((position, stage));
-        assignment.helpers = helpers.into_iter().map(send).collect();
-        (assignment.fallbacks, assignment.cache_source) = (fallbacks, cache_source);
-        (assignment.reasoning, assignment.scores) = (reasoning, scores);
-        assignment.best_matches = best_matches;
+        let Settings { alternatives, keeps_scores, .. } = self.settings;
+        let selection =
+            self.with_candidates_for(&request, now, |context, candidates, random| {
+                candidates::request_gauges(&features.policy, flow.priority, &candidates);
+                let selector = Selector::new(context, flow.priority, random, timer);
+                Selector { alternatives, keeps_scores, ..selector }.select(candidates)
+            })??;
+        let mut parts = selection.parts.into_iter().map(|(position, stage)| {
+            self.endpoints[position].health.note_pick(true, now);
+            self.assign(position, stage, features, Some(flow.clone()), now)
+        });
+        let mut assignment = parts.next().expect("a selection has a destination");
+        assignment.helpers = parts.collect();
+        assignment.fallbacks = selection.fallbacks;
+        assignment.cache_source = selection.cache_source;
+        assignment.reasoning = selection.reasoning;
+        assignment.scores = selection.scores;
+        assignment.best_matches = selection.best_matches;
         Ok(assignment)
-    }
-
-    /// Each index's name and blocks.
-    pub fn index_sizes(&self) -> Vec<(Arc<str>, usize)> {
-        let size = |id| self.endpoints.iter().filter_map(|l| l.cache(id)).map(|c| c.len()).sum();
-        self.indexes.iter().map(|(id, spec)| (Arc::clone(&spec.name), size(*id))).collect()
-    }
-
-    pub fn accounts(&self) -> Vec<(Arc<Endpoint>, Vec<Account>)> {
-        self.endpoints.iter().map(|l| (Arc::clone(&l.endpoint), l.accounts.clone())).collect()
     }
 
     /// The most blocks that one index may hold for one endpoint.
@@ -229,23 +188,18 @@ impl Scheduler {
         self.settings.index_bytes / BYTES_PER_BLOCK / shares.max(1)
     }
 
-    /// A block of the exact index is kept twice: by the engine's hash and by our key.
-    pub fn exact_share(&self) -> usize {
-        self.block_share() / 2
-    }
-
     pub fn exact_index_of(&mut self, endpoint: &Endpoint) -> Option<&mut ExactIndex> {
-        Some(self.endpoints[*self.positions.get(&endpoint.id)?].exact_index.get_or_insert_default())
+        Some(self.state_of(endpoint)?.index.exact_mut())
     }
 
-    /// Each endpoint's publishers, whether events were lost, and its blocks.
-    pub fn exact_index(&self) -> Vec<(Arc<Endpoint>, [usize; 3])> {
-        let figures =
-            |held: &ExactIndex| [held.feeds as usize, (held.partial_feeds > 0).into(), held.len()];
-        let of = |l: &EndpointState| {
-            (Arc::clone(&l.endpoint), l.exact_index.as_deref().map(figures).unwrap_or_default())
-        };
-        self.endpoints.iter().map(of).collect()
+    fn state_of(&mut self, endpoint: &Endpoint) -> Option<&mut EndpointState> {
+        Some(&mut self.endpoints[*self.positions.get(&endpoint.id)?])
+    }
+
+    fn sync_with_scrapes(&mut self, now: Instant) {
+        self.endpoints
+            .iter_mut()
+            .for_each(|state| state.sync_with_scrapes(self.settings.ejects, now));
     }
 
     /// At most once a second.
@@ -256,19 +210,13 @@ impl Scheduler {
         }
         self.faded_at = now;
         let kept = (-seconds / EVIDENCE_HALF_LIFE_SECONDS).exp2();
-        for state in &mut self.endpoints {
-            state.speed.fade(kept);
-            state.confidence.fade(kept);
-            state.health.fade(kept);
-            state.hit_rates.fade(kept);
-            state.confidence.read(&state.snapshot.reading);
-        }
+        self.endpoints.iter_mut().for_each(|state| state.fade(kept));
     }
 
-    fn enforce_memory_cap(&mut self) {
-        let share = self.block_share();
-        let caches = self.endpoints.iter_mut().flat_map(|state| &mut state.caches);
-        caches.for_each(|(_, cache)| cache.resize(cache.capacity(), share));
+    fn fit_indexes(&mut self) {
+        let (limit, is_wanted) =
+            (self.block_share(), |id| self.indexes.iter().any(|(kept, _)| *kept == id));
+        self.endpoints.iter_mut().for_each(|state| state.index.fit(is_wanted, limit));
     }
 
     fn id_of(&self, spec: &IndexSpec) -> Option<IndexId> {

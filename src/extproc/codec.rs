@@ -4,7 +4,9 @@
 //! copy the body. Everything else goes through them.
 
 use bytes::{Buf as _, BufMut, Bytes};
-use envoy_types::pb::envoy::service::ext_proc::v3::{ProcessingRequest, ProcessingResponse};
+use envoy_types::pb::envoy::service::ext_proc::v3::{
+    HttpHeaders, ProcessingRequest, ProcessingResponse,
+};
 use prost::{
     DecodeError, Message,
     encoding::{self, WireType},
@@ -13,6 +15,8 @@ use tonic::{
     Status,
     codec::{self, BufferSettings, DecodeBuf, EncodeBuf},
 };
+
+use crate::router::headers::Headers;
 
 /// Each stream has two buffers. Small ones stay in the CPU's cache, and grow when they must.
 const BUFFER_BYTES: usize = 1024;
@@ -92,6 +96,15 @@ impl Outbound {
         }
         chunk.encode_raw(out);
     }
+}
+
+/// Older Envoys put each value in `value`, and newer ones in `raw_value`.
+pub fn headers_of(message: HttpHeaders) -> Headers {
+    let all = message.headers.unwrap_or_default().headers.into_iter();
+    Headers(
+        all.map(|h| (h.key, if h.raw_value.is_empty() { h.value.into() } else { h.raw_value }))
+            .collect(),
+    )
 }
 
 pub struct Codec;

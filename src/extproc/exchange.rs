@@ -5,6 +5,7 @@
 
 mod download;
 mod routing;
+mod shadow;
 mod upload;
 
 use std::{
@@ -27,11 +28,8 @@ use super::{
 };
 use crate::core::scheduler::Subset;
 use crate::router::{
-    Refusal, Router,
-    budget::Claim,
+    Claim, ParseJob, Refusal, RequestSummary, ResponseTracker, Router, ShadowPick,
     headers::{Headers, REQUEST_ID},
-    parse::{ParseJob, RequestSummary},
-    response::ResponseTracker,
 };
 use crate::support::log::Throttle;
 use crate::telemetry::{Decision, Ending, Labels};
@@ -55,6 +53,9 @@ pub struct Exchange {
     headers: Arc<Headers>,
     subset: Option<Subset>,
     tracker: Option<ResponseTracker>,
+    shadow_pick: Option<Box<ShadowPick>>,
+    /// The error with which a shadow ends the stream, since it may not answer the client.
+    stream_error: Option<&'static str>,
     /// Time spent on the reply; `None` until it begins.
     reply_work: Option<Duration>,
     has_reply_ended: bool,
@@ -77,6 +78,8 @@ impl Exchange {
             headers: Arc::default(),
             subset: None,
             tracker: None,
+            shadow_pick: None,
+            stream_error: None,
             reply_work: None,
             has_reply_ended: false,
             is_refused: false,
@@ -89,6 +92,9 @@ impl Exchange {
     pub fn handle(&mut self, message: Inbound, now: Instant) -> Option<ParseJob> {
         if self.is_refused {
             return None;
+        }
+        if self.settings.is_shadow {
+            return self.watch(message, now);
         }
         let message = match message {
             Inbound::ReplyChunk(chunk) => {
@@ -139,6 +145,7 @@ impl Exchange {
     /// How long the stream may now be silent before `handle_idle_timeout` is due.
     pub fn idle_timeout(&self) -> Option<Duration> {
         match self.upload {
+            _ if self.settings.is_shadow => None,
             Upload::Collecting { .. } if self.modes.is_guess => Some(GUESSED_MODE_TIMEOUT),
             Upload::Collecting { .. } if !self.upload_claim.is_empty() => {
                 Some(STALLED_UPLOAD_TIMEOUT)
@@ -165,6 +172,10 @@ impl Exchange {
     }
 
     pub fn handle_oversized_message(&mut self, now: Instant) {
+        if self.settings.is_shadow {
+            self.is_refused = true;
+            return;
+        }
         let refusal = match self.tracker.as_ref().is_some_and(ResponseTracker::has_reply_begun) {
             true => Refusal::Misconfigured(
                 "response_body_mode is BUFFERED and a reply exceeds --max-request-body; set it \
@@ -186,6 +197,9 @@ impl Exchange {
     }
 
     pub fn handle_close(&mut self, now: Instant) {
+        if self.settings.is_shadow {
+            return;
+        }
         self.give_up_routing(None, now);
         match self.tracker.take() {
             Some(tracker) if self.is_bare_gateway && !tracker.has_reply_begun() => {

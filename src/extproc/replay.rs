@@ -6,8 +6,7 @@ use bytes::Bytes;
 use envoy_types::pb::envoy::service::ext_proc::v3::ProcessingResponse;
 use prost::Message as _;
 
-use super::{Exchange, Inbound};
-use crate::app::flags::ServeFlags;
+use super::{Budget, Exchange, Inbound, Settings};
 use crate::router::Router;
 
 /// Returns how many bytes of the buffer budget are in use once the stream has closed.
@@ -16,10 +15,7 @@ pub fn replay<'a>(
     messages: impl Iterator<Item = &'a [u8]>,
     now: Instant,
 ) -> usize {
-    thread_local! {
-        static FLAGS: ServeFlags = ServeFlags::default();
-    }
-    let settings = Arc::new(FLAGS.with(|flags| flags.routing.settings()));
+    let settings = Arc::new(Settings::with_limit(64 << 20));
     let mut exchange = Exchange::new(Arc::clone(router), Arc::clone(&settings), now);
     for message in messages.filter_map(|bytes| Inbound::decode(Bytes::copy_from_slice(bytes)).ok())
     {
@@ -37,4 +33,18 @@ pub fn replay<'a>(
     exchange.handle_close(now);
     drop(exchange);
     settings.budget.used()
+}
+
+impl Settings {
+    /// The defaults, with one limit for each body and for all of them together.
+    pub(super) fn with_limit(bytes: usize) -> Self {
+        Self {
+            assumed_modes: Default::default(),
+            max_body_bytes: bytes,
+            budget: Budget::new(bytes),
+            max_message_bytes: None,
+            honours_subset: true,
+            is_shadow: false,
+        }
+    }
 }

@@ -13,10 +13,10 @@ use tokio::io::ReadBuf;
 use crate::cmd::lab::Trace;
 use crate::config::{self, Config, PolicyChoice};
 use crate::core::{
-    index::hash_blocks,
-    payload::{Api, Framing, MediaCosts, Rename, ReplyReader, Request},
+    index::{ExactIndex, ExactSpec, hash_blocks},
+    payload::{Api, Framing, Rename, ReplyReader, Request},
     pool::Pool,
-    scheduler::{ExactIndex, ExactSpec, Subset},
+    scheduler::Subset,
 };
 use crate::extproc;
 use crate::router::Router;
@@ -53,7 +53,7 @@ fn request(body: &[u8]) {
     let is_json =
         str::from_utf8(unmarked).is_ok_and(|text| serde_json::from_str::<IgnoredAny>(text).is_ok());
     for api in [Api::Chat, Api::Completions, Api::Responses, Api::Messages] {
-        let request = match Request::scan(api, body, &MediaCosts::default()) {
+        let request = match Request::scan(api, body) {
             Ok(request) => request,
             Err(error) => {
                 let message = error.locate(body).to_string();
@@ -139,6 +139,10 @@ fn text(text: &[u8]) {
     }
 }
 
+fn is_idle(router: &Router) -> bool {
+    router.overview(Instant::now()).iter().all(|endpoint| endpoint.accounts.is_empty())
+}
+
 fn idle_router() -> Arc<Router> {
     let config = Config::load(config::EMPTY, PolicyChoice::Config, None, &Report::default());
     let (policy, pool) = (config.expect("the default").policy, Arc::new(Pool::numbered(2)));
@@ -153,7 +157,7 @@ fn replica(entry: &[u8]) {
         peers.apply(Default::default(), entry, Moment { at, is_past });
     }
     peers.expire(at + Duration::from_secs(10));
-    assert!(router.scheduler().accounts().iter().all(|(_, open)| open.is_empty()));
+    assert!(is_idle(&router));
 }
 
 /// Whatever a publisher has said, even twice, clearing it leaves nothing in the index.
@@ -173,8 +177,7 @@ fn exchange(input: &[u8]) {
     let (router, messages) = (idle_router(), length_prefixed(input));
     assert_eq!(extproc::replay(&router, messages, Instant::now()), 0, "bytes are still claimed");
     router.settle_unobserved(Duration::ZERO, Instant::now());
-    let accounts = router.scheduler().accounts();
-    assert!(accounts.iter().all(|(_, open)| open.is_empty()), "{accounts:?}");
+    assert!(is_idle(&router));
 }
 
 /// The pieces of `input`, each of which comes after a byte with its length.

@@ -35,7 +35,7 @@ pub fn report() {
                 times.sort();
                 times[times.len() / 2].as_secs_f64() * 1e6
             });
-            let blocks = rig.router.scheduler().index_sizes()[0].1;
+            let blocks = rig.router.index_sizes()[0].1;
             println!(
                 "{name:<6}{endpoints:>12}{tokens:>16}{read:>19.0}{choose:>12.0}{finish:>12.0}{blocks:>15}"
             );
@@ -80,7 +80,7 @@ impl Rig {
 
         let started = Instant::now();
         let policy = router.policy();
-        let request = Request::scan(Api::Completions, body.as_bytes(), &policy.media);
+        let request = Request::scan(Api::Completions, body.as_bytes());
         let features =
             RequestFeatures::of(&request.expect("valid JSON"), "m", policy, &router.pool.members());
         let read = Instant::now();

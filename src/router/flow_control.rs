@@ -126,7 +126,7 @@ impl Router {
         }
 
         let (verdict, receiver) = oneshot::channel();
-        let RouteRequest { due_at, queue_ttl: ttl, .. } = request;
+        let (due_at, ttl) = (request.due_at, request.headers.queue_ttl());
         let payload = Waiter { request, verdict };
         let key = queue.push(Item { flow, bytes, enqueued_at: now, due_at, ttl, payload });
         series.queue.join(bytes);

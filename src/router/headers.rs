@@ -2,7 +2,6 @@
 
 use std::{borrow::Cow, net::SocketAddr, time::Duration};
 
-use envoy_types::pb::envoy::{config::core::v3::HeaderValue, service::ext_proc::v3::HttpHeaders};
 use twox_hash::XxHash3_64;
 
 use crate::core::{
@@ -80,21 +79,12 @@ pub fn for_sidecar(assignment: &Assignment) -> Vec<(&'static str, String)> {
 }
 
 #[derive(Debug, Default)]
-pub struct Headers(Vec<HeaderValue>);
-
-impl From<HttpHeaders> for Headers {
-    fn from(message: HttpHeaders) -> Self {
-        Self(message.headers.unwrap_or_default().headers)
-    }
-}
+pub struct Headers(pub Vec<(String, Vec<u8>)>);
 
 impl Headers {
     pub fn get(&self, name: &str) -> Option<Cow<'_, str>> {
-        let header = self.0.iter().find(|header| header.key.eq_ignore_ascii_case(name))?;
-        Some(match &*header.raw_value {
-            [] => Cow::Borrowed(&*header.value),
-            raw => String::from_utf8_lossy(raw),
-        })
+        let (_, value) = self.0.iter().find(|(key, _)| key.eq_ignore_ascii_case(name))?;
+        Some(String::from_utf8_lossy(value))
     }
 
     fn first_of(&self, names: &[&str]) -> Option<Cow<'_, str>> {

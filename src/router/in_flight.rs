@@ -10,7 +10,10 @@ use std::{
 use tracing::{info, warn};
 
 use super::Router;
-use crate::core::scheduler::{Assignment, Change, HealthChanges, Outcome};
+use crate::core::{
+    health::{Change, HealthChanges},
+    scheduler::{Assignment, Outcome},
+};
 use crate::telemetry::Decision;
 
 #[derive(Debug)]

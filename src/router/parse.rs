@@ -6,8 +6,9 @@ use twox_hash::XxHash3_64;
 
 use super::{Refusal, Router, headers::Headers, tokenizer::RenderJob};
 use crate::core::{
+    index::IndexSpec,
     payload::{Api, MediaCosts, Request},
-    scheduler::{IndexSpec, RequestFeatures},
+    scheduler::RequestFeatures,
 };
 use crate::telemetry::Labels;
 
@@ -35,10 +36,11 @@ pub struct Parsed {
     pub features: RequestFeatures,
 }
 
-impl Parsed {
-    fn unread(body: Vec<u8>, features: RequestFeatures) -> (Self, Option<RenderJob>) {
-        (Self { body, summary: RequestSummary::default(), features }, None)
-    }
+/// The features of a request whose body is not read. If it `has_body` its reply counts for health,
+/// and it is never taken for a retry.
+pub fn unread_features(router: &Router, has_body: bool) -> RequestFeatures {
+    let fingerprint = has_body.then(|| fastrand::u64(..));
+    RequestFeatures { fingerprint, ..RequestFeatures::empty(router.policy(), has_body) }
 }
 
 /// The default is a request that was not read.
@@ -72,16 +74,16 @@ impl ParseJob {
     }
 
     pub fn run(self) -> Result<Parsed, Refusal> {
-        self.scan().map(|(parsed, _)| parsed)
+        self.parse().map(|(parsed, _)| parsed)
     }
 
     /// Scans a large body on another thread, and waits for any tokenizer.
     pub async fn run_slowly(self) -> Result<Parsed, Refusal> {
         let (mut parsed, rendering) = match self.body.len() > INLINE_SCAN_BYTES {
             true => {
-                tokio::task::spawn_blocking(|| self.scan()).await.map_err(|_| Refusal::Bug)??
+                tokio::task::spawn_blocking(|| self.parse()).await.map_err(|_| Refusal::Bug)??
             }
-            false => self.scan()?,
+            false => self.parse()?,
         };
         if let Some(job) = rendering
             && let Some(tokens) = job.run().await
@@ -91,32 +93,35 @@ impl ParseJob {
         Ok(parsed)
     }
 
-    fn scan(self) -> Result<(Parsed, Option<RenderJob>), Refusal> {
-        let Self { router, api, mut body, headers, may_rewrite } = self;
-        let policy = router.policy();
-        let Some(api) = api.filter(|_| !body.is_empty()) else {
-            let features = if body.is_empty() {
-                RequestFeatures::empty(policy, true)
-            } else {
-                RequestFeatures::unread(policy, true)
-            };
-            return Ok(Parsed::unread(body, features));
-        };
-        let costs = MediaCosts { hints: headers.video_hints(), ..policy.media };
-        let request = match Request::scan(api, &body, &costs) {
-            Ok(request) => request,
-            // With no path to say otherwise, it may well be an upload of audio.
-            Err(_) if api == Api::Unnamed => {
-                return Ok(Parsed::unread(body, RequestFeatures::unread(policy, true)));
+    /// Parsing needs no policy, so the request's model is known before anything is hashed.
+    fn parse(self) -> Result<(Parsed, Option<RenderJob>), Refusal> {
+        let api = self.api.filter(|_| !self.body.is_empty());
+        match api.map(|api| Request::scan(api, &self.body)) {
+            Some(Ok(request)) => self.hash(request),
+            // With no path to say otherwise, a body that is not JSON may well be an upload of audio.
+            Some(Err(error)) if api != Some(Api::Unnamed) => {
+                Err(Refusal::BadJson(error.locate(&self.body).to_string()))
             }
-            Err(error) => return Err(Refusal::BadJson(error.locate(&body).to_string())),
-        };
+            _ => {
+                let mut features = unread_features(&self.router, true);
+                features.fingerprint.take_if(|_| self.body.is_empty());
+                Ok((Parsed { body: self.body, summary: RequestSummary::default(), features }, None))
+            }
+        }
+    }
+
+    /// Chooses the target model, writes it into the body, and hashes the prompt for it.
+    fn hash(self, mut request: Request) -> Result<(Parsed, Option<RenderJob>), Refusal> {
+        let Self { router, mut body, headers, may_rewrite, .. } = self;
         // A rule beats the header.
         let rules = router.pool.rules.load_full();
         let rule = rules.rewrite_of(&request.model).filter(|_| may_rewrite);
         let drawn = rule.map(|rule| rule.draw(&mut fastrand::Rng::new()).to_owned());
         let rewrite = headers.model_rewrite().filter(|_| may_rewrite);
         let target_model = drawn.or(rewrite).unwrap_or_else(|| request.model.clone());
+
+        let policy = router.policy();
+        request.prompt.media_costs = MediaCosts { hints: headers.video_hints(), ..policy.media };
         let rendering = router.tokenizer.load().as_ref().and_then(|tokenizer| {
             let adapter = if router.adapters.contains(&target_model) { &*target_model } else { "" };
             let block_tokens = policy.indexes.iter().find_map(IndexSpec::exact_block_tokens);

@@ -21,9 +21,9 @@ use tracing::{info, warn};
 use twox_hash::XxHash3_64;
 
 use crate::core::{
-    index::{Cursor, Mark},
+    index::{Cursor, Mark, TokenKeys},
     payload::{Api, Request},
-    scheduler::{TokenKeys, Tokenized},
+    scheduler::Tokenized,
 };
 use crate::support::{
     http_client::{self, HttpClient, root_cause},

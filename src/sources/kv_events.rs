@@ -19,7 +19,7 @@ pub use subscription::{follow_pods, serve_publishers};
 #[cfg(any(test, feature = "internals"))]
 pub use {decode::decode, mirror::Mirror};
 
-use crate::core::scheduler::ExactSpec;
+use crate::core::index::ExactSpec;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {

@@ -25,7 +25,6 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
-use crate::core::scheduler::Journal;
 use crate::router::Router;
 use crate::support::process::single_threaded_runtime;
 
@@ -40,8 +39,8 @@ pub fn start(
     mut has_loaded: tokio::sync::watch::Receiver<bool>,
     set_caught_up: impl FnOnce() + Send + 'static,
 ) -> io::Result<()> {
-    let (journal, runtime) = (Arc::new(Journal::default()), single_threaded_runtime()?);
-    router.scheduler().journal = Some(Arc::clone(&journal));
+    let (journal, runtime) = (router.open_journal(), single_threaded_runtime()?);
+
     router.metrics.sharing.is_on.store(true, Relaxed);
     let run = async move || {
         let _ = has_loaded.wait_for(|&has_loaded| has_loaded).await;

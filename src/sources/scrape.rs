@@ -54,7 +54,7 @@ pub async fn follow(router: Arc<Router>, scraping: Option<(Settings, Access)>) {
     let start = |endpoint: &Arc<Endpoint>| {
         observe(endpoint.clone(), scraper.clone(), origins.next().unwrap_or(started_at))
     };
-    pool.run_for_each(start).await;
+    super::run_for_each(&pool, start).await;
 }
 
 async fn observe(endpoint: Arc<Endpoint>, scraper: Arc<Scraper>, origin: Instant) {

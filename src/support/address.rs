@@ -4,6 +4,31 @@ use std::{fmt, io, net::SocketAddr, str::FromStr};
 
 use http::Uri;
 
+/// Text with no scheme is taken for an HTTP address.
+fn parse(text: &str) -> Option<Uri> {
+    if text.contains("://") { text.parse().ok() } else { format!("http://{text}").parse().ok() }
+}
+
+/// Takes `HOST:PORT` as well as HTTP and HTTPS URLs.
+pub fn url_of(text: &str) -> Option<Uri> {
+    let is_http = |url: &Uri| matches!(url.scheme_str(), Some("http" | "https"));
+    parse(text).filter(is_http).filter(|url| text.contains("://") || url.port().is_some())
+}
+
+pub fn origin_of(url: &Uri) -> String {
+    let authority = url.authority().map_or("", |authority| authority.as_str());
+    format!("{}://{authority}", url.scheme_str().unwrap_or("http"))
+}
+
+/// Takes `HOST:PORT` and base URLs as well as the metrics URL itself.
+pub fn metrics_url(source: &str) -> Option<Uri> {
+    let url = url_of(source)?;
+    match url.path().trim_end_matches('/') {
+        "" | "/v1" => (origin_of(&url) + "/metrics").parse().ok(),
+        _ => Some(url),
+    }
+}
+
 /// A model server's `host:port`, from that text or from its base URL.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct HostPort(String);
@@ -15,8 +40,7 @@ impl FromStr for HostPort {
         const EXPECTED: &str = "expected HOST:PORT, such as 127.0.0.1:8000 or [::1]:8000";
         let text = text.trim();
         let has_scheme = text.contains("://");
-        let url = if has_scheme { text.to_owned() } else { format!("http://{text}") };
-        let uri: Uri = url.parse().map_err(|_| EXPECTED)?;
+        let uri = parse(text).ok_or(EXPECTED)?;
         if uri.scheme_str() != Some("http") {
             return Err("only http:// servers can be routed to".into());
         }
@@ -50,6 +74,14 @@ impl fmt::Display for HostPort {
 }
 
 impl HostPort {
+    /// `host` is a name, or an IP address with or without brackets.
+    pub fn new(host: &str, port: u16) -> Option<Self> {
+        match host.parse() {
+            Ok(ip) => Some(Self(SocketAddr::new(ip, port).to_string())),
+            Err(_) => format!("{host}:{port}").parse().ok().filter(|_| !host.contains('/')),
+        }
+    }
+
     /// An IPv6 address comes without its brackets.
     pub fn parts(&self) -> (&str, u16) {
         let (host, port) = self.0.rsplit_once(':').unwrap_or_default();

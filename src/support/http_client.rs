@@ -3,7 +3,7 @@
 use std::{error::Error, path::Path, time::Duration};
 
 use anyhow::Context as _;
-use http::{HeaderValue, Uri};
+use http::HeaderValue;
 use hyper::body::Body;
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::{
@@ -37,19 +37,6 @@ pub fn with_buffer<B: Body<Data: Send> + Send>(
     let connector = connector.https_or_http().enable_http1().wrap_connector(tcp);
     let mut builder = Client::builder(TokioExecutor::new());
     builder.pool_idle_timeout(IDLE_TIMEOUT).http1_max_buf_size(bytes).build(connector)
-}
-
-/// Takes `HOST:PORT` as well as HTTP and HTTPS URLs.
-pub fn url_of(text: &str) -> Option<Uri> {
-    let has_scheme = text.contains("://");
-    let url: Uri = format!("{}{text}", if has_scheme { "" } else { "http://" }).parse().ok()?;
-    let is_http = matches!(url.scheme_str(), Some("http" | "https"));
-    (is_http && (has_scheme || url.port().is_some())).then_some(url)
-}
-
-pub fn origin_of(url: &Uri) -> String {
-    let authority = url.authority().map_or("", |authority| authority.as_str());
-    format!("{}://{authority}", url.scheme_str().unwrap_or("http"))
 }
 
 /// An `authorization` header from a file that holds a bearer token.

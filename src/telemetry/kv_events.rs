@@ -12,7 +12,7 @@ use std::{
 use parking_lot::Mutex;
 
 use super::histogram::{Histogram, bounds};
-use crate::core::scheduler::KeyChange;
+use crate::core::index::KeyChange;
 
 /// vLLM's kinds of KV-cache group. Any other counts as the first.
 const CACHE_KINDS: [&str; 10] = [

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use super::histogram::{Histogram, bounds};
 use crate::core::{
     payload::{BYTES_PER_TOKEN, Modalities},
-    scheduler::{Assignment, Policy, Stage, Step},
+    scheduler::{Assignment, PluginInfo, Policy, Stage},
 };
 
 /// A plugin's extension point, name and type.
@@ -68,7 +68,7 @@ impl Default for SchedulingMetrics {
 }
 
 impl SchedulingMetrics {
-    pub fn record_step(&self, point: &'static str, step: &Step, took: Duration) {
+    pub fn record_step(&self, point: &'static str, step: &PluginInfo, took: Duration) {
         let mut steps = self.steps.lock();
         let entry = steps.entry((point, Arc::clone(&step.name), step.kind));
         entry.or_insert_with(|| Histogram::new(bounds::FAST)).observe_time(took);
@@ -137,7 +137,7 @@ impl SchedulingMetrics {
     pub fn retain(&self, policy: &Policy) {
         self.steps
             .lock()
-            .retain(|(_, name, _), _| policy.observers.iter().any(|step| step.name == *name));
+            .retain(|(_, name, _), _| policy.plugins.iter().any(|step| step.info.name == *name));
         let is_kept = |name: &Arc<str>| policy.indexes.iter().any(|index| index.name == *name);
         self.hits.lock().retain(|name, _| is_kept(name));
         self.predictions.lock().retain(|(name, ..), _| is_kept(name));

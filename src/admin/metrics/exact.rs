@@ -1,6 +1,7 @@
 //! The families of the exact index and its tokenizer.
 
 use super::alpha;
+use crate::core::scheduler::Overview;
 use crate::router::{Router, tokenizer::Tokenizer};
 use crate::telemetry::{
     Page, Value,
@@ -8,7 +9,12 @@ use crate::telemetry::{
     renders::{FAILURES, RESULTS},
 };
 
-pub(super) fn write(page: &mut Page, shows_upstream: bool, router: &Router) {
+pub(super) fn write(
+    page: &mut Page,
+    shows_upstream: bool,
+    router: &Router,
+    endpoints: &[Overview],
+) {
     if let Some(tokenizer) = &*router.tokenizer.load() {
         page.family("usher_tokenizer_up", "0 while requests do not wait for the tokenizer.")
             .add(&[], Value::Gauge((!tokenizer.is_down()).into()));
@@ -20,8 +26,7 @@ pub(super) fn write(page: &mut Page, shows_upstream: bool, router: &Router) {
         return;
     }
     let (metrics, mut subscribers) = (&router.metrics.kv_events, 0);
-    let reports = router.scheduler().exact_index();
-    for (endpoint, [feeds, is_partial, blocks]) in reports {
+    for &Overview { ref endpoint, exact_index: [feeds, is_partial, blocks], .. } in endpoints {
         subscribers += feeds;
         let labels =
             [("endpoint_name", &*endpoint.target.name), ("namespace", &endpoint.target.namespace)];

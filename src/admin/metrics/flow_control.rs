@@ -58,7 +58,7 @@ pub(super) fn write_controller(
     let Some(rules) = &policy.queueing else { return };
     alpha(page, prefix, "dispatch_cycle_duration_seconds", "Seconds to let one request go.")
         .add(&[], router.metrics.dispatch_cycle.value());
-    let found = router.scheduler().saturation(&policy, now);
+    let found = router.saturation(&policy, now);
     let effective = found.effective.or(Some(1.0));
     for (stage, value) in
         [("prefill", found.prefill), ("decode", found.decode), ("effective", effective)]
@@ -75,7 +75,7 @@ pub(super) fn write_controller(
         let stages = [("prefill", PREFILLING_ROLES, false), ("decode", DECODING_ROLES, true)];
         let help = "Endpoints that are judged without their metrics.";
         let mut add = |stage, stale: usize| {
-            let labels = [("detector", &*policy.detector.name), ("stage", stage)];
+            let labels = [("detector", &*policy.detector.info.name), ("stage", stage)];
             alpha(page, prefix, "stale_endpoints", help).add(&labels, Value::Gauge(stale as f64));
         };
         for (stage, roles, or_none) in stages {

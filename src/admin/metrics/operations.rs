@@ -1,15 +1,15 @@
 //! The gauges that autoscalers read, and what tells of failing endpoints, scrapes and reloads.
 
-use std::{sync::atomic::Ordering::Relaxed, time::Instant};
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Era, alpha};
-use crate::core::scheduler::Account;
+use crate::core::scheduler::{Account, Overview};
 use crate::router::Router;
 use crate::telemetry::{Metrics, Page, Value};
 
-pub(super) fn write_in_flight(page: &mut Page, router: &Router) {
-    let (policy, accounts) = (router.policy(), router.scheduler().accounts());
-    for (endpoint, accounts) in accounts {
+pub(super) fn write_in_flight(page: &mut Page, router: &Router, endpoints: &[Overview]) {
+    let policy = router.policy();
+    for Overview { endpoint, accounts, .. } in endpoints {
         let mut add = |producer: &str, fairness_id: &str, priority: i32, counts: [u64; 2]| {
             let labels = [
                 ("endpoint_name", &*endpoint.target.name),
@@ -28,9 +28,9 @@ pub(super) fn write_in_flight(page: &mut Page, router: &Router) {
         let tenant = router.metrics.requests.idle_tenant();
         policy.loads.iter().for_each(|load| add(&load.name, tenant, 0, [0, 0]));
         for Account { producer, flow, requests, tokens } in accounts {
-            flow.inspect(|flow| {
-                add(&producer, &flow.fairness_id, flow.priority, [requests, tokens])
-            });
+            if let Some(flow) = flow {
+                add(producer, &flow.fairness_id, flow.priority, [*requests, *tokens]);
+            }
         }
     }
 }
@@ -46,13 +46,12 @@ pub(super) fn write_scrape_errors(page: &mut Page, era: Era, metrics: &Metrics) 
         .add(&[source, extractor], Value::from(&metrics.scrapes.unrecognised));
 }
 
-pub(super) fn write_ejections(page: &mut Page, router: &Router, now: Instant) {
-    let ejections = router.scheduler().ejections(now);
+pub(super) fn write_ejections(page: &mut Page, router: &Router, endpoints: &[Overview]) {
     let gauges = page.family("usher_endpoint_ejected", "1 while an endpoint is out of use.");
-    for (endpoint, is_out) in ejections {
+    for Overview { endpoint, is_out_of_use, .. } in endpoints {
         let labels =
             [("endpoint_name", &*endpoint.target.name), ("namespace", &endpoint.target.namespace)];
-        gauges.add(&labels, Value::Gauge(f64::from(is_out)));
+        gauges.add(&labels, Value::Gauge(f64::from(*is_out_of_use)));
     }
     page.family("usher_ejections_total", "Times that failed replies ejected an endpoint.")
         .add(&[], Value::from(&router.metrics.ejections));

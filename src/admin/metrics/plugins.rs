@@ -1,7 +1,7 @@
 //! The families that belong to a profile handler or to one plugin.
 
 use super::{Era, alpha};
-use crate::core::scheduler::PluginMetric;
+use crate::core::scheduler::{MetricValue, PluginMetric};
 use crate::router::Router;
 use crate::telemetry::{Page, Value};
 
@@ -17,14 +17,20 @@ pub(super) fn write(page: &mut Page, era: Era, router: &Router) {
             .add(&[&labels[..], era.choose(&[], &handler)].concat(), Value::Counter(count));
     }
 
-    for step in policy.observers.iter().filter(|_| era == Era::New) {
+    for step in policy.plugins.iter().filter(|_| era == Era::New) {
         for PluginMetric { suffix, help, labels, has_type_label, value } in
-            step.plugin.metrics(&router.pool.members())
+            step.plugin.observer().metrics(&router.pool.members())
         {
-            let mut all = vec![("plugin_name", &*step.name)];
-            all.extend(has_type_label.then_some(("plugin_type", step.kind)));
+            let mut all = vec![("plugin_name", &*step.info.name)];
+            all.extend(has_type_label.then_some(("plugin_type", step.info.kind)));
             all.extend(labels.iter().map(|(name, value)| (*name, &**value)));
-            alpha(page, prefix, suffix, help).add(&all, value);
+            alpha(page, prefix, suffix, help).add(
+                &all,
+                match value {
+                    MetricValue::Counter(count) => Value::Counter(count),
+                    MetricValue::Gauge(level) => Value::Gauge(level),
+                },
+            );
         }
     }
 }

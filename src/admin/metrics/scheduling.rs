@@ -97,7 +97,7 @@ fn write_rewrites(page: &mut Page, prefix: &str, router: &Router) {
 }
 
 fn write_indexes(page: &mut Page, era: Era, prefix: &str, router: &Router) {
-    let sizes = router.scheduler().index_sizes();
+    let sizes = router.index_sizes();
     for (name, blocks) in sizes {
         let producer = producer_labels(router, &name);
         let producer = era.choose(&[][..], &producer);

@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 
 use super::*;
 use crate::app::flags::ServeFlags;
-use crate::core::scheduler::{Candidate, Plugin, PluginContext, Step};
+use crate::core::scheduler::{Candidate, Filter, Observer, PluginContext};
 use crate::extproc;
 use crate::router::Router;
 use crate::telemetry::Metrics;
@@ -24,7 +24,9 @@ fn server(routes: axum::Router) -> Arc<Server> {
 #[derive(Debug)]
 struct Bomb(AtomicBool);
 
-impl Plugin for Bomb {
+impl Observer for Bomb {}
+
+impl Filter for Bomb {
     fn filter(&self, _: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {
         assert!(candidates[0].in_flight() == 0 || self.0.swap(true, Relaxed), "a planted bug");
     }
@@ -34,10 +36,10 @@ impl Plugin for Bomb {
 async fn a_panic_ends_its_own_stream_and_no_other_on_the_connection() {
     let mut policy = Arc::into_inner(policy("")).unwrap();
     let profile = &mut policy.profiles[0];
-    profile.filters.push(Step { plugin: Arc::new(Bomb(false.into())), ..profile.picker.clone() });
+    profile.filters.push(profile.picker.with(Arc::new(Bomb(false.into()))));
     let router =
         Arc::new(Router::new(pool_of(1), policy.into(), Metrics::new(1), Default::default()));
-    let routes = extproc::routes(router.clone(), ServeFlags::default().routing.settings());
+    let routes = extproc::routes(router.clone(), ServeFlags::default().routing.settings(false));
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
     tokio::spawn(server(routes).accept(listener));

@@ -37,7 +37,7 @@ use super::{
 use crate::app::flags::values;
 use crate::core::{
     index::hash_blocks,
-    payload::{Api, MediaCosts, Parsers, Request},
+    payload::{Api, Parsers, Request},
 };
 use crate::sources::scrape::MAX_PAGE_BYTES;
 use crate::support::{
@@ -185,7 +185,7 @@ async fn infer(State(mock): State<Arc<Mock>>, uri: Uri, body: Bytes) -> Response
     let Some(api) = Parsers::ALL.api_of(Some(uri.path())).filter(Reply::is_simulated) else {
         return error(StatusCode::NOT_FOUND, format!("{} is not simulated", uri.path()));
     };
-    let request = match Request::scan(api, &body, &MediaCosts::default()) {
+    let request = match Request::scan(api, &body) {
         Ok(request) => request,
         Err(problem) => return error(StatusCode::BAD_REQUEST, problem.locate(&body).to_string()),
     };

@@ -6,10 +6,10 @@ use std::{
     time::Duration,
 };
 
-use crate::core::scheduler::{ExactSpec, MAX_BLOCK_TOKENS, MAX_TIERS};
+use crate::core::index::{ExactSpec, MAX_BLOCK_TOKENS, MAX_TIERS};
 use crate::router::tokenizer::TokenizerSpec;
 use crate::sources::kv_events::Settings;
-use crate::support::{http_client, text, yaml::Fields};
+use crate::support::{address, text, yaml::Fields};
 
 const OWN_MEMORY: &str = "the index is in usher's memory, within --prefix-index-memory";
 
@@ -23,7 +23,7 @@ pub fn read_tokenizer(name: &str, parameters: &mut Fields) -> Option<TokenizerSp
     }
     let (model, mut vllm) = (parameters.required_text("modelName"), parameters.child("vllm"));
     let parse =
-        |text: &str| Some(http_client::url_of(text)?.to_string().trim_end_matches('/').to_owned());
+        |text: &str| Some(address::url_of(text)?.to_string().trim_end_matches('/').to_owned());
     // It would be shown with the config, and in any other error.
     if vllm.text("url").is_some_and(|url| url.contains('@')) {
         vllm.error("url", "has a user or password, which usher cannot send");

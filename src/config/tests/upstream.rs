@@ -86,6 +86,7 @@ fn outcome_of(name: &str) -> Outcome {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn each_document_has_its_stated_outcome() {
     for (file, bytes) in ["upstream/configs", "upstream/guides"].into_iter().flat_map(shared_files)
     {

@@ -27,8 +27,8 @@ fn count_on(index: usize, went: &[usize]) -> usize {
 }
 
 fn ejected(fixture: &mut Fixture) -> Vec<usize> {
-    let all = fixture.scheduler.ejections(fixture.now).into_iter().enumerate();
-    all.filter(|(_, (_, is_out))| *is_out).map(|(index, _)| index).collect()
+    let all = fixture.scheduler.overview(fixture.now).into_iter().enumerate();
+    all.filter(|(_, endpoint)| endpoint.is_out_of_use).map(|(index, _)| index).collect()
 }
 
 /// The first endpoint looks the best of three, for good.

@@ -15,58 +15,99 @@ pub struct Prediction {
     pub prompt_tokens: f64,
 }
 
+/// A fading sum of hits, out of a fading total.
+#[derive(Clone, Copy, Debug, Default)]
+struct Hits {
+    hits: f64,
+    total: f64,
+}
+
+impl Hits {
+    fn add(&mut self, hits: f64, total: f64) {
+        *self = Self { hits: self.hits + hits, total: self.total + total };
+    }
+
+    fn rate(self) -> Option<f64> {
+        (self.total > 0.0).then(|| (self.hits / self.total).min(1.0))
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct IndexConfidence {
-    predicted: f64,
-    reported: f64,
-    /// The engine's hits and queries, when they last moved.
+    /// The tokens that the engine found in its cache, out of those that the index promised.
+    confirmed: Hits,
+    /// The engine's hits and queries at the last scrape.
     counters: Option<(u64, u64)>,
-    /// Scrapes lag, so a prediction is judged only when the counters have moved twice since.
-    recent: Prediction,
-    older: Prediction,
+    /// How far they have risen since the last update; `None` if the engine had none then.
+    rise: Option<Hits>,
+    /// Scrapes lag, so a prediction is checked only when the counters have risen twice since.
+    unchecked: [Prediction; 2],
     is_caching_off: bool,
+    /// The hit rates on the status page.
+    predicted: Hits,
+    by_replies: Hits,
+    by_counters: Hits,
 }
 
 impl IndexConfidence {
-    /// From 0 to 1: how much of a match to count.
+    /// How much of a match to count, from 0 to 1.
     pub fn share(&self) -> f64 {
-        let expected = TOLERATED_SHARE * self.predicted;
+        let expected = TOLERATED_SHARE * self.confirmed.total;
         match self.is_caching_off {
             true => 0.0,
-            false => ((self.reported + PRIOR_TOKENS) / (expected + PRIOR_TOKENS)).min(1.0),
+            false => ((self.confirmed.hits + PRIOR_TOKENS) / (expected + PRIOR_TOKENS)).min(1.0),
         }
     }
 
-    /// A request has ended. Its reply's own count serves where the engine has no counters.
-    pub fn add(&mut self, prediction: Prediction, cached_tokens: Option<u32>) {
-        if self.counters.is_some() {
-            self.recent.cached_tokens += prediction.cached_tokens;
-            self.recent.prompt_tokens += prediction.prompt_tokens;
+    /// Checks a finished request against the engine's counters, or else against its reply's usage.
+    pub fn check(&mut self, prediction: Prediction, cached_tokens: Option<u32>) {
+        if self.rise.is_some() {
+            self.unchecked[0].cached_tokens += prediction.cached_tokens;
+            self.unchecked[0].prompt_tokens += prediction.prompt_tokens;
         } else if let Some(tokens) = cached_tokens {
-            self.predicted += prediction.cached_tokens;
-            self.reported += f64::from(tokens);
+            self.confirmed.add(tokens.into(), prediction.cached_tokens);
         }
     }
 
-    /// Counters that stand still are no evidence.
-    pub fn read(&mut self, reading: &Reading) {
-        self.is_caching_off = reading.is_prefix_caching_off;
+    pub fn count_hits(&mut self, prompt_tokens: u32, predicted: u32, reported: Option<u32>) {
+        self.predicted.add(predicted.into(), prompt_tokens.into());
+        reported.inspect(|&cached| self.by_replies.add(cached.into(), prompt_tokens.into()));
+    }
+
+    /// The recent hit rate, as predicted and as reported.
+    pub fn hit_rates(&self) -> (Option<f64>, Option<f64>) {
+        (self.predicted.rate(), self.by_counters.rate().or(self.by_replies.rate()))
+    }
+
+    pub fn read_counters(&mut self, reading: &Reading) {
         let counters = reading.prefix_hits.zip(reading.prefix_queries);
-        let Some((now, before)) = counters.zip(mem::replace(&mut self.counters, counters)) else {
-            return;
-        };
-        if now.1 > before.1 {
-            let judged = mem::replace(&mut self.older, mem::take(&mut self.recent));
-            let (hits, queries) =
-                (now.0.saturating_sub(before.0) as f64, (now.1 - before.1) as f64);
-            self.predicted += judged.cached_tokens;
-            // Old vLLMs count blocks, which spoils the first; other clients dilute the second.
-            self.reported += hits.max(hits / queries * judged.prompt_tokens);
+        if let Some((now, before)) = counters.zip(mem::replace(&mut self.counters, counters)) {
+            let (hits, queries) = (now.0.saturating_sub(before.0), now.1.saturating_sub(before.1));
+            for sum in self.rise.iter_mut().chain([&mut self.by_counters]) {
+                sum.add(hits as f64, queries as f64);
+            }
         }
     }
 
-    pub fn fade(&mut self, kept: f64) {
-        (self.predicted, self.reported) = (self.predicted * kept, self.reported * kept);
+    /// Fades the evidence to the share `kept`, and adds what the counters have shown meanwhile.
+    pub fn update(&mut self, reading: &Reading, kept: f64) {
+        for sum in
+            [&mut self.confirmed, &mut self.predicted, &mut self.by_replies, &mut self.by_counters]
+        {
+            *sum = Hits { hits: sum.hits * kept, total: sum.total * kept };
+        }
+        self.is_caching_off = reading.is_prefix_caching_off;
+        let rise = mem::replace(&mut self.rise, self.counters.map(|_| Hits::default()));
+        if let Some(Hits { hits, total }) = rise.filter(|rise| rise.total > 0.0) {
+            let [recent, due] = self.unchecked;
+            self.unchecked = [Prediction::default(), recent];
+            // Old vLLMs count blocks, which spoils the first; other clients dilute the second.
+            self.confirmed.add(hits.max(hits / total * due.prompt_tokens), due.cached_tokens);
+        }
+    }
+
+    pub(super) fn note_restart(&mut self) {
+        (self.confirmed, self.rise, self.unchecked, self.is_caching_off) = Default::default();
     }
 }
 
@@ -76,13 +117,18 @@ mod tests {
 
     const ALL_BUT_A_TENTH: Prediction = Prediction { cached_tokens: 9e4, prompt_tokens: 1e5 };
 
+    fn scrape(confidence: &mut IndexConfidence, reading: &Reading) {
+        confidence.read_counters(reading);
+        confidence.update(reading, 1.0);
+    }
+
     /// After 11 such requests, each followed by a scrape whose counters rose by this much.
     fn share_after(hits: u64, queries: u64) -> f64 {
         let mut confidence = IndexConfidence::default();
         for step in 0..=11 {
             let (prefix_hits, prefix_queries) = (Some(step * hits), Some(step * queries));
-            confidence.read(&Reading { prefix_hits, prefix_queries, ..Reading::default() });
-            confidence.add(ALL_BUT_A_TENTH, None);
+            scrape(&mut confidence, &Reading { prefix_hits, prefix_queries, ..Reading::default() });
+            confidence.check(ALL_BUT_A_TENTH, None);
         }
         (confidence.share() * 100.0).round() / 100.0
     }
@@ -101,18 +147,18 @@ mod tests {
     #[test]
     fn replies_serve_where_there_are_no_counters_and_evidence_fades() {
         let mut confidence = IndexConfidence::default();
-        confidence.add(ALL_BUT_A_TENTH, None);
+        confidence.check(ALL_BUT_A_TENTH, None);
         assert_eq!(confidence.share(), 1.0);
-        confidence.add(ALL_BUT_A_TENTH, Some(6000));
+        confidence.check(ALL_BUT_A_TENTH, Some(6000));
         assert_eq!(confidence.share(), 0.25);
-        confidence.fade(0.0);
+        confidence.update(&Reading::default(), 0.0);
         assert_eq!(confidence.share(), 1.0);
     }
 
     #[test]
     fn an_engine_that_says_that_caching_is_off_is_believed_at_once() {
         let mut confidence = IndexConfidence::default();
-        confidence.read(&Reading { is_prefix_caching_off: true, ..Reading::default() });
+        scrape(&mut confidence, &Reading { is_prefix_caching_off: true, ..Reading::default() });
         assert_eq!(confidence.share(), 0.0);
     }
 }

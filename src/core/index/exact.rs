@@ -8,7 +8,7 @@ use std::{
 
 use foldhash::HashMap;
 
-use super::{BlockCache, Pinned};
+use super::lru::{BlockCache, Pinned};
 
 pub const MAX_TIERS: usize = 6;
 pub const CPU_TIER: usize = 1;
@@ -74,19 +74,24 @@ impl ExactIndex {
         }
     }
 
-    pub fn expect(&mut self, keys: &[u64], until: Instant, most_blocks: usize) {
+    pub(super) fn expect(&mut self, keys: &[u64], until: Instant, most_blocks: usize) {
         self.expected.resize(0, most_blocks);
         self.expiries.push_back((until, self.expected.pin(keys)));
     }
 
-    pub fn expire(&mut self, now: Instant) {
+    pub(super) fn expire(&mut self, now: Instant) {
         while let Some((_, pinned)) = self.expiries.pop_front_if(|(until, _)| *until <= now) {
             self.expected.withdraw(pinned);
         }
     }
 
     /// The leading blocks that are expected, and the worth of those that are held after them.
-    pub fn matched(&self, keys: &[u64], stride: usize, worth: impl Fn(&Copies) -> f64) -> usize {
+    pub(super) fn matched(
+        &self,
+        keys: &[u64],
+        stride: usize,
+        worth: impl Fn(&Copies) -> f64,
+    ) -> usize {
         let expected = self.expected.matched(keys, 0) / self.keys_per_block * self.keys_per_block;
         expected + self.held_run(&keys[expected..], stride, worth)
     }

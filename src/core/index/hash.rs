@@ -29,9 +29,9 @@ pub fn hash_blocks(
             Piece::Text(text) => {
                 chain.push(&text[..text.len().min(max_blocks.saturating_mul(chain.block_bytes))])
             }
-            Piece::Media(media) => {
-                let tokens = media_budget.min(media.tokens as usize);
-                chain.push_media(media.hash, tokens);
+            Piece::Media { hash, tokens } => {
+                let tokens = media_budget.min(tokens as usize);
+                chain.push_media(hash, tokens);
                 media_budget -= tokens;
             }
         }
@@ -98,11 +98,11 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::core::payload::{Api, MediaCosts, Request};
+    use crate::core::payload::{Api, Request};
 
     fn blocks(input: Value, model: &str, salt: &str) -> Vec<u64> {
         let body = serde_json::to_vec(&input).unwrap();
-        let request = Request::scan(Api::Responses, &body, &MediaCosts::default()).unwrap();
+        let request = Request::scan(Api::Responses, &body).unwrap();
         hash_blocks(&request.prompt, model, salt.as_bytes(), 64, usize::MAX)
     }
 

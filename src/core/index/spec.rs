@@ -2,11 +2,8 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::exact::CPU_TIER;
-use crate::core::{
-    pool::{Endpoint, Reading},
-    scheduler::{Copies, MAX_TIERS, RequestFeatures},
-};
+use super::exact::{CPU_TIER, Copies, MAX_TIERS};
+use crate::core::pool::{Endpoint, Reading};
 
 /// Smaller blocks would cost much memory for little gain in matching.
 pub const MIN_BLOCK_TOKENS: u32 = 64;
@@ -88,41 +85,5 @@ impl ExactSpec {
     pub fn worth(&self, copies: &Copies) -> f64 {
         let held = (0..MAX_TIERS).filter(|&tier| copies[tier] > 0);
         held.map(|tier| self.tiers.get(tier).map_or(1.0, |&(_, worth)| worth)).fold(0.0, f64::max)
-    }
-}
-
-/// One way to count the tokens in flight.
-#[derive(Clone, Debug, PartialEq)]
-pub struct LoadSpec {
-    pub name: Arc<str>,
-    /// The index whose matches do not count.
-    pub index: Option<usize>,
-    /// With this, tokens count until the reply ends; without it, until its first token.
-    pub output: Option<OutputEstimate>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct OutputEstimate {
-    /// Output tokens for each of the prompt's. Without one, `outlen-bucket` gives the estimate.
-    pub ratio: Option<f64>,
-    pub cap: Option<u64>,
-}
-
-impl LoadSpec {
-    /// `matched` holds the matched blocks in each index.
-    pub fn tokens_of(&self, features: &RequestFeatures, matched: &[usize]) -> u64 {
-        let output = self.output.map_or(0, |OutputEstimate { ratio, cap }| {
-            let (estimate, asked) = match ratio {
-                Some(ratio) => {
-                    let tokens = (f64::from(features.prompt_tokens) * ratio).round() as u32;
-                    (tokens.into(), features.max_tokens)
-                }
-                None => {
-                    (features.output_length.tokens(), features.max_tokens.filter(|&most| most > 0))
-                }
-            };
-            [asked.map(u64::from), cap].into_iter().flatten().fold(estimate, u64::min)
-        });
-        u64::from(features.uncached_tokens(self.index, matched)) + output
     }
 }

@@ -115,9 +115,9 @@ impl DocumentReader {
                     _ => Position::OtherValue,
                 };
             }
-            Position::Usage => drop(Cursor::document(&self.kept, |value| tally.read_usage(value))),
+            Position::Usage => _ = Cursor::document(&self.kept, |value| tally.read_usage(value)),
             Position::Timings => {
-                drop(Cursor::document(&self.kept, |value| tally.read_timings(value)))
+                _ = Cursor::document(&self.kept, |value| tally.read_timings(value))
             }
             Position::Model => self.restore_model(),
             Position::Key | Position::OtherValue => {}

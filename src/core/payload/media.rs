@@ -65,7 +65,15 @@ impl Modality {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Media {
     pub hash: u64,
-    pub tokens: u32,
+    modality: Modality,
+    pixels: Option<u64>,
+}
+
+impl Media {
+    pub(super) fn new(modality: Modality, content: &[u8]) -> Self {
+        let pixels = if modality == Modality::Image { pixels_of(content) } else { None };
+        Self { hash: XxHash3_64::oneshot(content), modality, pixels }
+    }
 }
 
 /// What an image, or one frame of a video, costs.
@@ -155,16 +163,15 @@ impl Default for MediaCosts {
 impl MediaCosts {
     /// For an image and a video of which nothing is known.
     pub fn usual_tokens(&self) -> (u32, u32) {
-        (self.measure(Modality::Image, b"").tokens, self.measure(Modality::Video, b"").tokens)
+        [Modality::Image, Modality::Video].map(|kind| self.tokens(Media::new(kind, b""))).into()
     }
 
-    pub(super) fn measure(&self, modality: Modality, content: &[u8]) -> Media {
-        let tokens = match modality {
-            Modality::Image => self.image.tokens(pixels_of(content)).min(MAX_IMAGE_TOKENS),
+    pub(super) fn tokens(&self, media: Media) -> u32 {
+        (match media.modality {
+            Modality::Image => self.image.tokens(media.pixels).min(MAX_IMAGE_TOKENS),
             Modality::Video => self.video.tokens(self.hints).clamp(1, MAX_VIDEO_TOKENS),
             Modality::Audio | Modality::Document => OTHER_TOKENS,
-        };
-        Media { hash: XxHash3_64::oneshot(content), tokens: tokens as u32 }
+        }) as u32
     }
 }
 

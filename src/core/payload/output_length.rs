@@ -147,8 +147,7 @@ mod tests {
             (Api::Responses, r#""reasoning":{"effort":"low"}"#, Long),
             (Api::Responses, r#""reasoning":{"effort":"none"},"tools":[{}]"#, Short),
         ] {
-            let request =
-                Request::scan(api, format!("{{{fields}}}").as_bytes(), &Default::default());
+            let request = Request::scan(api, format!("{{{fields}}}").as_bytes());
             assert_eq!(request.unwrap().output_length, expected, "{fields}");
         }
     }

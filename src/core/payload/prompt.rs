@@ -28,7 +28,7 @@ pub(super) enum Section {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Piece<'a> {
     Text(&'a [u8]),
-    Media(Media),
+    Media { hash: u64, tokens: u32 },
 }
 
 #[derive(Debug)]
@@ -42,18 +42,22 @@ pub struct Prompt {
     text: Vec<u8>,
     pieces: Vec<(Section, Stored)>,
     pub modalities: Modalities,
+    /// Parsing leaves the defaults here. Set the policy's before counting or hashing.
+    pub media_costs: MediaCosts,
 }
 
 impl Prompt {
     pub fn pieces(&self) -> impl Iterator<Item = Piece<'_>> {
         self.pieces.iter().map(|(_, stored)| match stored {
             Stored::Text(range) => Piece::Text(&self.text[range.clone()]),
-            Stored::Media(media) => Piece::Media(*media),
+            Stored::Media(media) => {
+                Piece::Media { hash: media.hash, tokens: self.media_costs.tokens(*media) }
+            }
         })
     }
 
     pub fn has_media(&self) -> bool {
-        self.pieces().any(|piece| matches!(piece, Piece::Media(_)))
+        self.pieces().any(|piece| matches!(piece, Piece::Media { .. }))
     }
 
     /// An estimate, made with no tokenizer.
@@ -61,24 +65,24 @@ impl Prompt {
         let text_tokens = self.text.len().div_ceil(BYTES_PER_TOKEN);
         let text_tokens = u32::try_from(text_tokens).unwrap_or(u32::MAX);
         self.pieces().fold(text_tokens, |tokens, piece| match piece {
-            Piece::Media(media) => tokens.saturating_add(media.tokens),
+            Piece::Media { tokens: more, .. } => tokens.saturating_add(more),
             Piece::Text(_) => tokens,
         })
     }
 }
 
-pub(super) struct PromptBuilder<'a> {
+pub(super) struct PromptBuilder {
     prompt: Prompt,
-    costs: &'a MediaCosts,
+
     section: Section,
     /// Where the text that is not yet a piece begins.
     open_from: usize,
 }
 
-impl<'a> PromptBuilder<'a> {
-    pub fn new(body_length: usize, costs: &'a MediaCosts) -> Self {
+impl PromptBuilder {
+    pub fn new(body_length: usize) -> Self {
         let prompt = Prompt { text: Vec::with_capacity(body_length), ..Prompt::default() };
-        Self { prompt, costs, section: Section::Turns, open_from: 0 }
+        Self { prompt, section: Section::Turns, open_from: 0 }
     }
 
     /// True if the value added anything to the prompt.
@@ -174,7 +178,7 @@ impl<'a> PromptBuilder<'a> {
         let is_text = media::read_content(cursor, &mut self.prompt.text)?;
         let content = &self.prompt.text[start..];
         if !is_text && !content.is_empty() {
-            let media = self.costs.measure(modality, content);
+            let media = Media::new(modality, content);
             self.prompt.text.truncate(start);
             self.prompt.modalities.add(modality);
             self.close_text();

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{
-    Api, MediaCosts,
+    Api,
     json::{self, Cursor, Kind},
     output_length::{LengthSignals, OutputLength},
     prompt::{Prompt, PromptBuilder},
@@ -38,10 +38,10 @@ enum ModelSpan {
 
 impl Request {
     /// Where a key is repeated the last one counts, as it does in the engines.
-    pub fn scan(api: Api, body: &[u8], costs: &MediaCosts) -> json::Result<Self> {
+    pub fn scan(api: Api, body: &[u8]) -> json::Result<Self> {
         let mut request = Self { api, ..Self::default() };
         let mut signals = LengthSignals::default();
-        let mut prompt = PromptBuilder::new(body.len(), costs);
+        let mut prompt = PromptBuilder::new(body.len());
         Cursor::document(body, |cursor| {
             if cursor.peek()? != Kind::Object {
                 return cursor.skip();

@@ -3,21 +3,23 @@
 use super::prelude::*;
 
 #[derive(Debug)]
-struct CacheSource {
+struct BestPeer {
     index: IndexRef,
     least_gain: u64,
     prefill_profile: String,
 }
 
-pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Built {
-    Arc::new(CacheSource {
+pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Arc<dyn CacheSource> {
+    Arc::new(BestPeer {
         index: inputs.prefix(parameters),
         least_gain: parameters.positive_or("minCachedTokenDelta", 1),
         prefill_profile: parameters.text_or("prefillProfileName", "prefill"),
     })
 }
 
-impl Plugin for CacheSource {
+impl Observer for BestPeer {}
+
+impl CacheSource for BestPeer {
     fn source<'c>(
         &self,
         context: PluginContext,

@@ -3,7 +3,7 @@
 use super::prelude::*;
 
 #[derive(Debug)]
-enum Decider {
+enum Split {
     Always,
     WithMedia,
     /// With no least number of uncached tokens, it never splits.
@@ -14,23 +14,25 @@ enum Decider {
     },
 }
 
-pub fn build_always(_: &mut Fields, _: &mut dyn Inputs) -> Built {
-    Arc::new(Decider::Always)
+pub fn build_always(_: &mut Fields, _: &mut dyn Inputs) -> Arc<dyn Decider> {
+    Arc::new(Split::Always)
 }
 
-pub fn build_multimodal(_: &mut Fields, _: &mut dyn Inputs) -> Built {
-    Arc::new(Decider::WithMedia)
+pub fn build_multimodal(_: &mut Fields, _: &mut dyn Inputs) -> Arc<dyn Decider> {
+    Arc::new(Split::WithMedia)
 }
 
-pub fn build_prefix_based(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Built {
-    Arc::new(Decider::ByPrefix {
+pub fn build_prefix_based(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Arc<dyn Decider> {
+    Arc::new(Split::ByPrefix {
         index: inputs.prefix(parameters),
         uncached_tokens: parameters.count("nonCachedTokens").filter(|&tokens| tokens > 0),
         prompt_tokens: parameters.count("promptTokens").unwrap_or(0),
     })
 }
 
-impl Plugin for Decider {
+impl Observer for Split {}
+
+impl Decider for Split {
     fn splits(&self, context: PluginContext, destination: &Candidate) -> bool {
         match *self {
             Self::Always => true,

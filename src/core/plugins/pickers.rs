@@ -3,34 +3,36 @@
 use super::prelude::*;
 
 #[derive(Debug)]
-struct Picker {
+struct ByKey {
     count: usize,
     /// The highest comes first.
     key: fn(f64, &mut Rng) -> f64,
 }
 
-fn build(parameters: &mut Fields, key: fn(f64, &mut Rng) -> f64) -> Built {
-    Arc::new(Picker { count: parameters.positive_or("maxNumOfEndpoints", 1) as usize, key })
+fn build(parameters: &mut Fields, key: fn(f64, &mut Rng) -> f64) -> Arc<dyn Picker> {
+    Arc::new(ByKey { count: parameters.positive_or("maxNumOfEndpoints", 1) as usize, key })
 }
 
-pub fn build_max_score(parameters: &mut Fields, _: &mut dyn Inputs) -> Built {
+pub fn build_max_score(parameters: &mut Fields, _: &mut dyn Inputs) -> Arc<dyn Picker> {
     build(parameters, |score, _| score)
 }
 
 /// Each candidate comes first in proportion to its score. The key is the logarithm of
 /// `U^(1/score)`, which itself would round to zero for small scores.
-pub fn build_weighted_random(parameters: &mut Fields, _: &mut dyn Inputs) -> Built {
+pub fn build_weighted_random(parameters: &mut Fields, _: &mut dyn Inputs) -> Arc<dyn Picker> {
     build(
         parameters,
         |score, random| if score > 0.0 { random.f64().ln() / score } else { f64::MIN },
     )
 }
 
-pub fn build_random(parameters: &mut Fields, _: &mut dyn Inputs) -> Built {
+pub fn build_random(parameters: &mut Fields, _: &mut dyn Inputs) -> Arc<dyn Picker> {
     build(parameters, |_, _| 0.0)
 }
 
-impl Plugin for Picker {
+impl Observer for ByKey {}
+
+impl Picker for ByKey {
     fn pick<'a>(&self, candidates: &[Candidate<'a>], random: &mut Rng) -> Vec<Candidate<'a>> {
         let keyed = |(position, c): (usize, &Candidate)| {
             ((self.key)(c.score, random), random.u32(..), position)

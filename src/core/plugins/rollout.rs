@@ -12,7 +12,6 @@ use crate::core::{
     pool::Endpoint,
     scheduler::{Assignment, PluginMetric},
 };
-use crate::telemetry::Value;
 
 const REVISION_HEADER: &str = "x-llm-d-disagg-revision";
 
@@ -41,7 +40,7 @@ struct HeaderSelector {
     misses: AtomicU64,
 }
 
-pub fn build(parameters: &mut Fields, _: &mut dyn Inputs) -> Built {
+pub fn build(parameters: &mut Fields, _: &mut dyn Inputs) -> Arc<dyn Filter> {
     let scope = parameters.section("scope", |scope| {
         scope.require("labelSelector");
         scope.parsed("labelSelector", "a label selector, such as app=llama", label_query::parse)
@@ -151,7 +150,7 @@ impl Gating {
     }
 }
 
-impl Plugin for Screener {
+impl Filter for Screener {
     fn filter(&self, context: PluginContext, candidates: &mut Vec<Candidate>, random: &mut Rng) {
         let strict = self.selectors.iter().filter(|selector| selector.is_strict);
         let wanted: Vec<_> = strict
@@ -167,7 +166,9 @@ impl Plugin for Screener {
         }
         wanted.iter().for_each(|(selector, value)| selector.keep(value, candidates));
     }
+}
 
+impl Observer for Screener {
     fn reply_headers(&self, assignment: &Assignment, _: Served, add: &mut dyn FnMut(&str, &str)) {
         let labels = assignment.endpoint.labels.load();
         for selector in &self.selectors {
@@ -183,7 +184,7 @@ impl Plugin for Screener {
             help: "Requests whose strict header matched no endpoint.",
             labels: vec![("selector", selector.name.clone())],
             has_type_label: true,
-            value: Value::Counter(selector.misses.load(Relaxed)),
+            value: MetricValue::Counter(selector.misses.load(Relaxed)),
         });
         let mut metrics: Vec<_> = misses.collect();
         let by_revision = self.selectors.iter().filter(|s| s.label == self.revision_key);
@@ -192,7 +193,9 @@ impl Plugin for Screener {
             help: "Requests for a revision that has no endpoint.",
             labels: Vec::new(),
             has_type_label: true,
-            value: Value::Counter(by_revision.map(|selector| selector.misses.load(Relaxed)).sum()),
+            value: MetricValue::Counter(
+                by_revision.map(|selector| selector.misses.load(Relaxed)).sum(),
+            ),
         });
         let Some(gating) = &self.gating else { return metrics };
         let weights = gating.weights(members.iter().map(|member| &**member));
@@ -202,7 +205,7 @@ impl Plugin for Screener {
             help: "Each revision's share of the requests.",
             labels: vec![("mode", gating.mode.into()), ("revision", revision)],
             has_type_label: true,
-            value: Value::Gauge(weight as f64 / total),
+            value: MetricValue::Gauge(weight as f64 / total),
         }));
         metrics
     }

@@ -13,7 +13,7 @@ struct Utilization {
     headroom: f64,
 }
 
-pub fn build_utilization(parameters: &mut Fields, _: &mut dyn Inputs) -> Built {
+pub fn build_utilization(parameters: &mut Fields, _: &mut dyn Inputs) -> Arc<dyn Detector> {
     let limits = Utilization::read(parameters);
     Arc::new(Utilization {
         staleness: parameters.duration("metricsStalenessThreshold").unwrap_or(limits.staleness),
@@ -45,13 +45,17 @@ impl Utilization {
     }
 }
 
-impl Plugin for Utilization {
-    fn needs_live_gauges(&self) -> bool {
-        true
-    }
+impl Observer for Utilization {}
 
+impl Detector for Utilization {
     fn saturation(&self, context: PluginContext, candidates: &[Candidate]) -> f64 {
         mean(candidates, |candidate| self.of(context, candidate))
+    }
+}
+
+impl Filter for Utilization {
+    fn needs_live_gauges(&self) -> bool {
+        true
     }
 
     fn filter(&self, context: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {
@@ -63,21 +67,23 @@ impl Plugin for Utilization {
 }
 
 #[derive(Debug)]
-struct Admitter {
+struct Probabilistic {
     detector: Utilization,
     power: f64,
     factor: f64,
 }
 
-pub fn build_admitter(parameters: &mut Fields, _: &mut dyn Inputs) -> Built {
-    Arc::new(Admitter {
+pub fn build_admitter(parameters: &mut Fields, _: &mut dyn Inputs) -> Arc<dyn Admitter> {
+    Arc::new(Probabilistic {
         detector: Utilization::read(parameters),
         power: parameters.number_or("power", POSITIVE, 5.0),
         factor: parameters.number_or("k", POSITIVE, 300.0),
     })
 }
 
-impl Plugin for Admitter {
+impl Observer for Probabilistic {}
+
+impl Admitter for Probabilistic {
     fn admits(&self, context: PluginContext, candidates: &[Candidate], random: &mut Rng) -> bool {
         random.f64() >= self.factor * self.detector.saturation(context, candidates).powf(self.power)
     }
@@ -92,7 +98,7 @@ struct Concurrency {
     headroom: f64,
 }
 
-pub fn build_concurrency(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Built {
+pub fn build_concurrency(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Arc<dyn Detector> {
     let modes = [("requests", (true, false)), ("tokens", (false, true)), ("hybrid", (true, true))];
     let (by_requests, by_tokens) =
         parameters.choice("concurrencyMode", &modes).unwrap_or(modes[0].1);
@@ -116,13 +122,17 @@ impl Concurrency {
     }
 }
 
-impl Plugin for Concurrency {
-    fn limits_load(&self) -> bool {
-        true
-    }
+impl Observer for Concurrency {}
 
+impl Detector for Concurrency {
     fn saturation(&self, context: PluginContext, candidates: &[Candidate]) -> f64 {
         mean(candidates, |candidate| self.of(context, candidate, 0.0))
+    }
+}
+
+impl Filter for Concurrency {
+    fn limits_load(&self) -> bool {
+        true
     }
 
     fn filter(&self, context: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {

@@ -2,7 +2,6 @@
 //! id that usher remembers.
 
 use std::{
-    hash::{BuildHasher as _, RandomState},
     num::NonZeroUsize,
     time::{Duration, Instant},
 };
@@ -10,6 +9,7 @@ use std::{
 use base64::{Engine as _, engine::general_purpose::STANDARD as BASE64};
 use lru::LruCache;
 use parking_lot::Mutex;
+use twox_hash::XxHash3_64;
 
 use super::prelude::*;
 use crate::core::{
@@ -37,11 +37,19 @@ enum Strategy {
 struct Bindings {
     headers: Vec<String>,
     lifetime: Duration,
-    hasher: RandomState,
+
     bound: Mutex<LruCache<u64, (EndpointId, Instant)>>,
 }
 
-pub fn build(parameters: &mut Fields, _: &mut dyn Inputs) -> Built {
+pub fn build_filter(parameters: &mut Fields, _: &mut dyn Inputs) -> Arc<dyn Filter> {
+    build(parameters)
+}
+
+pub fn build_scorer(parameters: &mut Fields, _: &mut dyn Inputs) -> Arc<dyn Scorer> {
+    build(parameters)
+}
+
+fn build(parameters: &mut Fields) -> Arc<Session> {
     Arc::new(Session {
         profile: parameters.text("profileName"),
         strategy: read_strategy(parameters),
@@ -76,7 +84,7 @@ fn read_bindings(config: &mut Fields) -> Bindings {
     Bindings {
         headers,
         lifetime: Duration::from_secs_f64(seconds),
-        hasher: RandomState::new(),
+
         bound: Mutex::new(LruCache::sparse(MAX_SESSIONS)),
     }
 }
@@ -84,7 +92,7 @@ fn read_bindings(config: &mut Fields) -> Bindings {
 impl Bindings {
     fn key(&self, context: PluginContext) -> Option<u64> {
         let mut ids = self.headers.iter().filter_map(|name| context.headers.header(name.trim()));
-        Some(self.hasher.hash_one(ids.find(|id| !id.trim().is_empty())?.trim()))
+        Some(XxHash3_64::oneshot(ids.find(|id| !id.trim().is_empty())?.trim().as_bytes()))
     }
 }
 
@@ -115,18 +123,22 @@ impl Session {
     }
 }
 
-impl Plugin for Session {
+impl Filter for Session {
     fn filter(&self, context: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {
         if let Some(home) = self.home(context, candidates) {
             candidates.retain(|candidate| candidate.endpoint().id == home);
         }
     }
+}
 
+impl Scorer for Session {
     fn score(&self, context: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
         let home = self.home(context, candidates);
         score_each(candidates, scores, |c| Some(f64::from(Some(c.endpoint().id) == home)));
     }
+}
 
+impl Observer for Session {
     /// A session that another scorer outvoted keeps its home. One whose home has gone moves.
     fn picked(&self, context: PluginContext, candidates: &[Candidate], chosen: &Candidate) {
         let chosen = chosen.endpoint().id;
@@ -163,7 +175,7 @@ mod tests {
         let mut scorer = Fixture::new("[{type: session-affinity-scorer}]", 3);
         let mut filter = Fixture::new("[{type: session-affinity-filter}]", 3);
         let (assignment, mut token) = (scorer.send_to(1, prompt(9, 0, 0)), String::new());
-        let session = &scorer.policy.observers[0].plugin;
+        let session = scorer.policy.observers().next().unwrap();
         session.reply_headers(&assignment, Err(""), &mut |_, value| token = value.into());
         assert_eq!(BASE64.decode(&token).unwrap(), b"default/127.0.0.1:8001");
         for (token, scores, kept) in

@@ -1,17 +1,20 @@
-//! One request's marks on its endpoint's ledger, from its dispatch to its finish.
+//! A request on its endpoint, and the events that change its counts: dispatch, first token, finish.
 
 use std::{
+    mem,
     net::SocketAddr,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Instant,
 };
 
 use super::{
-    BestMatch, Event, Flow, LoadSpec, Reasoning, RequestFeatures, Scheduler, Scores, Stage,
-    endpoint_state::{EndpointState, IndexId},
+    BestMatch, EndpointState, Event, Reasoning, RequestFeatures, Scheduler, Scores, Stage,
+    load::Charge,
 };
 use crate::core::{
-    index::{Pinned, confidence::Prediction},
+    flow_control::Flow,
+    health::{self, Failure, HealthChanges},
+    index::{IndexId, Pinned, Prediction},
     pool::Endpoint,
 };
 
@@ -37,16 +40,12 @@ pub struct Assignment {
     /// Blocks that the endpoint held, in each index.
     pub matched: Vec<usize>,
     pub dispatched_at: Instant,
-    /// `None` for another replica's request.
-    flow: Option<Flow>,
+    /// Its number among this replica's assignments, by which other replicas know it.
     number: u64,
-    /// This request's share of the endpoint's backlog; zero after its first token.
-    backlog_tokens: u32,
-    /// Its share of each of the policy's loads.
-    load_tokens: Vec<u64>,
+    charge: Charge,
     pins: Vec<Option<(IndexId, Pinned)>>,
     /// The endpoint's restarts at dispatch. A later one takes the pinned blocks with it.
-    pub(super) restarts: u32,
+    restarts: u32,
     /// What the index held, before any correction.
     prediction: Prediction,
     is_late: bool,
@@ -88,6 +87,7 @@ impl Outcome {
 }
 
 impl Scheduler {
+    /// Counts a request on the endpoint at `position`, and adds its prompt to that endpoint's index.
     pub(super) fn assign(
         &mut self,
         position: usize,
@@ -97,62 +97,32 @@ impl Scheduler {
         now: Instant,
     ) -> Assignment {
         self.assignments_made += 1;
-        let (policy, share) = (&features.policy, self.block_share());
-        let (mut matched, mut pins, mut prediction) =
-            (Vec::new(), Vec::new(), Prediction::default());
-        for (spec, chain) in policy.indexes.iter().zip(&features.chains) {
-            let mut held = 0;
+        let (limit, pool_size) = (self.block_share(), self.endpoints.len());
+        let (mut matched, mut pins, mut prediction) = <(Vec<_>, Vec<_>, _)>::default();
+        for (spec, chain) in features.policy.indexes.iter().zip(&features.chains) {
             let holds_prompt = !chain.hashes.is_empty() && stage != Stage::Encode;
-            pins.push(self.id_of(spec).filter(|_| holds_prompt).map(|id| {
-                let state = &mut self.endpoints[position];
-                let capacity =
-                    spec.capacity_blocks(&state.endpoint.snapshot().reading, chain.block_tokens);
-                let cache = state.open_cache(id);
-                cache.resize(capacity, share);
-                held = cache.matched(&chain.hashes, 0);
-                (id, cache.pin(&chain.hashes))
-            }));
-            if spec.follows_engine_hits && holds_prompt {
-                let prompt_tokens = f64::from(features.prompt_tokens);
-                let cached_tokens = prompt_tokens
-                    .min(held as f64 * f64::from(chain.block_tokens) * features.token_ratio);
-                prediction = Prediction { cached_tokens, prompt_tokens };
+            let id = self.id_of(spec).filter(|_| holds_prompt);
+            let EndpointState { endpoint, index, .. } = &mut self.endpoints[position];
+            let capacity =
+                || spec.capacity_blocks(&endpoint.snapshot().reading, chain.block_tokens);
+            let (held, pinned) = id.map(|id| index.pin(id, chain, capacity(), limit)).unzip();
+            let held = held.unwrap_or(0);
+            pins.push(id.zip(pinned));
+            matched.push(index.matched(spec, chain, held, chain.stride_among(pool_size)));
+            if holds_prompt {
+                index.speculate(spec, chain, limit, now);
             }
-            matched.push(self.endpoints[position].matched(
-                spec,
-                chain,
-                held,
-                chain.stride_among(self.endpoints.len()),
-            ));
-            let lifetime = spec.exact.as_ref().and_then(|exact| exact.speculation);
-            if let Some((exact, lifetime)) =
-                chain.exact.as_ref().zip(lifetime).filter(|_| holds_prompt)
-            {
-                self.endpoints[position].exact_index.get_or_insert_default().expect(
-                    &exact.keys,
-                    now + lifetime,
-                    share,
-                );
+            if holds_prompt && spec.follows_engine_hits {
+                let prompt_tokens = f64::from(features.prompt_tokens);
+                let tokens = held as f64 * f64::from(chain.block_tokens) * features.token_ratio;
+                prediction = Prediction { cached_tokens: prompt_tokens.min(tokens), prompt_tokens };
             }
         }
 
         let state = &mut self.endpoints[position];
-        let backlog_tokens = match stage {
-            Stage::Whole | Stage::Prefill => {
-                features.uncached_tokens(policy.backlog_index, &matched).max(1)
-            }
-            Stage::Encode | Stage::Decode => 0,
-        };
-        state.context_tokens += u64::from(features.prompt_tokens);
-        state.backlog_tokens += u64::from(backlog_tokens);
         state.endpoint.in_flight.fetch_add(1, Relaxed);
-        let charge = |load: &LoadSpec| {
-            let tokens = load.tokens_of(features, &matched);
-            state.charge(&load.name, &flow, tokens);
-            tokens
-        };
         let assignment = Assignment {
-            load_tokens: policy.loads.iter().map(charge).collect(),
+            charge: state.load.add(features, stage, &matched, flow),
             endpoint: Arc::clone(&state.endpoint),
             fallbacks: Vec::new(),
             cache_source: None,
@@ -163,114 +133,159 @@ impl Scheduler {
             helpers: Vec::new(),
             features: Arc::clone(features),
             matched,
-            flow,
             number: self.assignments_made,
             dispatched_at: now,
-            backlog_tokens,
             pins,
             restarts: state.restarts,
             prediction,
             is_late: false,
         };
-        self.announce(&assignment, || {
-            Event::Dispatch(Arc::clone(&assignment.endpoint), stage, Arc::clone(features))
-        });
+        let event =
+            || Event::Dispatch(Arc::clone(&assignment.endpoint), stage, Arc::clone(features));
+        self.announce(&assignment, event);
         assignment
     }
 
-    /// Counts a request that another replica sent.
-    pub fn assign_for_peer(
+    /// Counts a request whose endpoint was chosen elsewhere: by another replica, which gives no
+    /// `flow`, or by the picker that a shadow watches.
+    pub fn assign_to(
         &mut self,
         endpoint: &Endpoint,
         stage: Stage,
         features: &Arc<RequestFeatures>,
+        flow: Option<Flow>,
         now: Instant,
     ) -> Option<Assignment> {
         let position = *self.positions.get(&endpoint.id)?;
         self.endpoints[position].sync_with_scrapes(self.settings.ejects, now);
-        Some(self.assign(position, stage, features, None, now))
+        Some(self.assign(position, stage, features, flow, now))
     }
 
     /// Moves a request to the member at `address`, which served it instead.
     pub fn relocate(&mut self, assignment: &mut Assignment, address: SocketAddr) -> bool {
         let serves = |state: &EndpointState| state.endpoint.target.address == address;
         let Some(position) = self.endpoints.iter().position(serves) else { return false };
-        let Assignment { stage, features, flow, dispatched_at, .. } = &*assignment;
-        let mut moved = self.assign(position, *stage, features, flow.clone(), *dispatched_at);
-        moved.helpers = std::mem::take(&mut assignment.helpers);
-        self.finish(std::mem::replace(assignment, moved), Outcome::Refused);
+        let Assignment { stage, features, charge, dispatched_at, .. } = &*assignment;
+        let mut moved =
+            self.assign(position, *stage, features, charge.flow.clone(), *dispatched_at);
+        moved.helpers = mem::take(&mut assignment.helpers);
+        self.finish(mem::replace(assignment, moved), Outcome::Refused);
         true
     }
 
-    /// The first streamed output of a successful reply has arrived.
+    /// Records for health that a reply has begun with a status of 2xx or 5xx.
+    pub fn record_response(
+        &mut self,
+        assignment: &Assignment,
+        has_failed: bool,
+        now: Instant,
+    ) -> HealthChanges {
+        self.record_health(&Vec::from_iter(assignment.parts()), has_failed, now)
+    }
+
+    /// Records that the gateway got no reply from the destination, which therefore called no helper.
+    pub fn record_no_response(&mut self, assignment: &Assignment, now: Instant) -> HealthChanges {
+        self.record_health(&[assignment], true, now)
+    }
+
+    fn record_health(
+        &mut self,
+        parts: &[&Assignment],
+        has_failed: bool,
+        now: Instant,
+    ) -> HealthChanges {
+        let Assignment { endpoint, features, dispatched_at, .. } = parts[0];
+        let Some(fingerprint) = features.fingerprint.filter(|_| self.settings.ejects) else {
+            return Vec::new();
+        };
+        let (mut involved, mut has_lost_endpoint) = (Vec::new(), false);
+        for part in parts {
+            let position = self.positions.get(&part.endpoint.id).copied().filter(|&position| {
+                let state = &mut self.endpoints[position];
+                state.health.note_response();
+                state.sync_with_scrapes(true, now);
+                state.restarts == part.restarts && state.endpoint.is_reachable()
+            });
+            has_lost_endpoint |= position.is_none();
+            involved.extend(position.filter(|position| !involved.contains(position)));
+        }
+        if !has_failed {
+            let succeed = |at: usize| self.endpoints[at].health.record_success(*dispatched_at, now);
+            return involved.into_iter().filter_map(succeed).collect();
+        }
+        let failure = Failure {
+            fingerprint,
+            dispatched_at: *dispatched_at,
+            destination: endpoint.id,
+            involved,
+            has_lost_endpoint,
+            has_roles: features.policy.profiles.len() > 1,
+        };
+        let mut pool: Vec<_> = self.endpoints.iter_mut().map(|state| &mut state.health).collect();
+        health::record_failure(&mut pool, failure, now)
+    }
+
+    /// Ends a request's prefill: the first streamed output of a successful reply has arrived.
     pub fn first_token(&mut self, assignment: &mut Assignment, now: Instant) {
-        for mut helper in std::mem::take(&mut assignment.helpers) {
+        for mut helper in mem::take(&mut assignment.helpers) {
             self.first_token(&mut helper, now);
             self.finish(helper, Outcome::ran(0));
         }
         self.announce(assignment, || Event::FirstToken);
-        let tokens = std::mem::take(&mut assignment.backlog_tokens);
         let Some(state) = self.state_of(&assignment.endpoint) else { return };
-        state.backlog_tokens -= u64::from(tokens);
+        let tokens = state.load.end_prefill(&assignment.features, &mut assignment.charge);
         // The wait for a prompt of unknown length says nothing about speed.
         if tokens > 0 && assignment.features.prompt_tokens > 0 && !assignment.is_late {
             state.speed.learn(tokens, assignment.dispatched_at, now);
         }
-        let loads = assignment.features.policy.loads.iter().zip(&mut assignment.load_tokens);
-        for (load, tokens) in loads.filter(|(load, _)| load.output.is_none()) {
-            state.refund(&load.name, &assignment.flow, 0, std::mem::take(tokens));
-        }
     }
 
     pub fn finish(&mut self, mut assignment: Assignment, outcome: Outcome) {
-        for helper in std::mem::take(&mut assignment.helpers) {
+        for helper in mem::take(&mut assignment.helpers) {
             let has_run = matches!(outcome, Outcome::Ran { .. });
             self.finish(helper, if has_run { Outcome::ran(0) } else { outcome });
         }
         assignment.endpoint.in_flight.fetch_sub(1, Relaxed);
         self.announce(&assignment, || Event::Finish(outcome));
-        let Some(state) = self.state_of(&assignment.endpoint) else { return };
-        state.backlog_tokens -= u64::from(assignment.backlog_tokens);
-        state.context_tokens -= u64::from(assignment.features.prompt_tokens);
-        for (load, tokens) in assignment.features.policy.loads.iter().zip(&assignment.load_tokens) {
-            state.refund(&load.name, &assignment.flow, 1, *tokens);
+        if assignment.charge.flow.is_some() {
+            assignment
+                .features
+                .policy
+                .observers()
+                .for_each(|plugin| plugin.finished(&assignment, outcome));
         }
+        let Assignment { endpoint, features, charge, matched, pins, .. } = assignment;
+        let Some(state) = self.state_of(&endpoint) else { return };
+        state.load.remove(&features, &charge);
         if state.restarts != assignment.restarts {
             return;
         }
-        if let Outcome::Ran { cached_tokens, .. } = outcome {
-            state.confidence.add(assignment.prediction, cached_tokens);
-            let Assignment { features, matched, .. } = &assignment;
-            let predicted = features.reported_match(matched);
-            state.hit_rates.note_request(features.prompt_tokens, predicted, cached_tokens);
+        let mut output = None;
+        if let Outcome::Ran { output_tokens, cached_tokens } = outcome {
+            output = Some(output_tokens);
+            let (confidence, predicted) =
+                (&mut state.index.confidence, features.reported_match(&matched));
+            confidence.check(assignment.prediction, cached_tokens);
+            confidence.count_hits(features.prompt_tokens, predicted, cached_tokens);
         }
-        for (chain, pins) in assignment.features.chains.iter().zip(assignment.pins) {
-            let Some((id, pinned)) = pins else { continue };
-            let Some(cache) = state.cache_mut(id) else { continue };
-            match outcome {
-                Outcome::Ran { output_tokens, .. } => {
-                    let filler = output_tokens.saturating_add(chain.block_tokens / 2);
-                    cache.release(pinned, (filler / chain.block_tokens) as usize);
-                }
-                Outcome::Refused => cache.withdraw(pinned),
-            }
+        for (chain, pin) in features.chains.iter().zip(pins) {
+            let Some((id, pinned)) = pin else { continue };
+            let blocks =
+                |tokens: u32| tokens.saturating_add(chain.block_tokens / 2) / chain.block_tokens;
+            state.index.unpin(id, pinned, output.map(|tokens| blocks(tokens) as usize));
         }
     }
 
-    /// Something happened to a request that its engine's gauges will show, and peers should hear.
+    /// Tells the other replicas of an event, and asks for the gauges that it will have moved.
     fn announce(&self, assignment: &Assignment, event: impl FnOnce() -> Event) {
         if assignment.features.policy.needs_live_gauges() {
             assignment.endpoint.gauges_wanted.notify_one();
         }
         if let Some(journal) = &self.journal
-            && assignment.flow.is_some()
+            && assignment.charge.flow.is_some()
             && assignment.features.has_body
         {
             journal.note(assignment.number, event());
         }
-    }
-
-    fn state_of(&mut self, endpoint: &Endpoint) -> Option<&mut EndpointState> {
-        Some(&mut self.endpoints[*self.positions.get(&endpoint.id)?])
     }
 }

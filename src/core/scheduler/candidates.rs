@@ -1,37 +1,171 @@
-//! Gathers what the plugins may know of each endpoint, for one request.
+//! The candidates: each endpoint as the plugins see it while one request is scheduled.
+
+use std::{
+    sync::atomic::Ordering::Relaxed,
+    time::{Duration, Instant},
+};
 
 use fastrand::Rng;
 
-use super::{Candidate, PluginContext, Policy, Scheduler, Subset, speed::PoolSpeed};
-use crate::core::health::HealthTier;
+use super::{
+    EndpointState, PickRequest, PluginContext, Policy, Scheduler, Subset, Unassigned,
+    speed::PoolSpeed,
+};
+use crate::core::{
+    health::HealthTier,
+    pool::{Endpoint, Reading},
+};
 
 /// An endpoint with no load gauge is charged this many more requests than the busiest that is
 /// known, so that it ranks behind its peers without being starved.
 const UNKNOWN_LOAD_MARGIN: u64 = 2;
 
-impl Scheduler {
-    pub(super) fn with_candidates<T>(
+/// A policy's prefix index, by its place in [`Policy::indexes`](super::Policy::indexes).
+#[derive(Clone, Copy, Debug)]
+pub struct IndexRef(pub usize);
+
+/// A policy's count of tokens in flight, by its place in [`Policy::loads`](super::Policy::loads).
+#[derive(Clone, Copy, Debug)]
+pub struct LoadRef(pub usize);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Candidate<'a> {
+    pub(super) position: usize,
+    pub(super) state: &'a EndpointState,
+    pub(super) tier: HealthTier,
+    /// Matched blocks in each index.
+    pub(super) matched: &'a [usize],
+    /// `None` if the metrics are stale.
+    pub reading: Option<&'a Reading>,
+    /// Other clients' requests on the endpoint, or a cautious guess at them.
+    pub external: u64,
+    /// 1 for an endpoint that prefills at the pool's mean speed, 2 for one at half of it.
+    pub slowness: f64,
+    pub score: f64,
+}
+
+impl<'a> Candidate<'a> {
+    pub fn endpoint(&self) -> &'a Endpoint {
+        &self.state.endpoint
+    }
+
+    pub fn in_flight(&self) -> u32 {
+        self.state.endpoint.in_flight.load(Relaxed)
+    }
+
+    /// Uncached tokens of our requests that have no first token yet.
+    pub fn backlog_tokens(&self) -> u64 {
+        self.state.load.backlog_tokens()
+    }
+
+    /// The prompts of our requests in flight.
+    pub fn context_tokens(&self) -> u64 {
+        self.state.load.context_tokens()
+    }
+
+    /// How many more of our requests it has than when it was last scraped.
+    pub fn growth(&self) -> i64 {
+        i64::from(self.in_flight()) - i64::from(self.state.snapshot.ours)
+    }
+
+    pub fn is_in_use(&self) -> bool {
+        self.tier <= HealthTier::Degraded
+    }
+
+    /// The reading, unless the next one is overdue by more than `tolerance`.
+    pub fn reading_within(
+        &self,
+        tolerance: Duration,
+        context: PluginContext,
+    ) -> Option<&'a Reading> {
+        self.state.snapshot.within(tolerance, context.now)
+    }
+
+    pub fn matched_tokens(&self, context: PluginContext, IndexRef(index): IndexRef) -> u64 {
+        context.features.tokens_in(index, self.matched[index]).into()
+    }
+
+    /// Whatever their tier is worth. A peer can pull only what is `offloaded`. This is asked `among`
+    /// so many endpoints.
+    pub fn held_tokens(
         &self,
         context: PluginContext,
+        IndexRef(index): IndexRef,
+        offloaded: bool,
+        among: usize,
+    ) -> u64 {
+        let chain = &context.features.chains[index];
+        let is_exact = context.features.policy.indexes[index].exact.is_some();
+        let announced = self.state.index.announced(chain, chain.stride_among(among), offloaded);
+        let blocks =
+            announced.unwrap_or(if offloaded && is_exact { 0 } else { self.matched[index] });
+        context.features.tokens_in(index, blocks).into()
+    }
+
+    /// 0 for a prompt with no blocks.
+    pub fn matched_share(&self, context: PluginContext, IndexRef(index): IndexRef) -> f64 {
+        self.matched[index] as f64 / context.features.chains[index].units().max(1) as f64
+    }
+
+    pub fn uncached_tokens(&self, context: PluginContext, IndexRef(index): IndexRef) -> u32 {
+        context.features.uncached_tokens(Some(index), self.matched)
+    }
+
+    pub fn tokens_in_flight(&self, context: PluginContext, LoadRef(load): LoadRef) -> u64 {
+        let name = &context.features.policy.loads[load].name;
+        let accounts =
+            self.state.load.accounts().iter().filter(|account| account.producer == *name);
+        accounts.map(|account| account.tokens).sum()
+    }
+
+    /// What this request would add to [`Self::tokens_in_flight`].
+    pub fn added_tokens(&self, context: PluginContext, LoadRef(load): LoadRef) -> u64 {
+        context.features.policy.loads[load].tokens_of(context.features, self.matched)
+    }
+}
+
+impl Scheduler {
+    /// Brings the endpoints up to date, and hands `choose` those that may take the request.
+    pub(super) fn with_candidates_for<T>(
+        &mut self,
+        request: &PickRequest,
+        now: Instant,
+        choose: impl FnOnce(PluginContext, Vec<Candidate>, &mut Rng) -> T,
+    ) -> Result<T, Unassigned> {
+        let PickRequest { features, headers, subset, .. } = request;
+        self.sync_with_scrapes(now);
+        self.age_evidence(now);
+        let profile = features.policy.handler.main_profile(&features.policy.profiles, *headers)?;
+        let context = PluginContext { features, headers: *headers, profile, now };
+        let (mut random, mut matched) = (self.random.fork(), Vec::new());
+        let candidates = self.candidates(context, *subset, &mut matched, &mut random);
+        Ok(choose(context, candidates, &mut random))
+    }
+
+    /// Looks the prompt up in every endpoint's indexes. The candidates borrow the result from `matched`.
+    pub(super) fn candidates<'a>(
+        &'a self,
+        context: PluginContext,
         subset: Option<&Subset>,
+        matched: &'a mut Vec<usize>,
         random: &mut Rng,
-        use_them: impl FnOnce(Vec<Candidate>, &mut Rng) -> T,
-    ) -> T {
+    ) -> Vec<Candidate<'a>> {
         let busiest = self.endpoints.iter().filter_map(|state| state.snapshot.last_external).max();
         let unknown_external = busiest.unwrap_or(0).saturating_add(UNKNOWN_LOAD_MARGIN);
         let pool_speed = PoolSpeed::of(self.endpoints.iter().map(|state| &state.speed));
 
         let specs = &context.features.policy.indexes;
-        let mut matched = vec![0; self.endpoints.len() * specs.len()];
+        *matched = vec![0; self.endpoints.len() * specs.len()];
         for (index, (spec, chain)) in specs.iter().zip(&context.features.chains).enumerate() {
             let Some(id) = self.id_of(spec) else { continue };
             // Endpoints that hold any of a prompt tend to hold the same part of it.
             let (mut guess, stride) = (0, chain.stride_among(self.endpoints.len()));
             for (position, state) in self.endpoints.iter().enumerate() {
-                let held = state.cache(id).map(|cache| cache.matched(&chain.hashes, guess));
+                let held =
+                    state.index.approximate(id).map(|cache| cache.matched(&chain.hashes, guess));
                 guess = held.unwrap_or(guess);
                 matched[position * specs.len() + index] =
-                    state.matched(spec, chain, held.unwrap_or(0), stride);
+                    state.index.matched(spec, chain, held.unwrap_or(0), stride);
             }
         }
 
@@ -44,7 +178,7 @@ impl Scheduler {
                 position,
                 state,
                 tier: match self.settings.ejects {
-                    true => state.tier(context.features.fingerprint, context.now, random),
+                    true => state.health.tier(context.features.fingerprint, context.now, random),
                     false => HealthTier::Good,
                 },
                 matched: &matched[position * specs.len()..][..specs.len()],
@@ -54,7 +188,7 @@ impl Scheduler {
                 score: 0.0,
             });
         }
-        use_them(allowed, random)
+        allowed
     }
 }
 

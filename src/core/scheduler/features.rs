@@ -2,43 +2,12 @@
 
 use std::{ops::Range, sync::Arc};
 
-use super::{IndexSpec, Policy, TokenKeys};
+use super::Policy;
 use crate::core::{
-    index::hash_blocks,
+    index::{Chain, IndexSpec, TokenKeys, hash_blocks},
     payload::{Modalities, OutputLength, Request},
     pool::Endpoint,
 };
-
-/// A pick looks up about this many keys of the exact index at most, and steps over the rest.
-const MAX_LOOKUPS: usize = 32_768;
-
-/// A prompt as one index sees it.
-#[derive(Clone, Debug, Default)]
-pub struct Chain {
-    pub block_tokens: u32,
-    pub hashes: Vec<u64>,
-    /// If there are these, matches are counted in their blocks.
-    pub exact: Option<TokenKeys>,
-}
-
-impl Chain {
-    pub fn new(block_tokens: u32, hashes: Vec<u64>) -> Self {
-        Self { block_tokens, hashes, exact: None }
-    }
-
-    /// The size of the blocks in which matches are counted.
-    pub fn unit_tokens(&self) -> u32 {
-        self.exact.as_ref().map_or(self.block_tokens, |exact| exact.block_tokens)
-    }
-
-    pub(super) fn stride_among(&self, endpoints: usize) -> usize {
-        (self.units() * endpoints).div_ceil(MAX_LOOKUPS).max(1)
-    }
-
-    pub fn units(&self) -> usize {
-        self.exact.as_ref().map_or(self.hashes.len(), |exact| exact.keys.len())
-    }
-}
 
 /// What a tokenizer made of a prompt.
 #[derive(Clone, Debug, Default)]
@@ -46,13 +15,6 @@ pub struct Tokenized {
     pub count: u32,
     pub keys: Option<TokenKeys>,
     pub media_spans: Vec<Range<u32>>,
-}
-
-/// Whose request it is. The queue is given the real tenant, and the scheduler its metric label.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Flow {
-    pub fairness_id: Arc<str>,
-    pub priority: i32,
 }
 
 #[derive(Debug)]
@@ -92,11 +54,6 @@ impl RequestFeatures {
             output_length: OutputLength::Unknown,
             chains,
         }
-    }
-
-    /// Like [`Self::empty`], but the reply to a body is judged. No such request is a retry.
-    pub fn unread(policy: Arc<Policy>, has_body: bool) -> Self {
-        Self { fingerprint: has_body.then(|| fastrand::u64(..)), ..Self::empty(policy, has_body) }
     }
 
     pub fn of(

@@ -3,10 +3,9 @@
 use std::{collections::BTreeSet, mem, sync::Arc};
 
 use parking_lot::Mutex;
-use tokio::sync::Notify;
 
 use super::{Outcome, RequestFeatures, Stage};
-use crate::core::pool::Endpoint;
+use crate::core::{pool::Endpoint, signal::Signal};
 
 /// While the store is away, later events are dropped.
 const MAX_EVENTS: usize = 8192;
@@ -22,7 +21,7 @@ pub enum Event {
 #[derive(Debug, Default)]
 pub struct Journal {
     state: Mutex<State>,
-    pub has_news: Notify,
+    pub has_news: Signal,
 }
 
 #[derive(Debug, Default)]

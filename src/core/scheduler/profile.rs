@@ -1,10 +1,14 @@
-//! A scheduling profile: the filters, scorers and picker for one stage of a request's work.
+//! Scheduling profiles, which filter, score and pick for one stage of a request's work, and the
+//! handler that says which profiles run.
 
 use std::sync::Arc;
 
 use fastrand::Rng;
 
-use super::{Candidate, PluginContext, Step, policy::PluginTimer};
+use super::{
+    Candidate, Decider, Filter, HeaderLookup, Picker, PluginContext, PluginTimer, Scorer, Step,
+    Unassigned,
+};
 
 /// The part of a request's work that an endpoint does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,9 +34,9 @@ impl Stage {
 pub struct Profile {
     pub name: Arc<str>,
     pub stage: Stage,
-    pub filters: Vec<Step>,
-    pub scorers: Vec<(Step, f64)>,
-    pub picker: Step,
+    pub filters: Vec<Step<dyn Filter>>,
+    pub scorers: Vec<(Step<dyn Scorer>, f64)>,
+    pub picker: Step<dyn Picker>,
 }
 
 /// The filters dropped every candidate.
@@ -42,8 +46,8 @@ pub(super) struct NoneLeft {
 
 impl Profile {
     pub(super) fn needs_live_gauges(&self) -> bool {
-        let mut steps = self.filters.iter().chain(self.scorers.iter().map(|(step, _)| step));
-        steps.any(|step| step.plugin.needs_live_gauges())
+        self.filters.iter().any(|step| step.plugin.needs_live_gauges())
+            || self.scorers.iter().any(|(step, _)| step.plugin.needs_live_gauges())
     }
 
     /// The best of the ranked `candidates`, best first.
@@ -55,9 +59,9 @@ impl Profile {
         timer: PluginTimer,
     ) -> Vec<Candidate<'c>> {
         let chosen = self.picker.plugin.pick(candidates, random);
-        timer("Picker", &self.picker);
-        for step in &context.features.policy.observers {
-            step.plugin.picked(context, candidates, &chosen[0]);
+        timer("Picker", &self.picker.info);
+        for observer in context.features.policy.observers() {
+            observer.picked(context, candidates, &chosen[0]);
         }
         chosen
     }
@@ -75,7 +79,7 @@ impl Profile {
             let before = candidates.len();
             step.plugin.filter(context, candidates, random);
             were_some_busy |= candidates.len() < before && step.plugin.limits_load();
-            timer("Filter", step);
+            timer("Filter", &step.info);
             if candidates.is_empty() {
                 return Err(NoneLeft { were_some_busy });
             }
@@ -86,8 +90,45 @@ impl Profile {
             for (candidate, score) in candidates.iter_mut().zip(scores) {
                 candidate.score += weight * score.clamp(0.0, 1.0);
             }
-            timer("Scorer", step);
+            timer("Scorer", &step.info);
         }
         Ok(all)
+    }
+}
+
+#[derive(Debug)]
+pub struct Handler {
+    pub name: Arc<str>,
+    pub kind: &'static str,
+    /// The place of the profile that picks the destination.
+    pub main: Option<usize>,
+    /// A request may name another in the first of these headers that it has.
+    pub headers: Vec<String>,
+    /// The stages that the destination hands to other endpoints, in order.
+    pub helper_stages: Vec<HelperStage>,
+    /// The destination is this port of the chosen rank's pod.
+    pub primary_port: Option<u16>,
+}
+
+#[derive(Debug)]
+pub struct HelperStage {
+    pub profile: usize,
+    /// Without one, the stage always runs.
+    pub decider: Option<Step<dyn Decider>>,
+}
+
+impl Handler {
+    pub(super) fn main_profile<'p>(
+        &self,
+        profiles: &'p [Profile],
+        headers: &dyn HeaderLookup,
+    ) -> Result<&'p Profile, Unassigned> {
+        let named = self.headers.iter().find_map(|name| headers.header(name));
+        let found = match named.as_deref().map(str::trim) {
+            _ if profiles.len() == 1 => profiles.first(),
+            None | Some("") => self.main.map(|position| &profiles[position]),
+            Some(name) => profiles.iter().find(|profile| *profile.name == *name),
+        };
+        found.ok_or(Unassigned::UnknownProfile)
     }
 }

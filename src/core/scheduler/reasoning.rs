@@ -60,7 +60,7 @@ impl Reasoning {
             {
                 match step.plugin.terms(context, candidate) {
                     Some(given) => terms.extend(given),
-                    None => terms.push((step.kind, own[at].clamp(0.0, 1.0))),
+                    None => terms.push((step.info.kind, own[at].clamp(0.0, 1.0))),
                 }
             }
             Contender {

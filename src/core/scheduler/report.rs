@@ -1,16 +1,21 @@
-//! What the scheduler knows of each endpoint, for an operator.
+//! What the scheduler knows of each endpoint, for the metrics and the status page.
 
 use std::{sync::Arc, time::Instant};
 
-use super::{EndpointState, Scheduler, speed::PoolSpeed};
+use super::{Account, EndpointState, Scheduler, speed::PoolSpeed};
 use crate::core::pool::Endpoint;
 
+#[derive(Debug)]
 pub struct Overview {
     pub endpoint: Arc<Endpoint>,
-    /// A state and its reason; `None` if all is well.
+    /// A state and its reason; `None` if it is healthy.
     pub problem: Option<(&'static str, String)>,
-    pub predicted_hit_rate: Option<f64>,
-    pub reported_hit_rate: Option<f64>,
+    pub is_out_of_use: bool,
+    pub accounts: Vec<Account>,
+    /// The exact index's connected publishers, 1 if events were lost, and its blocks.
+    pub exact_index: [usize; 3],
+    /// As predicted, and as reported.
+    pub hit_rates: (Option<f64>, Option<f64>),
     pub tokens_per_second: Option<f64>,
     pub slowness: f64,
 }
@@ -20,22 +25,26 @@ impl Scheduler {
         self.sync_with_scrapes(now);
         self.age_evidence(now);
         let pool_speed = PoolSpeed::of(self.endpoints.iter().map(|state| &state.speed));
-        let describe = |state: &EndpointState| Overview {
-            endpoint: Arc::clone(&state.endpoint),
-            problem: match state.health.problem(now) {
-                _ if !state.endpoint.is_reachable() => {
-                    Some(("unreachable", "it takes no connections".into()))
-                }
-                None if state.seems_hung() => {
-                    Some(("silent", "it answers neither scrapes nor requests".into()))
-                }
-                problem => problem,
-            },
-            predicted_hit_rate: state.hit_rates.predicted(),
-            reported_hit_rate: state.hit_rates.reported(),
-            tokens_per_second: PoolSpeed::of([&state.speed].into_iter()).tokens_per_second,
-            slowness: pool_speed.slowness(&state.speed),
+        let describe = |EndpointState { endpoint, health, load, index, speed, .. }: &_| Overview {
+            endpoint: Arc::clone(endpoint),
+            problem: health.problem(now),
+            is_out_of_use: self.settings.ejects
+                && (health.is_ejected() || !endpoint.is_reachable()),
+            accounts: load.accounts().to_vec(),
+            exact_index: index.exact().map_or([0; 3], |exact| {
+                [exact.feeds as usize, (exact.partial_feeds > 0).into(), exact.len()]
+            }),
+            hit_rates: index.confidence.hit_rates(),
+            tokens_per_second: PoolSpeed::of([speed].into_iter()).tokens_per_second,
+            slowness: pool_speed.slowness(speed),
         };
         self.endpoints.iter().map(describe).collect()
+    }
+
+    /// Each approximate index's name and blocks.
+    pub fn index_sizes(&self) -> Vec<(Arc<str>, usize)> {
+        let size =
+            |id| self.endpoints.iter().filter_map(|s| Some(s.index.approximate(id)?.len())).sum();
+        self.indexes.iter().map(|(id, spec)| (Arc::clone(&spec.name), size(*id))).collect()
     }
 }

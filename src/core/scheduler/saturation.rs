@@ -30,32 +30,30 @@ impl Scheduler {
             now,
         };
         let has_helper_stages = !policy.handler.helper_stages.is_empty();
-        let mut random = self.random.fork();
-        self.with_candidates(context, None, &mut random, |mut all, random| {
-            all.retain(|candidate| candidate.tier < HealthTier::Unreachable);
-            let is_screened_out = policy.screeners.iter().any(|step| {
-                let mut kept = all.clone();
-                step.plugin.filter(context, &mut kept, random);
-                kept.is_empty()
-            });
-            let of = |group: &[Candidate]| {
-                (!group.is_empty())
-                    .then(|| policy.detector.plugin.saturation(context, &in_use(group)))
-            };
-            let with_role = |roles, or_none| -> Vec<_> {
-                all.iter().filter(|c| c.endpoint().has_role(roles, or_none)).copied().collect()
-            };
-            let mut prefillers = with_role(PREFILLING_ROLES, false);
-            // With none in use, the decoders do their work.
-            prefillers.retain(|candidate| !has_helper_stages || candidate.is_in_use());
-            let (prefill, decode) = (of(&prefillers), of(&with_role(DECODING_ROLES, true)));
-            let effective = match (prefill, decode) {
-                _ if is_screened_out => None,
-                (_, None) if has_helper_stages => None,
-                (None, None) => of(&all),
-                _ => prefill.into_iter().chain(decode).reduce(f64::max),
-            };
-            Saturation { prefill, decode, effective }
-        })
+        let (mut random, mut matched) = (self.random.fork(), Vec::new());
+        let mut all = self.candidates(context, None, &mut matched, &mut random);
+        all.retain(|candidate| candidate.tier < HealthTier::Unreachable);
+        let is_screened_out = policy.screeners.iter().any(|step| {
+            let mut kept = all.clone();
+            step.plugin.filter(context, &mut kept, &mut random);
+            kept.is_empty()
+        });
+        let of = |group: &[Candidate]| {
+            (!group.is_empty()).then(|| policy.detector.plugin.saturation(context, &in_use(group)))
+        };
+        let with_role = |roles, or_none| -> Vec<_> {
+            all.iter().filter(|c| c.endpoint().has_role(roles, or_none)).copied().collect()
+        };
+        let mut prefillers = with_role(PREFILLING_ROLES, false);
+        // With none in use, the decoders do their work.
+        prefillers.retain(|candidate| !has_helper_stages || candidate.is_in_use());
+        let (prefill, decode) = (of(&prefillers), of(&with_role(DECODING_ROLES, true)));
+        let effective = match (prefill, decode) {
+            _ if is_screened_out => None,
+            (_, None) if has_helper_stages => None,
+            (None, None) => of(&all),
+            _ => prefill.into_iter().chain(decode).reduce(f64::max),
+        };
+        Saturation { prefill, decode, effective }
     }
 }

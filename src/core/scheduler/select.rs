@@ -5,19 +5,16 @@ use std::{mem, net::SocketAddr};
 use fastrand::Rng;
 
 use super::{
-    Candidate, PluginContext, Profile, Reasoning, Scores, Stage, Unassigned,
-    handler::{HelperStage, wants_only_a_hit},
-    policy::PluginTimer,
-    profile::NoneLeft,
+    Candidate, HeaderLookup, HelperStage, PluginContext, PluginTimer, Profile, Reasoning, Scores,
+    Stage, Unassigned, profile::NoneLeft,
 };
 use crate::core::health::HealthTier;
 
+#[derive(Default)]
 pub(super) struct Selection {
-    pub position: usize,
-    pub stage: Stage,
+    /// The destination's position and stage, and then those of the helpers that it is to call.
+    pub parts: Vec<(usize, Stage)>,
     pub fallbacks: Vec<SocketAddr>,
-    /// The endpoints that the destination is to call.
-    pub helpers: Vec<(usize, Stage)>,
     pub cache_source: Option<SocketAddr>,
     pub reasoning: Vec<Reasoning>,
     pub scores: Scores,
@@ -43,10 +40,8 @@ pub(super) struct Selector<'a> {
     pub random: &'a mut Rng,
     pub timer: PluginTimer<'a>,
     pub keeps_scores: bool,
-    /// These three are filled in as the profiles run.
-    pub reasoning: Vec<Reasoning>,
-    pub scores: Scores,
-    pub best_matches: Vec<BestMatch>,
+    /// Filled in as the profiles run.
+    pub selection: Selection,
 }
 
 impl<'a> Selector<'a> {
@@ -56,29 +51,19 @@ impl<'a> Selector<'a> {
         random: &'a mut Rng,
         timer: PluginTimer<'a>,
     ) -> Self {
-        let (reasoning, scores, best_matches) = Default::default();
-        Self {
-            context,
-            priority,
-            alternatives: 0,
-            random,
-            timer,
-            keeps_scores: false,
-            reasoning,
-            scores,
-            best_matches,
-        }
+        let selection = Selection::default();
+        Self { context, priority, alternatives: 0, random, timer, keeps_scores: false, selection }
     }
 
-    pub fn choose(mut self, mut all: Vec<Candidate>) -> Result<Selection, Unassigned> {
+    pub fn select(mut self, mut all: Vec<Candidate>) -> Result<Selection, Unassigned> {
         let (PluginContext { features, headers, profile, .. }, policy) =
             (self.context, &self.context.features.policy);
         self.admit(&all)?;
         let best_in = |index| BestMatch { available: most_matched(&all, index), ranked: 0 };
-        self.best_matches = (0..policy.indexes.len()).map(best_in).collect();
+        self.selection.best_matches = (0..policy.indexes.len()).map(best_in).collect();
         for step in &policy.screeners {
             step.plugin.filter(self.context, &mut all, self.random);
-            (self.timer)("Screener", step);
+            (self.timer)("Screener", &step.info);
             if all.is_empty() {
                 return Err(Unassigned::ScreenedOut);
             }
@@ -106,22 +91,14 @@ impl<'a> Selector<'a> {
         let source = sources
             .find_map(|step| step.plugin.source(self.context, &participants, &others, self.random));
         let cache_source = source.map(|peer| peer.endpoint().target.address);
-        let helpers: Vec<_> =
-            participants[1..].iter().map(|(helper, stage)| (helper.position, *stage)).collect();
-        let prefills_itself =
-            !helper_stages.is_empty() && helpers.iter().all(|&(_, stage)| stage != Stage::Prefill);
-        let stage = if prefills_itself { Stage::Whole } else { profile.stage };
-        let Self { reasoning, scores, best_matches, .. } = self;
-        Ok(Selection {
-            position: main.position,
-            stage,
-            fallbacks,
-            helpers,
-            cache_source,
-            reasoning,
-            scores,
-            best_matches,
-        })
+        let mut parts: Vec<_> =
+            participants.iter().map(|(c, stage)| (c.position, *stage)).collect();
+        // With no helper to prefill for it, the destination does all of the work.
+        if !helper_stages.is_empty() && parts[1..].iter().all(|&(_, stage)| stage != Stage::Prefill)
+        {
+            parts[0].1 = Stage::Whole;
+        }
+        Ok(Selection { parts, fallbacks, cache_source, ..self.selection })
     }
 
     fn admit(&mut self, all: &[Candidate]) -> Result<(), Unassigned> {
@@ -133,12 +110,12 @@ impl<'a> Selector<'a> {
         if may_shed && policy.detector.plugin.saturation(context, &in_use(all)) >= 1.0 {
             return Err(Unassigned::Shed);
         }
-        (self.timer)("Admission", &policy.detector);
+        (self.timer)("Admission", &policy.detector.info);
         for step in policy.admitters.iter().filter(|_| self.priority < 0) {
             if !step.plugin.admits(context, &in_use(all), self.random) {
                 return Err(Unassigned::Shed);
             }
-            (self.timer)("Admission", step);
+            (self.timer)("Admission", &step.info);
         }
         Ok(())
     }
@@ -176,9 +153,9 @@ impl<'a> Selector<'a> {
         }
         let mut fit = up_to(all, HealthTier::Degraded);
         fit.retain(|helper| {
-            !participants
-                .iter()
-                .any(|(c, _)| helper.state.fails_only_together_with(c.state, self.context.now))
+            !participants.iter().any(|(c, _)| {
+                helper.state.health.fails_only_together_with(&c.state.health, self.context.now)
+            })
         });
         let (mut chosen, _) = self.run(profile, &mut fit).unwrap_or((Vec::new(), HealthTier::Good));
         if profile.stage == Stage::Prefill {
@@ -205,18 +182,20 @@ impl<'a> Selector<'a> {
             match profile.rank(context, &mut ranked, self.random, self.timer) {
                 Ok(scores) => {
                     let chosen = profile.pick(context, &ranked, self.random, self.timer);
-                    if self.keeps_scores && self.reasoning.is_empty() {
-                        self.scores =
+                    if self.keeps_scores && self.selection.reasoning.is_empty() {
+                        self.selection.scores =
                             ranked.iter().map(|c| (c.endpoint().target.address, c.score)).collect();
                     }
-                    if self.reasoning.is_empty() || profile.stage == Stage::Prefill {
-                        for (index, best) in self.best_matches.iter_mut().enumerate() {
+                    if self.selection.reasoning.is_empty() || profile.stage == Stage::Prefill {
+                        for (index, best) in self.selection.best_matches.iter_mut().enumerate() {
                             best.ranked = most_matched(&ranked, index);
                         }
                     }
                     // Hundreds of these are kept, and most have one profile.
-                    self.reasoning.reserve_exact(1);
-                    self.reasoning.push(Reasoning::of(context, &chosen[0], &ranked, &scores));
+                    self.selection.reasoning.reserve_exact(1);
+                    self.selection
+                        .reasoning
+                        .push(Reasoning::of(context, &chosen[0], &ranked, &scores));
                     return Some((chosen, tier));
                 }
                 // A broken endpoint looks idle, which is no reason to overflow onto it.
@@ -273,4 +252,12 @@ fn up_to<'c>(all: &[Candidate<'c>], tier: HealthTier) -> Vec<Candidate<'c>> {
 pub(super) fn in_use<'c>(all: &[Candidate<'c>]) -> Vec<Candidate<'c>> {
     let best = all.iter().map(|candidate| candidate.tier).min();
     up_to(all, best.unwrap_or(HealthTier::Good).max(HealthTier::Degraded))
+}
+
+/// A coordinator sends `Prefer: if-available` to learn whether it can skip the prefill.
+fn wants_only_a_hit(headers: &dyn HeaderLookup) -> bool {
+    let is_wish = |wish: &str| {
+        wish.split(';').next().is_some_and(|w| w.trim().eq_ignore_ascii_case("if-available"))
+    };
+    headers.header("prefer").is_some_and(|wishes| wishes.split(',').any(is_wish))
 }

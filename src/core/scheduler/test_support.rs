@@ -7,7 +7,10 @@ use std::{
 };
 
 use super::*;
-use crate::core::pool::{Pool, Reading};
+use crate::core::{
+    index::Chain,
+    pool::{Pool, Reading},
+};
 use crate::testing::{policy, pool_of};
 
 pub const RAN: Outcome = Outcome::ran(0);
@@ -85,13 +88,13 @@ impl Fixture {
 
     pub fn try_send(&mut self, prompt: Prompt) -> Result<Assignment, Unassigned> {
         let (features, flow) = self.prepare(prompt);
-        let order = Order { features, flow, headers: &self.headers, subset: None };
+        let order = PickRequest { features, flow, headers: &self.headers, subset: None };
         self.scheduler.dispatch(order, self.now, &mut |_, _| {})
     }
 
     pub fn preview(&mut self, prompt: Prompt) -> Preview {
         let (features, flow) = self.prepare(prompt);
-        let order = Order { features, flow, headers: &self.headers, subset: None };
+        let order = PickRequest { features, flow, headers: &self.headers, subset: None };
         self.scheduler.preview(order, self.now)
     }
 
@@ -147,15 +150,10 @@ impl Fixture {
         let profile = &self.policy.profiles[0];
         let context =
             PluginContext { features: &features, headers: &self.headers, profile, now: self.now };
-        self.scheduler.with_candidates(
-            context,
-            None,
-            &mut Rng::with_seed(1),
-            |mut candidates, random| {
-                let _ = profile.rank(context, &mut candidates, random, &mut |_, _| {});
-                candidates.iter().map(|candidate| (candidate.position, candidate.score)).collect()
-            },
-        )
+        let (mut random, mut matched) = (Rng::with_seed(1), Vec::new());
+        let mut candidates = self.scheduler.candidates(context, None, &mut matched, &mut random);
+        let _ = profile.rank(context, &mut candidates, &mut random, &mut |_, _| {});
+        candidates.iter().map(|candidate| (candidate.position, candidate.score)).collect()
     }
 
     fn prepare(

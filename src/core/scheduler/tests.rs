@@ -43,7 +43,10 @@ fn r15_an_endpoint_that_leaves_and_returns_keeps_true_counts() {
     fixture.scheduler.finish(first, RAN);
     assert_eq!(fixture.in_flight(), [1]);
     fixture.scheduler.finish(second, RAN);
-    assert_eq!((fixture.in_flight(), fixture.scheduler.endpoints[0].backlog_tokens), (vec![0], 0));
+    assert_eq!(
+        (fixture.in_flight(), fixture.scheduler.endpoints[0].load.backlog_tokens()),
+        (vec![0], 0)
+    );
 }
 
 #[test]
@@ -154,14 +157,14 @@ fn a_reload_keeps_counts_and_the_index_unless_its_block_size_changes() {
     fixture.serve(prompt(2, 3, 0));
     fixture.scheduler.finish(first, RAN);
     assert_eq!((fixture.indexed_blocks(), fixture.in_flight()), (vec![4], vec![0]));
-    assert!(fixture.scheduler.accounts()[0].1.is_empty());
+    assert!(fixture.scheduler.overview(fixture.now)[0].accounts.is_empty());
 }
 
 #[test]
 fn r03_tiny_blocks_are_raised_and_the_index_levels_off_at_its_cap() {
     let producer = "{type: approx-prefix-cache-producer, parameters: {blockSizeTokens: 1}}";
     let mut fixture = Fixture::new(&format!("[{producer}, {{type: prefix-cache-scorer}}]"), 20);
-    assert_eq!(fixture.policy.indexes[0].block_tokens, MIN_BLOCK_TOKENS);
+    assert_eq!(fixture.policy.indexes[0].block_tokens, crate::core::index::MIN_BLOCK_TOKENS);
     fixture.scheduler.settings.index_bytes = 20_000 * BYTES_PER_BLOCK;
     (0..600).for_each(|group| _ = fixture.serve(prompt(group, 400, 0)));
     assert_eq!(fixture.indexed_blocks(), [20_000]);
@@ -179,4 +182,24 @@ fn scrapes_are_asked_for_only_where_a_policy_ranks_by_gauges_that_may_have_moved
     };
     assert_eq!(wanted("{type: queue-scorer}", 0), [true, true, false]);
     assert_eq!([wanted("", 0), wanted("", -1)], [[false; 3], [true; 3]]);
+}
+
+#[test]
+fn an_observer_hears_how_each_of_this_replicas_requests_ended() {
+    #[derive(Debug, Default)]
+    struct Recorder(parking_lot::Mutex<Vec<(usize, bool)>>);
+    impl Observer for Recorder {
+        fn finished(&self, assignment: &Assignment, outcome: Outcome) {
+            self.0.lock().push((index_of(assignment), matches!(outcome, Outcome::Ran { .. })));
+        }
+    }
+    let (mut fixture, recorder) = (Fixture::new("[]", 2), Arc::new(Recorder::default()));
+    let policy = Arc::get_mut(&mut fixture.policy).unwrap();
+    policy.plugins.push(policy.detector.with(Arc::new(Plugin::Observer(recorder.clone()))));
+    fixture.warm(1, prompt(1, 0, 0));
+    let refused = fixture.send_to(0, prompt(2, 0, 0));
+    let peers = fixture.scheduler.assign(0, Stage::Whole, &refused.features, None, fixture.now);
+    fixture.scheduler.finish(peers, RAN);
+    fixture.scheduler.finish(refused, Outcome::Refused);
+    assert_eq!(*recorder.0.lock(), [(1, true), (0, false)]);
 }

@@ -16,12 +16,12 @@ use tracing::{error, warn};
 use super::{Exchange, Upload};
 use crate::extproc::{
     ResponseMode,
-    codec::{Chunk, Side},
+    codec::{Chunk, Side, headers_of},
     outbox::Changes,
 };
 use crate::router::{
+    ResponseTracker,
     headers::{Headers, QUEUE_DURATION},
-    response::ResponseTracker,
 };
 use crate::support::log::Throttle;
 
@@ -34,7 +34,7 @@ impl Exchange {
     ) {
         let is_whole_reply = message.end_of_stream;
         self.reply_work.get_or_insert_default();
-        let headers = Headers::from(message);
+        let headers = headers_of(message);
         if matches!(self.upload, Upload::AwaitingHeaders) {
             note_unseen_request(&headers, now);
         }
@@ -52,8 +52,8 @@ impl Exchange {
                 changes.set(QUEUE_DURATION, wait.as_millis());
             }
             let assignment = tracker.assignment();
-            for step in &assignment.features.policy.observers {
-                step.plugin
+            for observer in assignment.features.policy.observers() {
+                observer
                     .reply_headers(assignment, served, &mut |name, value| changes.set(name, value));
             }
             let has_chunks = matches!(
@@ -116,7 +116,7 @@ impl Exchange {
         self.end_reply(now);
     }
 
-    fn end_reply(&mut self, now: Instant) {
+    pub(super) fn end_reply(&mut self, now: Instant) {
         self.has_reply_ended = true;
         if let Some(tracker) = self.tracker.take() {
             tracker.complete(now);

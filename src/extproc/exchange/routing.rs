@@ -15,11 +15,9 @@ use super::{Exchange, Upload};
 use crate::core::scheduler::RequestFeatures;
 use crate::extproc::{RequestMode, codec::Side, metadata, outbox::Changes};
 use crate::router::{
-    Admission, InFlightGuard, Refusal, RouteRequest, Ticket, Verdict,
-    budget::Claim,
+    Admission, Claim, InFlightGuard, Refusal, RequestSummary, ResponseTracker, RouteRequest,
+    Ticket, Verdict,
     headers::{self, DESTINATION, Headers, REQUEST_ID},
-    parse::RequestSummary,
-    response::ResponseTracker,
 };
 use crate::telemetry::RequestSeries;
 
@@ -54,14 +52,13 @@ impl Exchange {
         now: Instant,
     ) {
         let summary = RequestSummary { prompt_tokens: features.prompt_tokens, ..summary };
-        let labels = summary.labels(&self.headers, &self.router);
+
         let bytes = if let Held::Body { body, .. } = &held { body.len() } else { 0 };
         let request = RouteRequest {
-            subset: self.subset.take(),
             bytes: bytes as u64,
             due_at: self.headers.first_token_objective().map(|time| self.arrived_at + time),
-            queue_ttl: self.headers.queue_ttl(),
-            ..RouteRequest::new(&self.router, features, labels, Arc::clone(&self.headers) as _)
+
+            ..self.route_request(&summary, features)
         };
         let (series, priority) = (Arc::clone(&request.series), request.priority);
         self.router.metrics.requests.request_processing.observe_time(now - self.arrived_at);
@@ -72,6 +69,19 @@ impl Exchange {
                 self.queued_at = Some(now);
                 self.upload = Upload::Queued(Box::new((ticket, pending)));
             }
+        }
+    }
+
+    pub(super) fn route_request(
+        &mut self,
+        summary: &RequestSummary,
+        features: RequestFeatures,
+    ) -> RouteRequest {
+        let (labels, headers) =
+            (summary.labels(&self.headers, &self.router), Arc::clone(&self.headers));
+        RouteRequest {
+            subset: self.subset.take(),
+            ..RouteRequest::new(&self.router, features, labels, headers)
         }
     }
 

@@ -13,12 +13,14 @@ use super::{
     Exchange,
     routing::{Held, PendingRequest},
 };
-use crate::core::{payload::Api, scheduler::RequestFeatures};
-use crate::extproc::{RequestMode, codec::Side, outbox::Changes};
+use crate::core::payload::Api;
+use crate::extproc::{
+    RequestMode,
+    codec::{Side, headers_of},
+    outbox::Changes,
+};
 use crate::router::{
-    Refusal, Ticket,
-    headers::DESTINATION,
-    parse::{ParseJob, Parsed, RequestSummary},
+    ParseJob, Parsed, Refusal, RequestSummary, Ticket, headers::DESTINATION, unread_features,
 };
 use crate::support::log::Throttle;
 
@@ -69,7 +71,7 @@ impl Exchange {
             return Ok(());
         }
         let has_body = !message.end_of_stream;
-        self.headers = Arc::new(message.into());
+        self.headers = Arc::new(headers_of(message));
         let is_upgrade = has_body && self.headers.is_upgrade();
         if is_upgrade {
             self.modes.check_upgrade()?;
@@ -113,7 +115,7 @@ impl Exchange {
         self.route(
             Held::Headers { has_body },
             RequestSummary::default(),
-            RequestFeatures::unread(policy, is_inference),
+            unread_features(&self.router, is_inference),
             now,
         );
         Ok(())
@@ -176,12 +178,16 @@ impl Exchange {
         Ok(parse_job)
     }
 
-    fn end_upload(&mut self, ends_in_trailers: bool) -> Result<Option<ParseJob>, Refusal> {
+    pub(super) fn end_upload(
+        &mut self,
+        ends_in_trailers: bool,
+    ) -> Result<Option<ParseJob>, Refusal> {
         match mem::replace(&mut self.upload, Upload::Done) {
             Upload::Collecting { api, body } => {
                 self.upload = Upload::Parsing { ends_in_trailers };
                 let (router, headers) = (Arc::clone(&self.router), Arc::clone(&self.headers));
-                let may_rewrite = !headers.is_from_nginx();
+                // For a shadow, the picker in use has rewritten the model already.
+                let may_rewrite = !headers.is_from_nginx() && !self.settings.is_shadow;
                 return Ok(Some(ParseJob { router, api, body, headers, may_rewrite }));
             }
             Upload::Forwarding { bytes } => {
@@ -201,6 +207,7 @@ impl Exchange {
             return;
         };
         match parsed {
+            parsed if self.settings.is_shadow => self.preview(parsed.ok(), now),
             Ok(Parsed { body, summary, features }) => {
                 self.route(Held::Body { body, ends_in_trailers }, summary, features, now);
             }

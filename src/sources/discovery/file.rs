@@ -1,19 +1,26 @@
 //! The endpoints file of `file-discovery`.
 
-use std::{collections::HashSet, net::Ipv6Addr};
+use std::{collections::HashSet, path::PathBuf};
 
 use anyhow::Context as _;
 use tokio::sync::watch;
 use tracing::{error, info};
 
 use super::resolver::Listed;
-use crate::config::EndpointsFile;
+
 use crate::support::{
+    address::HostPort,
     text::{self, Watch},
     yaml::{Fields, Node, Report},
 };
 
 const MAX_BYTES: u64 = 1 << 20;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct EndpointsFile {
+    pub path: PathBuf,
+    pub is_watched: bool,
+}
 
 /// The file's first list, which must be free of errors, and a watch on it if one is wanted.
 pub fn open(file: &EndpointsFile) -> anyhow::Result<(Vec<Listed>, Option<Watch>)> {
@@ -78,10 +85,7 @@ fn read_entry(entry: &mut Fields) -> Option<Listed> {
         text.trim().parse::<u16>().ok().filter(|&p| p > 0)
     });
     let (host, port) = (host?, port?);
-    let server = match host.trim().parse::<Ipv6Addr>() {
-        Ok(ip) => format!("[{ip}]:{port}").parse().ok(),
-        Err(_) => format!("{}:{port}", host.trim()).parse().ok().filter(|_| !host.contains('/')),
-    };
+    let server = HostPort::new(host.trim(), port);
     if server.is_none() {
         entry.error("address", format_args!("must be an IP address or a host name, not {host:?}"));
     }

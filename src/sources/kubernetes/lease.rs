@@ -73,8 +73,8 @@ impl Candidate {
             let started = Instant::now();
             let bounded = |at: Instant| leads_until.map_or(at, |until| until.min(at));
             // A user who allows for a slow API server has made the deadline longer.
-            let idle_timeout = CALL_TIMEOUT.max(renew_deadline / 2);
-            let result = answer_by(bounded(started + idle_timeout), self.claim()).await;
+            let limit = CALL_TIMEOUT.max(renew_deadline / 2);
+            let result = answer_by(bounded(started + limit), self.claim()).await;
             let was_leading = leads_until.is_some();
             match &result {
                 Ok(holds) => leads_until = holds.then_some(started + renew_deadline),

@@ -87,8 +87,8 @@ impl<T: PartialEq> Watch<T> {
             pin!(watcher(self.api.clone(), self.config.clone().timeout(WATCH_SECONDS)));
         let (mut objects, mut is_listing) = (Objects::new(), true);
         loop {
-            let idle_timeout = if is_listing { LIST_TIMEOUT } else { Duration::MAX };
-            let is_changed = match timeout(idle_timeout, events.next()).await {
+            let limit = if is_listing { LIST_TIMEOUT } else { Duration::MAX };
+            let is_changed = match timeout(limit, events.next()).await {
                 Ok(Some(Ok(Event::Init))) => {
                     (objects, is_listing) = (Objects::new(), true);
                     false

@@ -18,8 +18,8 @@ use super::{
     zmtp::Socket,
 };
 use crate::core::{
+    index::{ExactIndex, ExactSpec},
     pool::Endpoint,
-    scheduler::{ExactIndex, ExactSpec},
 };
 use crate::router::Router;
 use crate::support::log::Throttle;
@@ -209,7 +209,7 @@ impl Feed {
             return self
                 .lose(Break::Unreadable, "a KV event is unreadable, so its blocks are forgotten");
         };
-        let room = self.router.scheduler().exact_share();
+        let room = self.router.exact_index_limit();
         for event in &batch.events {
             event.adapter.iter().for_each(|name| self.router.adapters.note(name));
             self.is_partial &= event.kind != Kind::AllBlocksCleared;
@@ -295,7 +295,7 @@ impl Feed {
     }
 
     fn with_exact_index(&self, change: impl FnOnce(&mut ExactIndex)) {
-        self.router.scheduler().exact_index_of(&self.endpoint).map(change);
+        self.router.change_exact_index(&self.endpoint, change);
     }
 }
 

@@ -5,10 +5,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::decode::{Event, ExtraKey, Hash, Kind};
-use crate::core::{
-    index::{Cursor, Mark},
-    scheduler::{Copies, ExactSpec, KeyChange},
-};
+use crate::core::index::{Copies, Cursor, ExactSpec, KeyChange, Mark};
 use crate::telemetry::Unindexed;
 
 /// Such a group frees a prefix's first blocks while the prefix can still be reused.

@@ -71,7 +71,7 @@ pub async fn follow_pods(router: Arc<Router>, settings: Arc<Settings>, port: u16
             }
         }
     };
-    router.pool.run_for_each(follow).await;
+    crate::sources::run_for_each(&router.pool, follow).await;
 }
 
 async fn subscribe(publisher: SocketAddr, prefix: &str, feed: &mut Feed) -> io::Result<Infallible> {

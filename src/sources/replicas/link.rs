@@ -140,7 +140,8 @@ impl Link<'_> {
         }
         if let Err(error) = writer.append(&entries).await {
             self.metrics.dropped.fetch_add(events, Relaxed);
-            if error.to_string().contains("OOM") {
+            let refusals = error.clone().into_server_errors().unwrap_or_default();
+            if refusals.iter().any(|(_, refusal)| refusal.code() == "OOM") {
                 writer.make_room().await?;
             }
             return Err(error.into());

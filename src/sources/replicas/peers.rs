@@ -14,10 +14,9 @@ use super::{
     wire::{self, Batch, Dispatch, Prefix, STAGES, VERSION, event::Kind},
 };
 use crate::core::{
+    index::{Chain, MAX_BLOCK_TOKENS, MIN_BLOCK_TOKENS},
     pool::Endpoint,
-    scheduler::{
-        Assignment, Chain, MAX_BLOCK_TOKENS, MIN_BLOCK_TOKENS, Outcome, Page, RequestFeatures,
-    },
+    scheduler::{Assignment, Outcome, Page, RequestFeatures},
 };
 use crate::router::Router;
 use crate::telemetry::Skipped;
@@ -123,7 +122,7 @@ impl Peers {
             }
             Kind::FirstToken(event) => {
                 if let Some(assignment) = peer.open.get_mut(&event.request) {
-                    self.router.scheduler().first_token(assignment, moment.at);
+                    self.router.peer_first_token(assignment, moment.at);
                 }
             }
             Kind::Finish(wire::Finish { request, refused, output_tokens, cached_tokens }) => {
@@ -168,9 +167,8 @@ impl Peers {
                 *chain = self.chain_of(prefix)?;
             }
         }
-        let mut scheduler = self.router.scheduler();
-        let assignment =
-            scheduler.assign_for_peer(&endpoint, stage, &Arc::new(features), moment.at);
+
+        let assignment = self.router.peer_dispatch(&endpoint, stage, features, moment.at);
         let mut assignment = assignment.ok_or(Skipped::UnknownEndpoint)?;
         if moment.is_past {
             assignment.mark_late();
@@ -195,9 +193,7 @@ impl Peers {
     }
 
     fn finish(&self, assignments: impl IntoIterator<Item = Assignment>, outcome: Outcome) {
-        assignments
-            .into_iter()
-            .for_each(|assignment| self.router.scheduler().finish(assignment, outcome));
+        assignments.into_iter().for_each(|assignment| self.router.peer_finish(assignment, outcome));
     }
 
     fn note_change(&self) {

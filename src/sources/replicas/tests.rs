@@ -2,8 +2,9 @@ use prost::Message as _;
 
 use super::{store::EntryId, *};
 use crate::app::flags::ServeFlags;
+use crate::core::scheduler::Journal;
 use crate::core::{
-    payload::{Api, MediaCosts, Request},
+    payload::{Api, Request},
     scheduler::{Outcome, RequestFeatures},
 };
 use crate::router::{InFlightGuard, RouteRequest};
@@ -30,8 +31,8 @@ impl Replica {
     fn new(id: u64, endpoints: usize) -> Self {
         let router =
             Router::new(pool_of(endpoints), policy(""), Metrics::new(9), Default::default());
-        let (router, journal) = (Arc::new(router), Arc::<Journal>::default());
-        router.scheduler().journal = Some(Arc::clone(&journal));
+        let router = Arc::new(router);
+        let journal = router.open_journal();
         router.metrics.sharing.is_on.store(true, Relaxed);
         let peers = Peers::new(Arc::clone(&router), id, SIZE);
         Self { router, journal, peers, read: 0, now: Instant::now() }
@@ -39,8 +40,7 @@ impl Replica {
 
     fn send(&self, prompt: &str) -> InFlightGuard {
         let body = format!(r#"{{"cache_salt":"pepper","max_tokens":7,"prompt":"{prompt}"}}"#);
-        let request =
-            Request::scan(Api::Completions, body.as_bytes(), &MediaCosts::default()).unwrap();
+        let request = Request::scan(Api::Completions, body.as_bytes()).unwrap();
         let features = RequestFeatures::of(&request, "m", self.router.policy(), &[]);
         let mut sent =
             self.router.dispatch(&RouteRequest::bare(&self.router, features), self.now).unwrap();

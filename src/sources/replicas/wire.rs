@@ -4,8 +4,9 @@ use prost::Message as _;
 
 use super::prefix_history::PrefixHistory;
 use crate::core::{
+    index::{Chain, IndexSpec},
     payload,
-    scheduler::{self, Chain, IndexSpec, Outcome, Page},
+    scheduler::{self, Outcome, Page},
 };
 
 include!(concat!(env!("OUT_DIR"), "/usher.replica.v1.rs"));

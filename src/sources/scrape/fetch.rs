@@ -1,7 +1,6 @@
 //! Fetches one server's metrics page, and names the likely fix when it cannot.
 
 use std::{
-    mem,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -93,19 +92,12 @@ pub struct Fetcher {
     url: Uri,
     token: Option<(PathBuf, HeaderValue)>,
     filter: Filter,
-    has_filter_faltered: bool,
 }
 
 impl Fetcher {
     pub fn new(url: Uri, access: &Access) -> Self {
         let client = http_client::new(access.tls.clone());
-        Self {
-            client,
-            url,
-            token: access.token.clone(),
-            filter: Filter::Undecided,
-            has_filter_faltered: false,
-        }
+        Self { client, url, token: access.token.clone(), filter: Filter::Undecided }
     }
 
     pub fn port(&self) -> Option<u16> {
@@ -119,19 +111,17 @@ impl Fetcher {
         own_names: &[String],
     ) -> Result<Found, ScrapeError> {
         if let Filter::InUse { ref url, whole } = self.filter {
-            let filtered = self.scrape_url(url.clone(), &read).await;
-            let has_faltered = mem::replace(&mut self.has_filter_faltered, filtered.is_err());
-            match filtered {
+            match self.scrape_url(url.clone(), &read).await {
                 Ok((found, _)) if whole.is_kept_by(&found.1) => return Ok(found),
                 Err(ScrapeError::TimedOut) => {
                     self.filter = Filter::Undecided;
                     return Err(ScrapeError::TimedOut);
                 }
-                // These may have nothing to do with the filter, so it gets one more chance.
+                // The server is away, which says nothing of the filter.
                 Err(
                     ScrapeError::Unreachable(_)
                     | ScrapeError::Status(StatusCode::SERVICE_UNAVAILABLE),
-                ) if !has_faltered => self.filter = Filter::Undecided,
+                ) => self.filter = Filter::Undecided,
                 _ => self.filter = Filter::Unsupported,
             }
         }

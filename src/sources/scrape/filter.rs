@@ -4,7 +4,7 @@ use http::Uri;
 
 use super::{Engine, engines::vllm_names};
 use crate::core::pool::Reading;
-use crate::support::http_client::origin_of;
+use crate::support::address::origin_of;
 
 /// A smaller page is not worth a second kind of request.
 const WORTHWHILE_BYTES: usize = 8 << 10;

@@ -1,42 +1,33 @@
 //! Finds the samples in a dump that has been through a terminal, a chat or a ticket.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::LazyLock};
 
-use super::exposition::{Sample, split_name};
+use regex::Regex;
+
+use super::exposition::Sample;
+
+/// What to pass over, or else a sample. A labelled one counts whatever its value, or the rest of its
+/// family would pass for the whole.
+const SAMPLE: &str = r#"(?x)
+    (?:HELP|TYPE) \s+ \S+
+    | ([A-Za-z][A-Za-z0-9:]*_[A-Za-z0-9_:]*)
+      ( [\ \t]* \{ (?:"(?:\\.|[^"\\])*"|[^"}])* \} \s* \S* | \s+ (?:[-+]?(?:[0-9.][0-9.eE+-]*|(?i:inf))|NaN) (?:\s|$) )"#;
 
 /// Returns a page with one sample on each line. A sample may stand anywhere in the dump's lines,
 /// since pasting joins lines and puts prompts or quote marks before them. If the dump holds several
 /// scrapes, each series has its last value.
 pub fn recover_samples(dump: &str) -> String {
-    let mut samples = BTreeMap::new();
-    for line in dump.split(['\n', '\r']).filter(|line| !is_plain_comment(line)) {
-        let mut rest = line;
-        let mut previous = "";
-        while let Some(start) = rest.find(|c: char| c.is_ascii_alphabetic()) {
-            rest = &rest[start..];
-            let (word, after_word) = split_name(rest);
-            let names_metric = word.contains('_') && !matches!(previous, "HELP" | "TYPE");
-            // In running text only a number tells a sample from a mention of its name.
-            let sample = Sample::parse(after_word).filter(|(sample, after)| {
-                names_metric && (!sample.value.is_nan() || !is_prose(after_word, after))
-            });
-            let after = sample.map_or(after_word, |(_, after)| after);
-            if let Some((sample, _)) = sample {
-                samples.insert(
-                    (word, Vec::from_iter(sample.labels())),
-                    &rest[..rest.len() - after.len()],
-                );
-            }
-            (previous, rest) = (word, after);
-        }
-    }
-    samples.into_values().flat_map(|sample| [sample, "\n"]).collect()
-}
-
-/// A sample with a bad value must stay, or the rest of its family would pass for the whole.
-fn is_prose(after_name: &str, after_value: &str) -> bool {
-    let labels_and_value = after_name[..after_name.len() - after_value.len()].trim_start();
-    !labels_and_value.starts_with('{') && labels_and_value != "NaN"
+    static PATTERN: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(SAMPLE).expect("it is a constant"));
+    let lines = dump.split(['\n', '\r']).filter(|line| !is_plain_comment(line));
+    let samples = lines.flat_map(|line| PATTERN.captures_iter(line)).filter_map(|found| {
+        let (sample, _) = Sample::parse(found.get(2)?.as_str())?;
+        Some(((found.get(1)?.as_str(), Vec::from_iter(sample.labels())), found.get(0)?.as_str()))
+    });
+    BTreeMap::from_iter(samples)
+        .into_values()
+        .flat_map(|sample| [sample.trim_end(), "\n"])
+        .collect()
 }
 
 fn is_plain_comment(line: &str) -> bool {

@@ -114,5 +114,5 @@ async fn r04_a_thousand_endpoints_come_and_go_and_leave_no_task_index_or_series(
     };
     tokio::time::timeout(Duration::from_secs(30), settled).await.unwrap();
     assert!(!flags.metrics_view().render(&router, Instant::now()).contains("pod-"));
-    assert_eq!((router.scheduler().index_sizes()[0].1, last.strong_count()), (0, 0));
+    assert_eq!((router.index_sizes()[0].1, last.strong_count()), (0, 0));
 }

@@ -11,11 +11,11 @@ use tokio::net::TcpListener;
 
 /// With no `ip`, listens on every interface of both families. `flag` is named in an error.
 pub fn bind(ip: Option<IpAddr>, port: u16, flag: &str) -> anyhow::Result<TcpListener> {
-    let listener = match ip {
-        Some(ip) => bind_to((ip, port).into()),
-        None => bind_to((Ipv6Addr::UNSPECIFIED, port).into())
-            .or_else(|_| bind_to((Ipv4Addr::UNSPECIFIED, port).into())),
-    };
+    // A host may have no IPv6 at all.
+    let has_ipv6 = || Socket::new(Domain::IPV6, Type::STREAM, None).is_ok();
+    let everywhere =
+        || if has_ipv6() { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
+    let listener = bind_to(SocketAddr::new(ip.unwrap_or_else(everywhere), port));
     let address = ip.map_or(format!("port {port}"), |ip| SocketAddr::new(ip, port).to_string());
     listener.with_context(|| format!("cannot listen on {address} ({flag})"))
 }

@@ -19,6 +19,7 @@ use crate::app::flags::values;
 use crate::cmd::lab::workload::Request;
 use crate::core::payload::{Framing, ReplyReader, Usage};
 use crate::support::{
+    address,
     http_client::{self, HttpClient, root_cause},
     tls::Trust,
 };
@@ -57,10 +58,10 @@ pub struct ClientFlags {
 }
 
 fn base_url(text: &str) -> Result<String, &'static str> {
-    let url = http_client::url_of(text).ok_or("expected HOST:PORT or http://HOST:PORT/v1")?;
+    let url = address::url_of(text).ok_or("expected HOST:PORT or http://HOST:PORT/v1")?;
     let path = url.path().trim_end_matches('/');
     let path = path.trim_end_matches("/completions").trim_end_matches("/chat");
-    Ok(http_client::origin_of(&url) + if path.is_empty() { "/v1" } else { path })
+    Ok(address::origin_of(&url) + if path.is_empty() { "/v1" } else { path })
 }
 
 fn header_line(text: &str) -> Result<(HeaderName, HeaderValue), &'static str> {
@@ -135,8 +136,8 @@ impl Client {
 
     async fn first_model(&self, url: Uri) -> Result<Value, String> {
         let fetch = async { read_text(self.call(Method::GET, url, String::new()).await?).await };
-        let idle_timeout = self.timeout.min(Duration::from_secs(10));
-        let list = timeout(idle_timeout, fetch).await.map_err(|_| "no answer in time")??;
+        let limit = self.timeout.min(Duration::from_secs(10));
+        let list = timeout(limit, fetch).await.map_err(|_| "no answer in time")??;
         let list: Value = serde_json::from_str(&list).map_err(|error| error.to_string())?;
         let name = list["data"][0]["id"].as_str().ok_or("the list is empty")?;
         Ok(name.into())

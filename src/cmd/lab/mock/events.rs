@@ -21,14 +21,9 @@ pub fn tokens_of(prompt: &Prompt) -> Vec<u32> {
     for piece in prompt.pieces() {
         match piece {
             Piece::Text(text) => bytes.extend(text),
-            Piece::Media(media) => {
+            Piece::Media { hash, tokens } => {
                 bytes.extend(
-                    media
-                        .hash
-                        .to_le_bytes()
-                        .iter()
-                        .cycle()
-                        .take(media.tokens as usize * BYTES_PER_TOKEN),
+                    hash.to_le_bytes().iter().cycle().take(tokens as usize * BYTES_PER_TOKEN),
                 );
             }
         }

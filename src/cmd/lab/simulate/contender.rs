@@ -7,7 +7,7 @@ use anyhow::Context as _;
 use super::{fleet::FleetFlags, name_of, rules};
 use crate::cmd::check;
 use crate::config::{self, Config, PolicyChoice};
-use crate::core::scheduler::{Plugin, Policy};
+use crate::core::scheduler::{Policy, Scorer};
 use crate::support::{text, yaml::Report};
 
 /// What `--policy=usher` makes of a config that always splits prefill from decode.
@@ -78,7 +78,7 @@ impl Contender {
         let loaded =
             Config::load(&self.config_text, PolicyChoice::Config, None, &Report::default());
         let mut config = loaded.expect("it loaded before");
-        let rule: fn() -> Arc<dyn Plugin> = match self.baseline {
+        let rule: fn() -> Arc<dyn Scorer> = match self.baseline {
             None | Some(Baseline::Pooled) => return config,
             Some(Baseline::RoundRobin) => || Arc::new(rules::RoundRobin::default()),
             Some(Baseline::LeastRequest) => || Arc::new(rules::LeastRequest),

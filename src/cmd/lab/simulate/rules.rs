@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use crate::core::scheduler::{Candidate, IndexRef, Plugin, PluginContext};
+use crate::core::scheduler::{Candidate, IndexRef, Observer, PluginContext, Scorer};
 
 const INDEX: IndexRef = IndexRef(0);
 
@@ -13,7 +13,9 @@ fn prefer_lowest(candidates: &[Candidate], scores: &mut [f64], cost: impl Fn(&Ca
 #[derive(Debug, Default)]
 pub struct RoundRobin(AtomicUsize);
 
-impl Plugin for RoundRobin {
+impl Observer for RoundRobin {}
+
+impl Scorer for RoundRobin {
     fn score(&self, _: PluginContext, _: &[Candidate], scores: &mut [f64]) {
         scores[self.0.fetch_add(1, Relaxed) % scores.len()] = 1.0;
     }
@@ -22,7 +24,9 @@ impl Plugin for RoundRobin {
 #[derive(Debug)]
 pub struct LeastRequest;
 
-impl Plugin for LeastRequest {
+impl Observer for LeastRequest {}
+
+impl Scorer for LeastRequest {
     fn score(&self, _: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
         prefer_lowest(candidates, scores, |candidate| candidate.in_flight().into());
     }
@@ -32,7 +36,9 @@ impl Plugin for LeastRequest {
 #[derive(Debug)]
 pub struct Sglang;
 
-impl Plugin for Sglang {
+impl Observer for Sglang {}
+
+impl Scorer for Sglang {
     fn score(&self, context: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
         let loads = candidates.iter().map(Candidate::in_flight);
         let (least, most) = (loads.clone().min().unwrap_or(0), loads.max().unwrap_or(0));
@@ -47,7 +53,9 @@ impl Plugin for Sglang {
 #[derive(Debug)]
 pub struct Lmetric;
 
-impl Plugin for Lmetric {
+impl Observer for Lmetric {}
+
+impl Scorer for Lmetric {
     fn score(&self, context: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
         prefer_lowest(candidates, scores, |candidate| {
             let uncached = candidate.uncached_tokens(context, INDEX).max(1);

@@ -21,9 +21,10 @@ use crate::cmd::lab::{
 };
 use crate::config::Config;
 use crate::core::{
+    flow_control::Flow,
     index::BlockCache,
     pool::{Endpoint, FIRST_NUMBERED_PORT, Members, Pool, Reading},
-    scheduler::{Assignment, Flow, NoHeaders, Order, Outcome, RequestFeatures, Scheduler, Stage},
+    scheduler::{Assignment, NoHeaders, Outcome, PickRequest, RequestFeatures, Scheduler, Stage},
 };
 use crate::sources::scrape::Pace;
 
@@ -204,7 +205,7 @@ impl<'a> Run<'a> {
             cache.release(pinned, 0);
             held as u32
         });
-        let order = Order {
+        let order = PickRequest {
             features: Arc::new(self.features_of(request, shared_blocks)),
             flow: Flow { fairness_id: "".into(), priority: 0 },
             headers: &NoHeaders,
@@ -315,7 +316,7 @@ impl<'a> Run<'a> {
                 && let Some(open) = self.open.remove(&number)
             {
                 if number >= self.scenario.warm_up() {
-                    self.record_response(&open, token);
+                    self.check_objective(&open, token);
                 }
                 self.scheduler.finish(open.assignment, Outcome::ran(token.index + 1));
             }
@@ -323,7 +324,7 @@ impl<'a> Run<'a> {
         self.begin_step(pod);
     }
 
-    fn record_response(&mut self, open: &Open, last: Token) {
+    fn check_objective(&mut self, open: &Open, last: Token) {
         let (Slo { first_token, per_token }, results) = (self.scenario.slo, &mut self.results);
         let wait = open.first_token_at - open.arrived_at;
         let pace = (self.now - open.first_token_at) / last.index.max(LEAST_JUDGED_TOKENS);

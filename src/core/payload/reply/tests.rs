@@ -122,6 +122,7 @@ data: {"usage":{"input_tokens":0,"output_tokens":3}}"#;
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn reads_the_captured_replies_of_real_engines() {
     for (name, reply) in shared_files("engines/captures") {
         let (framing, kind) = match name.rsplit_once('.').unwrap() {

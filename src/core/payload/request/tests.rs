@@ -5,13 +5,13 @@ use super::*;
 use crate::core::payload::Piece;
 
 fn scan(api: Api, body: impl ToString) -> Request {
-    Request::scan(api, body.to_string().as_bytes(), &MediaCosts::default()).unwrap()
+    Request::scan(api, body.to_string().as_bytes()).unwrap()
 }
 
 fn rendered(api: Api, body: impl ToString) -> Vec<u8> {
     let piece_bytes = |piece| match piece {
         Piece::Text(text) => text.to_vec(),
-        Piece::Media(media) => format!("<{}>", media.hash).into_bytes(),
+        Piece::Media { hash, .. } => format!("<{}>", hash).into_bytes(),
     };
     scan(api, body).prompt.pieces().flat_map(piece_bytes).collect()
 }

@@ -22,25 +22,27 @@ struct ByLabel {
     allows_no_label: bool,
 }
 
-pub fn build_decode(_: &mut Fields, _: &mut dyn Inputs) -> Built {
+pub fn build_decode(_: &mut Fields, _: &mut dyn Inputs) -> Arc<dyn Filter> {
     Arc::new(ByRole { roles: DECODING_ROLES, or_none: true })
 }
 
-pub fn build_prefill(_: &mut Fields, _: &mut dyn Inputs) -> Built {
+pub fn build_prefill(_: &mut Fields, _: &mut dyn Inputs) -> Arc<dyn Filter> {
     Arc::new(ByRole { roles: PREFILLING_ROLES, or_none: false })
 }
 
-pub fn build_encode(_: &mut Fields, _: &mut dyn Inputs) -> Built {
+pub fn build_encode(_: &mut Fields, _: &mut dyn Inputs) -> Arc<dyn Filter> {
     Arc::new(ByRole { roles: ENCODING_ROLES, or_none: false })
 }
 
-impl Plugin for ByRole {
+impl Observer for ByRole {}
+
+impl Filter for ByRole {
     fn filter(&self, _: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {
         candidates.retain(|candidate| candidate.endpoint().has_role(self.roles, self.or_none));
     }
 }
 
-pub fn build_by_label(parameters: &mut Fields, _: &mut dyn Inputs) -> Built {
+pub fn build_by_label(parameters: &mut Fields, _: &mut dyn Inputs) -> Arc<dyn Filter> {
     let key = parameters.required_text("label").unwrap_or_default();
     let values = values_of(parameters, "validValues");
     let allows_no_label = parameters.flag_or("allowsNoLabel", false);
@@ -50,7 +52,9 @@ pub fn build_by_label(parameters: &mut Fields, _: &mut dyn Inputs) -> Built {
     Arc::new(ByLabel { key, values, allows_no_label })
 }
 
-impl Plugin for ByLabel {
+impl Observer for ByLabel {}
+
+impl Filter for ByLabel {
     fn filter(&self, _: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {
         candidates.retain(|candidate| match candidate.endpoint().labels.load().get(&self.key) {
             Some(value) => self.values.contains(value),
@@ -59,7 +63,7 @@ impl Plugin for ByLabel {
     }
 }
 
-pub fn build_selector(parameters: &mut Fields, _: &mut dyn Inputs) -> Built {
+pub fn build_selector(parameters: &mut Fields, _: &mut dyn Inputs) -> Arc<dyn Filter> {
     let labels = parameters.labels("matchLabels").into_iter();
     let equalities = labels.map(|(key, value)| Expression::Equal(key, value));
     let expressions = parameters.sections("matchExpressions", read_expression);
@@ -87,7 +91,9 @@ fn values_of(fields: &mut Fields, key: &'static str) -> BTreeSet<String> {
     fields.texts(key).into_iter().map(|(text, _)| text).collect()
 }
 
-impl Plugin for Selector {
+impl Observer for Selector {}
+
+impl Filter for Selector {
     fn filter(&self, _: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {
         candidates.retain(|candidate| self.matches(&candidate.endpoint().labels.load()));
     }

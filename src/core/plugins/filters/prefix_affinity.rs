@@ -28,7 +28,7 @@ struct PrefixAffinity {
     decisions: [AtomicU64; OUTCOMES.len()],
 }
 
-pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Built {
+pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Arc<dyn Filter> {
     let penalty_ms = parameters.number_or("maxTTFTPenaltyMs", NOT_NEGATIVE, 18_000.0);
     let speeds = if penalty_ms > 0.0 { POSITIVE } else { NOT_NEGATIVE };
     let tokens_per_second = parameters.number_or("peakPrefillThroughput", speeds, 15_928.0);
@@ -80,7 +80,7 @@ impl PrefixAffinity {
     }
 }
 
-impl Plugin for PrefixAffinity {
+impl Filter for PrefixAffinity {
     fn filter(&self, context: PluginContext, candidates: &mut Vec<Candidate>, random: &mut Rng) {
         let decision = self.decide(context, candidates, random);
         self.decisions[decision as usize].fetch_add(1, Relaxed);
@@ -88,14 +88,16 @@ impl Plugin for PrefixAffinity {
             candidates.retain(|candidate| self.is_sticky(context, candidate));
         }
     }
+}
 
+impl Observer for PrefixAffinity {
     fn metrics(&self, _: &[Arc<Endpoint>]) -> Vec<PluginMetric> {
         let measure = |(outcome, count): (&str, &AtomicU64)| PluginMetric {
             suffix: "prefix_cache_affinity_filter_decisions_total",
             help: "What the affinity filter did with each request.",
             labels: vec![("outcome", outcome.into())],
             has_type_label: false,
-            value: count.into(),
+            value: MetricValue::Counter(count.load(Relaxed)),
         };
         OUTCOMES.into_iter().zip(&self.decisions).map(measure).collect()
     }

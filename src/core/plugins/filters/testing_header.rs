@@ -9,11 +9,13 @@ struct TestingHeader {
     requires_header: bool,
 }
 
-pub fn build(parameters: &mut Fields, _: &mut dyn Inputs) -> Built {
+pub fn build(parameters: &mut Fields, _: &mut dyn Inputs) -> Arc<dyn Filter> {
     Arc::new(TestingHeader { requires_header: parameters.flag_or("requireHeader", true) })
 }
 
-impl Plugin for TestingHeader {
+impl Observer for TestingHeader {}
+
+impl Filter for TestingHeader {
     fn filter(&self, context: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {
         let mut allowed = Subset::default();
         match context.headers.header(HEADER).filter(|list| !list.trim().is_empty()) {

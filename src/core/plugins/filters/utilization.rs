@@ -22,7 +22,7 @@ struct Utilization {
     falls_back: bool,
 }
 
-pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Built {
+pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Arc<dyn Filter> {
     inputs.load(parameters);
     parameters.require("conditions");
     let caps = parameters.sections("conditions", |condition| {
@@ -34,7 +34,9 @@ pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Built {
     Arc::new(Utilization { caps, falls_back: parameters.flag_or("fallbackOnEmpty", false) })
 }
 
-impl Plugin for Utilization {
+impl Observer for Utilization {}
+
+impl Filter for Utilization {
     fn limits_load(&self) -> bool {
         true
     }

@@ -8,7 +8,7 @@ struct ActiveRequest {
     max_busy_score: f64,
 }
 
-pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Built {
+pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Arc<dyn Scorer> {
     parameters.no_effect("requestTimeout", "a request counts for as long as its stream lasts");
     inputs.load(parameters);
     Arc::new(ActiveRequest {
@@ -17,7 +17,9 @@ pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Built {
     })
 }
 
-impl Plugin for ActiveRequest {
+impl Observer for ActiveRequest {}
+
+impl Scorer for ActiveRequest {
     fn score(&self, _: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
         let most = candidates.iter().map(Candidate::in_flight).max().unwrap_or(0);
         score_each(candidates, scores, |candidate| match candidate.in_flight() {

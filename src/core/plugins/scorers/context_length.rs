@@ -16,7 +16,7 @@ enum Range {
     Tokens { min: f64, max: f64 },
 }
 
-pub fn build(parameters: &mut Fields, _: &mut dyn Inputs) -> Built {
+pub fn build(parameters: &mut Fields, _: &mut dyn Inputs) -> Arc<dyn FilterAndScorer> {
     Arc::new(ContextLength {
         label: parameters.text_or("label", "llm-d.ai/context-length-range"),
         filters: parameters.flag_or("enableFiltering", false),
@@ -35,7 +35,11 @@ impl ContextLength {
     }
 }
 
-impl Plugin for ContextLength {
+impl Observer for ContextLength {}
+
+impl FilterAndScorer for ContextLength {}
+
+impl Filter for ContextLength {
     fn filter(&self, context: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {
         if self.filters && context.features.has_body {
             let length = f64::from(context.features.prompt_tokens);
@@ -46,7 +50,9 @@ impl Plugin for ContextLength {
             });
         }
     }
+}
 
+impl Scorer for ContextLength {
     fn score(&self, context: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
         let length = f64::from(context.features.prompt_tokens);
         score_each(candidates, scores, |candidate| match self.range_of(candidate) {

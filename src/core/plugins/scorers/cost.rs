@@ -17,7 +17,7 @@ const FETCH_WEIGHT: f64 = 4.0;
 #[derive(Debug)]
 struct Cost(IndexRef);
 
-pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Built {
+pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Arc<dyn Scorer> {
     Arc::new(Cost(inputs.backlog_prefix(parameters)))
 }
 
@@ -40,10 +40,10 @@ impl Cost {
                 return drag * wait + MISS_WEIGHT * uncached;
             }
             Stage::Decode => {
-                let context =
+                let open_tokens =
                     candidate.context_tokens() as f64 + candidate.external as f64 * prompt;
                 OWN_WAIT_WEIGHT * backlog
-                    + context
+                    + open_tokens
                     + batch * REQUEST_TOKENS
                     + FETCH_WEIGHT * uncached
             }
@@ -59,7 +59,9 @@ fn fullness(kv_usage: Option<f64>) -> f64 {
     1.0 + 3.0 * past_half * past_half
 }
 
-impl Plugin for Cost {
+impl Observer for Cost {}
+
+impl Scorer for Cost {
     fn terms(
         &self,
         context: PluginContext,

@@ -8,14 +8,16 @@ struct HeaderLabel {
     label: String,
 }
 
-pub fn build(parameters: &mut Fields, _: &mut dyn Inputs) -> Built {
+pub fn build(parameters: &mut Fields, _: &mut dyn Inputs) -> Arc<dyn Scorer> {
     Arc::new(HeaderLabel {
         header: parameters.required_text("headerName").unwrap_or_default(),
         label: parameters.required_text("labelKey").unwrap_or_default(),
     })
 }
 
-impl Plugin for HeaderLabel {
+impl Observer for HeaderLabel {}
+
+impl Scorer for HeaderLabel {
     fn score(&self, context: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
         let Some(wanted) = context.headers.header(&self.header).filter(|v| !v.is_empty()) else {
             return;

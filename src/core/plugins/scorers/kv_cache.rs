@@ -5,11 +5,13 @@ use crate::core::plugins::prelude::*;
 #[derive(Debug)]
 struct KvCache;
 
-pub fn build(_: &mut Fields, _: &mut dyn Inputs) -> Built {
+pub fn build(_: &mut Fields, _: &mut dyn Inputs) -> Arc<dyn Scorer> {
     Arc::new(KvCache)
 }
 
-impl Plugin for KvCache {
+impl Observer for KvCache {}
+
+impl Scorer for KvCache {
     fn needs_live_gauges(&self) -> bool {
         true
     }

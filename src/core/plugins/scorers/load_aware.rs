@@ -7,11 +7,13 @@ struct LoadAware {
     threshold: f64,
 }
 
-pub fn build(parameters: &mut Fields, _: &mut dyn Inputs) -> Built {
+pub fn build(parameters: &mut Fields, _: &mut dyn Inputs) -> Arc<dyn Scorer> {
     Arc::new(LoadAware { threshold: parameters.positive_or("threshold", 128) as f64 })
 }
 
-impl Plugin for LoadAware {
+impl Observer for LoadAware {}
+
+impl Scorer for LoadAware {
     fn needs_live_gauges(&self) -> bool {
         true
     }

@@ -5,11 +5,13 @@ use crate::core::plugins::prelude::*;
 #[derive(Debug)]
 struct Lora;
 
-pub fn build(_: &mut Fields, _: &mut dyn Inputs) -> Built {
+pub fn build(_: &mut Fields, _: &mut dyn Inputs) -> Arc<dyn Scorer> {
     Arc::new(Lora)
 }
 
-impl Plugin for Lora {
+impl Observer for Lora {}
+
+impl Scorer for Lora {
     fn needs_live_gauges(&self) -> bool {
         true
     }

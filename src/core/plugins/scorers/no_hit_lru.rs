@@ -14,7 +14,7 @@ struct NoHitLru {
     cold_picks: Mutex<LruCache<EndpointId, ()>>,
 }
 
-pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Built {
+pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Arc<dyn Scorer> {
     for key in ["prefixPluginType", "prefixPluginName"] {
         parameters.no_effect(key, "prefixMatchInfoProducerName names the index");
     }
@@ -29,7 +29,7 @@ impl NoHitLru {
     }
 }
 
-impl Plugin for NoHitLru {
+impl Scorer for NoHitLru {
     fn score(&self, context: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
         if !self.is_cold(context, candidates) {
             return scores.fill(0.5);
@@ -44,7 +44,9 @@ impl Plugin for NoHitLru {
             scores[position] = 1.0 - rank as f64 / last_rank;
         }
     }
+}
 
+impl Observer for NoHitLru {
     fn picked(&self, context: PluginContext, candidates: &[Candidate], chosen: &Candidate) {
         if context.features.has_body && self.is_cold(context, candidates) {
             self.cold_picks.lock().put(chosen.endpoint().id, ());

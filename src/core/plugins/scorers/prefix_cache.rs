@@ -9,7 +9,7 @@ struct PrefixCache {
     length_scale: f64,
 }
 
-pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Built {
+pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Arc<dyn Scorer> {
     Arc::new(PrefixCache {
         index: inputs.prefix(parameters),
         length_weight: parameters.number_or("matchLengthWeight", SHARE, 0.0),
@@ -18,7 +18,7 @@ pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Built {
 }
 
 /// The older form, which declares the exact index as well.
-pub fn build_precise(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Built {
+pub fn build_precise(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Arc<dyn Scorer> {
     Arc::new(PrefixCache {
         index: inputs.exact_prefix(parameters),
         length_weight: 0.0,
@@ -26,7 +26,9 @@ pub fn build_precise(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Built 
     })
 }
 
-impl Plugin for PrefixCache {
+impl Observer for PrefixCache {}
+
+impl Scorer for PrefixCache {
     fn score(&self, context: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
         score_each(candidates, scores, |candidate| {
             let length =

@@ -5,15 +5,17 @@ use crate::core::{plugins::prelude::*, pool::Reading};
 #[derive(Debug)]
 struct Fewest(fn(&Reading) -> Option<u64>);
 
-pub fn build_waiting(_: &mut Fields, _: &mut dyn Inputs) -> Built {
+pub fn build_waiting(_: &mut Fields, _: &mut dyn Inputs) -> Arc<dyn Scorer> {
     Arc::new(Fewest(|reading| reading.waiting))
 }
 
-pub fn build_running(_: &mut Fields, _: &mut dyn Inputs) -> Built {
+pub fn build_running(_: &mut Fields, _: &mut dyn Inputs) -> Arc<dyn Scorer> {
     Arc::new(Fewest(|reading| reading.running))
 }
 
-impl Plugin for Fewest {
+impl Observer for Fewest {}
+
+impl Scorer for Fewest {
     fn needs_live_gauges(&self) -> bool {
         true
     }

@@ -8,12 +8,14 @@ struct TokenLoad {
     threshold: f64,
 }
 
-pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Built {
+pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Arc<dyn Scorer> {
     let threshold = parameters.positive_or("queueThresholdTokens", 4_194_304) as f64;
     Arc::new(TokenLoad { load: inputs.load(parameters), threshold })
 }
 
-impl Plugin for TokenLoad {
+impl Observer for TokenLoad {}
+
+impl Scorer for TokenLoad {
     fn score(&self, context: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
         score_each(candidates, scores, |candidate| {
             let tokens = candidate.tokens_in_flight(context, self.load)

@@ -59,7 +59,7 @@ fn a_prefiller_counts_until_the_first_token_and_the_decoder_to_the_end() {
     let mut assignment = fixture.send(prompt(1, 9, 0));
     assert_eq!((parts(&assignment), fixture.in_flight()), (vec![1, 0], vec![1, 1]));
     let backlogs = |fixture: &Fixture| {
-        Vec::from_iter(fixture.scheduler.endpoints.iter().map(|l| l.backlog_tokens))
+        Vec::from_iter(fixture.scheduler.endpoints.iter().map(|l| l.load.backlog_tokens()))
     };
     assert_eq!(backlogs(&fixture), [640, 0]);
     fixture.scheduler.first_token(&mut assignment, fixture.now);

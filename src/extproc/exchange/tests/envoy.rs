@@ -48,13 +48,7 @@ impl Rig {
     }
 
     pub fn stream(&self) -> Stream {
-        let settings = Settings {
-            assumed_modes: Default::default(),
-            max_body_bytes: MAX_BODY,
-            budget: Arc::clone(&self.1),
-            max_message_bytes: None,
-            honours_subset: true,
-        };
+        let settings = Settings { budget: Arc::clone(&self.1), ..Settings::with_limit(MAX_BODY) };
         let now = Instant::now();
         Stream { exchange: Exchange::new(Arc::clone(&self.0), Arc::new(settings), now), now }
     }

@@ -1,0 +1,60 @@
+//! The names of the plugin types that shape data, and have no role in scheduling.
+
+pub const SINGLE: &str = "single-profile-handler";
+pub const DISAGGREGATED: &str = "disagg-profile-handler";
+pub const PREFILL_DECODE: &str = "pd-profile-handler";
+pub const BY_HEADER: &str = "header-profile-handler";
+pub const DATA_PARALLEL: &str = "data-parallel-profile-handler";
+pub const HEADERS: &str = "disagg-headers-handler";
+
+pub const PREFIX: &str = "approx-prefix-cache-producer";
+pub const PRECISE: &str = "precise-prefix-cache-producer";
+pub const LOAD: &str = "inflight-load-producer";
+pub const TOKENS: &str = "token-producer";
+pub const OUTPUT_BUCKETS: &str = "outlen-bucket";
+
+pub const SOURCE: &str = "metrics-data-source";
+pub const EXTRACTOR: &str = "core-metrics-extractor";
+pub const NOTIFICATIONS: &str = "endpoint-notification-source";
+pub const FILE_DISCOVERY: &str = "file-discovery";
+
+pub const OPENAI: &str = "openai-parser";
+pub const ANTHROPIC: &str = "anthropic-parser";
+pub const VLLM_HTTP: &str = "vllmhttp-parser";
+pub const PASSTHROUGH: &str = "passthrough-parser";
+
+pub const GLOBAL: &str = "global-strict-fairness-policy";
+pub const ROUND_ROBIN: &str = "round-robin-fairness-policy";
+pub const PROGRAM_AWARE: &str = "program-aware-fairness";
+pub const FCFS: &str = "fcfs-ordering-policy";
+pub const EDF: &str = "edf-ordering-policy";
+pub const SLO_DEADLINE: &str = "slo-deadline-ordering-policy";
+pub const STATIC_LIMIT: &str = "static-usage-limit-policy";
+pub const POLICIES: [&str; 7] =
+    [GLOBAL, ROUND_ROBIN, PROGRAM_AWARE, FCFS, EDF, SLO_DEADLINE, STATIC_LIMIT];
+
+pub const AGENT_IDENTITY: &str = "agent-identity";
+
+/// Each type's current name, then its older ones.
+pub const SUPPORT: &[&[&str]] = &[
+    &[SINGLE],
+    &[DISAGGREGATED],
+    &[PREFILL_DECODE],
+    &[BY_HEADER],
+    &[DATA_PARALLEL],
+    &[HEADERS, "prefill-header-handler"],
+    &[AGENT_IDENTITY],
+    &[PREFIX],
+    &[PRECISE],
+    &[LOAD],
+    &[OUTPUT_BUCKETS],
+    &[TOKENS, "tokenizer"],
+    &[SOURCE],
+    &[EXTRACTOR, "model-server-protocol-metrics"],
+    &[NOTIFICATIONS],
+    &[FILE_DISCOVERY],
+    &[OPENAI],
+    &[ANTHROPIC],
+    &[VLLM_HTTP],
+    &[PASSTHROUGH],
+];

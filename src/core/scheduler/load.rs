@@ -1,0 +1,138 @@
+//! The work that has been sent to one endpoint and has not ended, counted in tokens.
+
+use std::{mem, sync::Arc};
+
+use super::{RequestFeatures, Stage};
+use crate::core::flow_control::Flow;
+
+/// One way to count the tokens in flight.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LoadSpec {
+    pub name: Arc<str>,
+    /// The index whose matches do not count.
+    pub index: Option<usize>,
+    /// With this, tokens count until the reply ends; without it, until its first token.
+    pub output: Option<OutputEstimate>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct OutputEstimate {
+    /// Output tokens for each of the prompt's. Without one, `outlen-bucket` gives the estimate.
+    pub ratio: Option<f64>,
+    pub cap: Option<u64>,
+}
+
+impl LoadSpec {
+    /// `matched` holds the matched blocks in each index.
+    pub(super) fn tokens_of(&self, features: &RequestFeatures, matched: &[usize]) -> u64 {
+        let output = self.output.map_or(0, |OutputEstimate { ratio, cap }| {
+            let (estimate, asked) = match ratio {
+                Some(ratio) => {
+                    let tokens = (f64::from(features.prompt_tokens) * ratio).round() as u32;
+                    (tokens.into(), features.max_tokens)
+                }
+                None => {
+                    (features.output_length.tokens(), features.max_tokens.filter(|&most| most > 0))
+                }
+            };
+            [asked.map(u64::from), cap].into_iter().flatten().fold(estimate, u64::min)
+        });
+        u64::from(features.uncached_tokens(self.index, matched)) + output
+    }
+}
+
+/// One flow's requests in flight, as one load producer counts them.
+#[derive(Clone, Debug)]
+pub struct Account {
+    pub producer: Arc<str>,
+    /// `None` for the other replicas' requests.
+    pub flow: Option<Flow>,
+    pub requests: u64,
+    pub tokens: u64,
+}
+
+#[derive(Debug, Default)]
+pub struct Load {
+    backlog_tokens: u64,
+    context_tokens: u64,
+    /// Only those with requests in flight.
+    accounts: Vec<Account>,
+}
+
+/// What one request has added to a [`Load`] and not yet taken back.
+#[derive(Debug)]
+pub struct Charge {
+    /// `None` for another replica's request.
+    pub flow: Option<Flow>,
+    backlog_tokens: u32,
+    /// One for each of the policy's loads.
+    tokens: Vec<u64>,
+}
+
+impl Load {
+    /// The uncached tokens of the requests that have no first token yet.
+    pub fn backlog_tokens(&self) -> u64 {
+        self.backlog_tokens
+    }
+
+    /// The prompt tokens of the requests in flight.
+    pub fn context_tokens(&self) -> u64 {
+        self.context_tokens
+    }
+
+    pub fn accounts(&self) -> &[Account] {
+        &self.accounts
+    }
+
+    pub fn add(
+        &mut self,
+        features: &RequestFeatures,
+        stage: Stage,
+        matched: &[usize],
+        flow: Option<Flow>,
+    ) -> Charge {
+        let uncached = features.uncached_tokens(features.policy.backlog_index, matched).max(1);
+        let backlog_tokens =
+            if matches!(stage, Stage::Whole | Stage::Prefill) { uncached } else { 0 };
+        self.backlog_tokens += u64::from(backlog_tokens);
+        self.context_tokens += u64::from(features.prompt_tokens);
+        let charge = |spec: &LoadSpec| {
+            let (tokens, account) = (spec.tokens_of(features, matched), self.account(spec, &flow));
+            account.requests += 1;
+            account.tokens += tokens;
+            tokens
+        };
+        Charge { tokens: features.policy.loads.iter().map(charge).collect(), backlog_tokens, flow }
+    }
+
+    /// Takes back what counts only until the first token, and returns the tokens that were prefilled.
+    pub fn end_prefill(&mut self, features: &RequestFeatures, charge: &mut Charge) -> u32 {
+        let loads = features.policy.loads.iter().zip(&mut charge.tokens);
+        for (spec, tokens) in loads.filter(|(spec, _)| spec.output.is_none()) {
+            self.account(spec, &charge.flow).tokens -= mem::take(tokens);
+        }
+        self.backlog_tokens -= u64::from(charge.backlog_tokens);
+        mem::take(&mut charge.backlog_tokens)
+    }
+
+    pub fn remove(&mut self, features: &RequestFeatures, charge: &Charge) {
+        self.backlog_tokens -= u64::from(charge.backlog_tokens);
+        self.context_tokens -= u64::from(features.prompt_tokens);
+        for (spec, tokens) in features.policy.loads.iter().zip(&charge.tokens) {
+            let account = self.account(spec, &charge.flow);
+            account.requests -= 1;
+            account.tokens -= tokens;
+        }
+        self.accounts.retain(|account| account.requests > 0);
+    }
+
+    fn account(&mut self, spec: &LoadSpec, flow: &Option<Flow>) -> &mut Account {
+        let found = self.accounts.iter().position(|a| a.producer == spec.name && a.flow == *flow);
+        let position = found.unwrap_or_else(|| {
+            let (producer, flow) = (Arc::clone(&spec.name), flow.clone());
+            self.accounts.push(Account { producer, flow, requests: 0, tokens: 0 });
+            self.accounts.len() - 1
+        });
+        &mut self.accounts[position]
+    }
+}

@@ -1,0 +1,164 @@
+//! The roles that a plugin can have. Each is a trait.
+//!
+//! A method that gets candidates runs under the scheduler's lock, and always gets at least one.
+
+use std::{borrow::Cow, fmt::Debug, sync::Arc, time::Instant};
+
+use fastrand::Rng;
+
+use super::{Assignment, Candidate, Outcome, Participant, Profile, RequestFeatures};
+use crate::core::pool::Endpoint;
+
+/// A request's headers, by name.
+pub trait HeaderLookup {
+    fn header(&self, name: &str) -> Option<Cow<'_, str>>;
+}
+
+pub struct NoHeaders;
+
+impl HeaderLookup for NoHeaders {
+    fn header(&self, _: &str) -> Option<Cow<'_, str>> {
+        None
+    }
+}
+
+/// What a plugin may know of the request.
+#[derive(Clone, Copy)]
+pub struct PluginContext<'a> {
+    pub features: &'a RequestFeatures,
+    pub headers: &'a dyn HeaderLookup,
+    /// The one that is running.
+    pub profile: &'a Profile,
+    pub now: Instant,
+}
+
+/// The gateway's report of the endpoint that served, or the reason that there is none.
+pub type Served<'a> = Result<&'a str, &'a str>;
+
+/// One of a plugin's own series.
+pub struct PluginMetric {
+    pub suffix: &'static str,
+    pub help: &'static str,
+    /// Beside `plugin_name`, and `plugin_type` if it `has_type_label`.
+    pub labels: Vec<(&'static str, String)>,
+    pub has_type_label: bool,
+    pub value: MetricValue,
+}
+
+pub enum MetricValue {
+    Counter(u64),
+    Gauge(f64),
+}
+
+/// Hears what becomes of requests. Every plugin is an observer, whether or not a profile names it,
+/// so one that has no use for this writes `impl Observer for MyPlugin {}`.
+pub trait Observer: Debug + Send + Sync {
+    /// A profile has `chosen` one of the `candidates` that passed its filters.
+    fn picked(&self, _: PluginContext, _candidates: &[Candidate], _chosen: &Candidate) {}
+
+    /// A reply has begun, and the plugin may `add` headers to it.
+    fn reply_headers(&self, _: &Assignment, _: Served, _add: &mut dyn FnMut(&str, &str)) {}
+
+    /// One of this replica's requests has left an endpoint. This runs under the scheduler's lock.
+    fn finished(&self, _: &Assignment, _: Outcome) {}
+
+    fn metrics(&self, _members: &[Arc<Endpoint>]) -> Vec<PluginMetric> {
+        Vec::new()
+    }
+}
+
+pub trait Filter: Observer {
+    /// Removes the candidates that must not get the request.
+    fn filter(&self, context: PluginContext, candidates: &mut Vec<Candidate>, random: &mut Rng);
+
+    /// Whether it drops endpoints for being busy, rather than for what they are.
+    fn limits_load(&self) -> bool {
+        false
+    }
+
+    /// Whether it needs scraped gauges that are fresher than a second.
+    fn needs_live_gauges(&self) -> bool {
+        false
+    }
+}
+
+pub trait Scorer: Observer {
+    /// Gives each candidate a score from 0 to 1, where 1 is best. They all start at 0.
+    fn score(&self, context: PluginContext, candidates: &[Candidate], scores: &mut [f64]);
+
+    /// The figures behind a candidate's score, for the status page.
+    fn terms(&self, _: PluginContext, _: &Candidate) -> Option<Vec<(&'static str, f64)>> {
+        None
+    }
+
+    /// Whether it needs scraped gauges that are fresher than a second.
+    fn needs_live_gauges(&self) -> bool {
+        false
+    }
+}
+
+pub trait FilterAndScorer: Filter + Scorer {}
+
+pub trait Picker: Observer {
+    /// Returns at least one of the scored candidates, best first.
+    fn pick<'a>(&self, candidates: &[Candidate<'a>], random: &mut Rng) -> Vec<Candidate<'a>>;
+}
+
+/// A saturation detector. A profile may also name it as a filter.
+pub trait Detector: Filter {
+    /// Returns 1 or more if the candidates are saturated.
+    fn saturation(&self, context: PluginContext, candidates: &[Candidate]) -> f64;
+}
+
+pub trait Admitter: Observer {
+    /// Whether a request with a negative priority may go on.
+    fn admits(&self, context: PluginContext, candidates: &[Candidate], random: &mut Rng) -> bool;
+}
+
+pub trait Decider: Observer {
+    /// Whether the destination should hand a stage, such as the prefill, to another endpoint.
+    fn splits(&self, context: PluginContext, destination: &Candidate) -> bool;
+}
+
+pub trait CacheSource: Observer {
+    /// Names one of `all` to pull KV blocks from. The destination is the first of `participants`.
+    fn source<'c>(
+        &self,
+        context: PluginContext,
+        participants: &[Participant],
+        all: &[Candidate<'c>],
+        random: &mut Rng,
+    ) -> Option<Candidate<'c>>;
+}
+
+/// A plugin that has been built, in its role.
+#[derive(Debug)]
+pub enum Plugin {
+    Filter(Arc<dyn Filter>),
+    Scorer(Arc<dyn Scorer>),
+    FilterAndScorer(Arc<dyn FilterAndScorer>),
+    Picker(Arc<dyn Picker>),
+    Detector(Arc<dyn Detector>),
+    Admitter(Arc<dyn Admitter>),
+    /// A filter that runs before every profile.
+    Screener(Arc<dyn Filter>),
+    Decider(Arc<dyn Decider>),
+    CacheSource(Arc<dyn CacheSource>),
+    Observer(Arc<dyn Observer>),
+}
+
+impl Plugin {
+    pub fn observer(&self) -> &dyn Observer {
+        match self {
+            Self::Filter(plugin) | Self::Screener(plugin) => &**plugin,
+            Self::Scorer(plugin) => &**plugin,
+            Self::FilterAndScorer(plugin) => &**plugin,
+            Self::Picker(plugin) => &**plugin,
+            Self::Detector(plugin) => &**plugin,
+            Self::Admitter(plugin) => &**plugin,
+            Self::Decider(plugin) => &**plugin,
+            Self::CacheSource(plugin) => &**plugin,
+            Self::Observer(plugin) => &**plugin,
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! A request that has been read, and wants an endpoint.
+
+use std::{fmt, sync::Arc, time::Instant};
+
+use super::{Router, headers::Headers};
+use crate::core::{
+    flow_control::Flow,
+    scheduler::{PickRequest, RequestFeatures, Subset},
+};
+use crate::telemetry::{Labels, RequestSeries};
+
+pub struct RouteRequest {
+    pub features: Arc<RequestFeatures>,
+    /// Unlike those of `series`, these two are never lumped with others.
+    pub tenant: Arc<str>,
+    pub priority: i32,
+    pub series: Arc<RequestSeries>,
+    pub headers: Arc<Headers>,
+    pub subset: Option<Subset>,
+    pub bytes: u64,
+    /// When its client wants a first token.
+    pub due_at: Option<Instant>,
+}
+
+impl RouteRequest {
+    pub fn new(
+        router: &Router,
+        features: RequestFeatures,
+        labels: Labels,
+        headers: Arc<Headers>,
+    ) -> Self {
+        Self {
+            tenant: Arc::clone(&labels.fairness_id),
+            priority: if features.has_body { labels.priority } else { 0 },
+            features: Arc::new(features),
+            series: router.metrics.requests.series(labels),
+            headers,
+            subset: None,
+            bytes: 0,
+            due_at: None,
+        }
+    }
+
+    /// One that no gateway sent.
+    #[cfg(any(test, feature = "internals"))]
+    pub fn bare(router: &Router, features: RequestFeatures) -> Self {
+        Self::new(router, features, Labels::new("m", "m", None, 0), Arc::default())
+    }
+
+    /// The in-flight gauges know its tenant only as the other metrics do.
+    pub fn pick_request(&self) -> PickRequest<'_> {
+        let flow = Flow {
+            fairness_id: Arc::clone(&self.series.labels.fairness_id),
+            priority: self.priority,
+        };
+        PickRequest {
+            features: Arc::clone(&self.features),
+            flow,
+            headers: &*self.headers,
+            subset: self.subset.as_ref(),
+        }
+    }
+
+    pub(super) fn queue_flow(&self) -> Flow {
+        Flow { fairness_id: Arc::clone(&self.tenant), priority: self.priority }
+    }
+}
+
+/// The headers may hold secrets.
+impl fmt::Debug for RouteRequest {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("RouteRequest").field("flow", &self.queue_flow()).finish_non_exhaustive()
+    }
+}
