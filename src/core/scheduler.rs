@@ -161,12 +161,11 @@ impl Scheduler {
             return Err(Unassigned::EmptyPool);
         }
         let Settings { alternatives, keeps_scores, .. } = self.settings;
-        let selection =
-            self.with_candidates_for(&request, now, |context, candidates, random| {
-                candidates::request_gauges(&features.policy, flow.priority, &candidates);
-                let selector = Selector::new(context, flow.priority, random, timer);
-                Selector { alternatives, keeps_scores, ..selector }.select(candidates)
-            })??;
+        let selection = self.with_candidates_for(&request, now, |ctx, candidates, random| {
+            candidates::request_gauges(&features.policy, flow.priority, &candidates);
+            let selector = Selector::new(ctx, flow.priority, random, timer);
+            Selector { alternatives, keeps_scores, ..selector }.select(candidates)
+        })??;
         let mut parts = selection.parts.into_iter().map(|(position, stage)| {
             self.endpoints[position].health.note_pick(true, now);
             self.assign(position, stage, features, Some(flow.clone()), now)

@@ -22,26 +22,25 @@ impl Observer for BestPeer {}
 impl CacheSource for BestPeer {
     fn source<'c>(
         &self,
-        context: PluginContext,
+        ctx: PluginContext,
         participants: &[Participant],
         all: &[Candidate<'c>],
         random: &mut Rng,
     ) -> Option<Candidate<'c>> {
-        let stage = context.features.policy.helper_stage(&self.prefill_profile);
+        let stage = ctx.features.policy.helper_stage(&self.prefill_profile);
         let (puller, _) = participants[1..]
             .iter()
             .find(|(_, does)| Some(*does) == stage)
             .unwrap_or(&participants[0]);
-        let needed = puller.held_tokens(context, self.index, false, all.len()) + self.least_gain;
+        let needed = puller.held_tokens(ctx, self.index, false, all.len()) + self.least_gain;
         let peers = all.iter().filter(|c| c.is_in_use() && c.endpoint().id != puller.endpoint().id);
-        let offers: Vec<_> = peers
-            .map(|peer| (peer, peer.held_tokens(context, self.index, true, all.len())))
-            .collect();
+        let offers: Vec<_> =
+            peers.map(|peer| (peer, peer.held_tokens(ctx, self.index, true, all.len()))).collect();
         let most = offers.iter().map(|&(_, tokens)| tokens).max()?;
 
         // Those within a block of the best share the pulls, by how short their queues are.
-        let least = needed
-            .max(most.saturating_sub(context.features.chains[self.index.0].unit_tokens().into()));
+        let least =
+            needed.max(most.saturating_sub(ctx.features.chains[self.index.0].unit_tokens().into()));
         let draw = |&(peer, _): &(&Candidate<'c>, u64)| {
             let waiting = peer.reading.and_then(|reading| reading.waiting).unwrap_or(0);
             (random.f64().ln() * (1.0 + waiting as f64), *peer)

@@ -33,13 +33,13 @@ pub fn build_prefix_based(parameters: &mut Fields, inputs: &mut dyn Inputs) -> A
 impl Observer for Split {}
 
 impl Decider for Split {
-    fn splits(&self, context: PluginContext, destination: &Candidate) -> bool {
+    fn splits(&self, ctx: PluginContext, destination: &Candidate) -> bool {
         match *self {
             Self::Always => true,
-            Self::WithMedia => !context.features.modalities.is_empty(),
+            Self::WithMedia => !ctx.features.modalities.is_empty(),
             Self::ByPrefix { index, uncached_tokens, prompt_tokens } => {
-                let uncached = u64::from(destination.uncached_tokens(context, index));
-                u64::from(context.features.prompt_tokens) >= prompt_tokens
+                let uncached = u64::from(destination.uncached_tokens(ctx, index));
+                u64::from(ctx.features.prompt_tokens) >= prompt_tokens
                     && uncached_tokens.is_some_and(|least| uncached >= least)
             }
         }

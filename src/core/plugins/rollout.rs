@@ -151,10 +151,10 @@ impl Gating {
 }
 
 impl Filter for Screener {
-    fn filter(&self, context: PluginContext, candidates: &mut Vec<Candidate>, random: &mut Rng) {
+    fn filter(&self, ctx: PluginContext, candidates: &mut Vec<Candidate>, random: &mut Rng) {
         let strict = self.selectors.iter().filter(|selector| selector.is_strict);
         let wanted: Vec<_> = strict
-            .filter_map(|s| Some((s, context.headers.header(&s.header).filter(|v| !v.is_empty())?)))
+            .filter_map(|s| Some((s, ctx.headers.header(&s.header).filter(|v| !v.is_empty())?)))
             .collect();
         if let Some(gating) = &self.gating {
             // A strict header for something else, such as a slice, still leaves the revision open.

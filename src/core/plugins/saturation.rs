@@ -33,11 +33,10 @@ impl Utilization {
     }
 
     /// 1 at either limit. Where the queue is unknown, our own count stands in for it.
-    fn of(&self, context: PluginContext, candidate: &Candidate) -> f64 {
-        let reading = candidate.reading_within(self.staleness, context);
+    fn of(&self, ctx: PluginContext, candidate: &Candidate) -> f64 {
+        let reading = candidate.reading_within(self.staleness, ctx);
         // Otherwise flow control would let its whole queue go between two scrapes.
-        let unseen =
-            if context.features.policy.queueing.is_some() { candidate.growth() } else { 0 };
+        let unseen = if ctx.features.policy.queueing.is_some() { candidate.growth() } else { 0 };
         let waiting = reading.and_then(|r| r.waiting).map(|n| n.saturating_add_signed(unseen));
         let queue = waiting.unwrap_or(candidate.in_flight().into());
         let kv_usage = reading.and_then(|r| r.kv_usage).unwrap_or(0.0);
@@ -48,8 +47,8 @@ impl Utilization {
 impl Observer for Utilization {}
 
 impl Detector for Utilization {
-    fn saturation(&self, context: PluginContext, candidates: &[Candidate]) -> f64 {
-        mean(candidates, |candidate| self.of(context, candidate))
+    fn saturation(&self, ctx: PluginContext, candidates: &[Candidate]) -> f64 {
+        mean(candidates, |candidate| self.of(ctx, candidate))
     }
 }
 
@@ -58,10 +57,10 @@ impl Filter for Utilization {
         true
     }
 
-    fn filter(&self, context: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {
+    fn filter(&self, ctx: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {
         prefer(candidates, |candidate| {
-            candidate.reading_within(self.staleness, context).is_some()
-                && self.of(context, candidate) < 1.0 + self.headroom
+            candidate.reading_within(self.staleness, ctx).is_some()
+                && self.of(ctx, candidate) < 1.0 + self.headroom
         });
     }
 }
@@ -84,8 +83,8 @@ pub fn build_admitter(parameters: &mut Fields, _: &mut dyn Inputs) -> Arc<dyn Ad
 impl Observer for Probabilistic {}
 
 impl Admitter for Probabilistic {
-    fn admits(&self, context: PluginContext, candidates: &[Candidate], random: &mut Rng) -> bool {
-        random.f64() >= self.factor * self.detector.saturation(context, candidates).powf(self.power)
+    fn admits(&self, ctx: PluginContext, candidates: &[Candidate], random: &mut Rng) -> bool {
+        random.f64() >= self.factor * self.detector.saturation(ctx, candidates).powf(self.power)
     }
 }
 
@@ -115,9 +114,9 @@ pub fn build_concurrency(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Ar
 }
 
 impl Concurrency {
-    fn of(&self, context: PluginContext, candidate: &Candidate, headroom: f64) -> f64 {
+    fn of(&self, ctx: PluginContext, candidate: &Candidate, headroom: f64) -> f64 {
         let share = |count: f64, limit: f64| count / (limit * (1.0 + headroom)).floor();
-        let tokens = candidate.tokens_in_flight(context, self.load) as f64;
+        let tokens = candidate.tokens_in_flight(ctx, self.load) as f64;
         share(candidate.in_flight().into(), self.request_limit).max(share(tokens, self.token_limit))
     }
 }
@@ -125,8 +124,8 @@ impl Concurrency {
 impl Observer for Concurrency {}
 
 impl Detector for Concurrency {
-    fn saturation(&self, context: PluginContext, candidates: &[Candidate]) -> f64 {
-        mean(candidates, |candidate| self.of(context, candidate, 0.0))
+    fn saturation(&self, ctx: PluginContext, candidates: &[Candidate]) -> f64 {
+        mean(candidates, |candidate| self.of(ctx, candidate, 0.0))
     }
 }
 
@@ -135,8 +134,8 @@ impl Filter for Concurrency {
         true
     }
 
-    fn filter(&self, context: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {
-        candidates.retain(|candidate| self.of(context, candidate, self.headroom) < 1.0);
+    fn filter(&self, ctx: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {
+        candidates.retain(|candidate| self.of(ctx, candidate, self.headroom) < 1.0);
     }
 }
 

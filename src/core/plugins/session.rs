@@ -90,8 +90,8 @@ fn read_bindings(config: &mut Fields) -> Bindings {
 }
 
 impl Bindings {
-    fn key(&self, context: PluginContext) -> Option<u64> {
-        let mut ids = self.headers.iter().filter_map(|name| context.headers.header(name.trim()));
+    fn key(&self, ctx: PluginContext) -> Option<u64> {
+        let mut ids = self.headers.iter().filter_map(|name| ctx.headers.header(name.trim()));
         Some(XxHash3_64::oneshot(ids.find(|id| !id.trim().is_empty())?.trim().as_bytes()))
     }
 }
@@ -102,21 +102,18 @@ impl Session {
     }
 
     /// The session's endpoint, if it is among the candidates.
-    fn home(&self, context: PluginContext, candidates: &[Candidate]) -> Option<EndpointId> {
+    fn home(&self, ctx: PluginContext, candidates: &[Candidate]) -> Option<EndpointId> {
         let mut endpoints = candidates.iter().map(Candidate::endpoint);
         let found = match &self.strategy {
             Strategy::Token { header } => {
                 let token =
-                    String::from_utf8(BASE64.decode(&*context.headers.header(header)?).ok()?)
-                        .ok()?;
+                    String::from_utf8(BASE64.decode(&*ctx.headers.header(header)?).ok()?).ok()?;
                 let (namespace, name) = token.split_once('/')?;
                 endpoints.find(|e| e.target.name == name && e.target.namespace == namespace)
             }
             Strategy::Id(bindings) => {
-                let (id, last_seen) = *bindings.bound.lock().peek(&bindings.key(context)?)?;
-                endpoints
-                    .find(|e| e.id == id)
-                    .filter(|_| context.now <= last_seen + bindings.lifetime)
+                let (id, last_seen) = *bindings.bound.lock().peek(&bindings.key(ctx)?)?;
+                endpoints.find(|e| e.id == id).filter(|_| ctx.now <= last_seen + bindings.lifetime)
             }
         };
         found.map(|endpoint| endpoint.id)
@@ -124,31 +121,31 @@ impl Session {
 }
 
 impl Filter for Session {
-    fn filter(&self, context: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {
-        if let Some(home) = self.home(context, candidates) {
+    fn filter(&self, ctx: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {
+        if let Some(home) = self.home(ctx, candidates) {
             candidates.retain(|candidate| candidate.endpoint().id == home);
         }
     }
 }
 
 impl Scorer for Session {
-    fn score(&self, context: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
-        let home = self.home(context, candidates);
+    fn score(&self, ctx: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
+        let home = self.home(ctx, candidates);
         score_each(candidates, scores, |c| Some(f64::from(Some(c.endpoint().id) == home)));
     }
 }
 
 impl Observer for Session {
     /// A session that another scorer outvoted keeps its home. One whose home has gone moves.
-    fn picked(&self, context: PluginContext, candidates: &[Candidate], chosen: &Candidate) {
+    fn picked(&self, ctx: PluginContext, candidates: &[Candidate], chosen: &Candidate) {
         let chosen = chosen.endpoint().id;
-        let follows = self.helper_stage(context.features);
+        let follows = self.helper_stage(ctx.features);
         if let Strategy::Id(bindings) = &self.strategy
-            && follows == context.features.policy.helper_stage(&context.profile.name)
-            && let Some(key) = bindings.key(context)
-            && self.home(context, candidates).is_none_or(|home| home == chosen)
+            && follows == ctx.features.policy.helper_stage(&ctx.profile.name)
+            && let Some(key) = bindings.key(ctx)
+            && self.home(ctx, candidates).is_none_or(|home| home == chosen)
         {
-            bindings.bound.lock().put(key, (chosen, context.now));
+            bindings.bound.lock().put(key, (chosen, ctx.now));
         }
     }
 

@@ -73,54 +73,50 @@ impl<'a> Candidate<'a> {
     }
 
     /// The reading, unless the next one is overdue by more than `tolerance`.
-    pub fn reading_within(
-        &self,
-        tolerance: Duration,
-        context: PluginContext,
-    ) -> Option<&'a Reading> {
-        self.state.snapshot.within(tolerance, context.now)
+    pub fn reading_within(&self, tolerance: Duration, ctx: PluginContext) -> Option<&'a Reading> {
+        self.state.snapshot.within(tolerance, ctx.now)
     }
 
-    pub fn matched_tokens(&self, context: PluginContext, IndexRef(index): IndexRef) -> u64 {
-        context.features.tokens_in(index, self.matched[index]).into()
+    pub fn matched_tokens(&self, ctx: PluginContext, IndexRef(index): IndexRef) -> u64 {
+        ctx.features.tokens_in(index, self.matched[index]).into()
     }
 
     /// Whatever their tier is worth. A peer can pull only what is `offloaded`. This is asked `among`
     /// so many endpoints.
     pub fn held_tokens(
         &self,
-        context: PluginContext,
+        ctx: PluginContext,
         IndexRef(index): IndexRef,
         offloaded: bool,
         among: usize,
     ) -> u64 {
-        let chain = &context.features.chains[index];
-        let is_exact = context.features.policy.indexes[index].exact.is_some();
+        let chain = &ctx.features.chains[index];
+        let is_exact = ctx.features.policy.indexes[index].exact.is_some();
         let announced = self.state.index.announced(chain, chain.stride_among(among), offloaded);
         let blocks =
             announced.unwrap_or(if offloaded && is_exact { 0 } else { self.matched[index] });
-        context.features.tokens_in(index, blocks).into()
+        ctx.features.tokens_in(index, blocks).into()
     }
 
     /// 0 for a prompt with no blocks.
-    pub fn matched_share(&self, context: PluginContext, IndexRef(index): IndexRef) -> f64 {
-        self.matched[index] as f64 / context.features.chains[index].units().max(1) as f64
+    pub fn matched_share(&self, ctx: PluginContext, IndexRef(index): IndexRef) -> f64 {
+        self.matched[index] as f64 / ctx.features.chains[index].units().max(1) as f64
     }
 
-    pub fn uncached_tokens(&self, context: PluginContext, IndexRef(index): IndexRef) -> u32 {
-        context.features.uncached_tokens(Some(index), self.matched)
+    pub fn uncached_tokens(&self, ctx: PluginContext, IndexRef(index): IndexRef) -> u32 {
+        ctx.features.uncached_tokens(Some(index), self.matched)
     }
 
-    pub fn tokens_in_flight(&self, context: PluginContext, LoadRef(load): LoadRef) -> u64 {
-        let name = &context.features.policy.loads[load].name;
+    pub fn tokens_in_flight(&self, ctx: PluginContext, LoadRef(load): LoadRef) -> u64 {
+        let name = &ctx.features.policy.loads[load].name;
         let accounts =
             self.state.load.accounts().iter().filter(|account| account.producer == *name);
         accounts.map(|account| account.tokens).sum()
     }
 
     /// What this request would add to [`Self::tokens_in_flight`].
-    pub fn added_tokens(&self, context: PluginContext, LoadRef(load): LoadRef) -> u64 {
-        context.features.policy.loads[load].tokens_of(context.features, self.matched)
+    pub fn added_tokens(&self, ctx: PluginContext, LoadRef(load): LoadRef) -> u64 {
+        ctx.features.policy.loads[load].tokens_of(ctx.features, self.matched)
     }
 }
 
@@ -136,16 +132,16 @@ impl Scheduler {
         self.sync_with_scrapes(now);
         self.age_evidence(now);
         let profile = features.policy.handler.main_profile(&features.policy.profiles, *headers)?;
-        let context = PluginContext { features, headers: *headers, profile, now };
+        let ctx = PluginContext { features, headers: *headers, profile, now };
         let (mut random, mut matched) = (self.random.fork(), Vec::new());
-        let candidates = self.candidates(context, *subset, &mut matched, &mut random);
-        Ok(choose(context, candidates, &mut random))
+        let candidates = self.candidates(ctx, *subset, &mut matched, &mut random);
+        Ok(choose(ctx, candidates, &mut random))
     }
 
     /// Looks the prompt up in every endpoint's indexes. The candidates borrow the result from `matched`.
     pub(super) fn candidates<'a>(
         &'a self,
-        context: PluginContext,
+        ctx: PluginContext,
         subset: Option<&Subset>,
         matched: &'a mut Vec<usize>,
         random: &mut Rng,
@@ -154,9 +150,9 @@ impl Scheduler {
         let unknown_external = busiest.unwrap_or(0).saturating_add(UNKNOWN_LOAD_MARGIN);
         let pool_speed = PoolSpeed::of(self.endpoints.iter().map(|state| &state.speed));
 
-        let specs = &context.features.policy.indexes;
+        let specs = &ctx.features.policy.indexes;
         *matched = vec![0; self.endpoints.len() * specs.len()];
-        for (index, (spec, chain)) in specs.iter().zip(&context.features.chains).enumerate() {
+        for (index, (spec, chain)) in specs.iter().zip(&ctx.features.chains).enumerate() {
             let Some(id) = self.id_of(spec) else { continue };
             // Endpoints that hold any of a prompt tend to hold the same part of it.
             let (mut guess, stride) = (0, chain.stride_among(self.endpoints.len()));
@@ -178,12 +174,12 @@ impl Scheduler {
                 position,
                 state,
                 tier: match self.settings.ejects {
-                    true => state.health.tier(context.features.fingerprint, context.now, random),
+                    true => state.health.tier(ctx.features.fingerprint, ctx.now, random),
                     false => HealthTier::Good,
                 },
                 matched: &matched[position * specs.len()..][..specs.len()],
-                reading: state.snapshot.fresh(context.now),
-                external: state.snapshot.external(context.now).unwrap_or(unknown_external),
+                reading: state.snapshot.fresh(ctx.now),
+                external: state.snapshot.external(ctx.now).unwrap_or(unknown_external),
                 slowness: pool_speed.slowness(&state.speed),
                 score: 0.0,
             });

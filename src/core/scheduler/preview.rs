@@ -31,14 +31,14 @@ impl Preview {
 impl Scheduler {
     pub fn preview(&mut self, request: PickRequest, now: Instant) -> Preview {
         let mut views = Vec::new();
-        let selected = self.with_candidates_for(&request, now, |context, candidates, random| {
+        let selected = self.with_candidates_for(&request, now, |ctx, candidates, random| {
             views.extend(candidates.iter().map(|candidate| EndpointView {
                 address: candidate.endpoint().target.address,
                 matched_tokens: request.features.reported_match(candidate.matched),
                 score: None,
             }));
             let mut timer = |_, _: &_| {};
-            let selector = Selector::new(context, request.flow.priority, random, &mut timer);
+            let selector = Selector::new(ctx, request.flow.priority, random, &mut timer);
             Selector { keeps_scores: true, ..selector }.select(candidates)
         });
         let Ok(Ok(selection)) = selected else { return Preview { views, ..Preview::default() } };

@@ -53,15 +53,15 @@ impl Profile {
     /// The best of the ranked `candidates`, best first.
     pub(super) fn pick<'c>(
         &self,
-        context: PluginContext,
+        ctx: PluginContext,
         candidates: &[Candidate<'c>],
         random: &mut Rng,
         timer: PluginTimer,
     ) -> Vec<Candidate<'c>> {
         let chosen = self.picker.plugin.pick(candidates, random);
         timer("Picker", &self.picker.info);
-        for observer in context.features.policy.observers() {
-            observer.picked(context, candidates, &chosen[0]);
+        for observer in ctx.features.policy.observers() {
+            observer.picked(ctx, candidates, &chosen[0]);
         }
         chosen
     }
@@ -69,7 +69,7 @@ impl Profile {
     /// Filters and scores. Returns each scorer's own scores, one scorer after another.
     pub(super) fn rank(
         &self,
-        context: PluginContext,
+        ctx: PluginContext,
         candidates: &mut Vec<Candidate>,
         random: &mut Rng,
         timer: PluginTimer,
@@ -77,7 +77,7 @@ impl Profile {
         let mut were_some_busy = false;
         for step in &self.filters {
             let before = candidates.len();
-            step.plugin.filter(context, candidates, random);
+            step.plugin.filter(ctx, candidates, random);
             were_some_busy |= candidates.len() < before && step.plugin.limits_load();
             timer("Filter", &step.info);
             if candidates.is_empty() {
@@ -86,7 +86,7 @@ impl Profile {
         }
         let mut all = vec![0.0; candidates.len() * self.scorers.len()];
         for ((step, weight), scores) in self.scorers.iter().zip(all.chunks_mut(candidates.len())) {
-            step.plugin.score(context, candidates, scores);
+            step.plugin.score(ctx, candidates, scores);
             for (candidate, score) in candidates.iter_mut().zip(scores) {
                 candidate.score += weight * score.clamp(0.0, 1.0);
             }

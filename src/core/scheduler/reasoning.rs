@@ -36,7 +36,7 @@ impl Reasoning {
 
     /// `scores` has each scorer's for all of `ranked`, one scorer after another.
     pub(super) fn of(
-        context: PluginContext,
+        ctx: PluginContext,
         chosen: &Candidate,
         ranked: &[Candidate],
         scores: &[f64],
@@ -56,9 +56,8 @@ impl Reasoning {
         let describe = |at: usize| {
             let candidate = &ranked[at];
             terms.clear();
-            for ((step, _), own) in context.profile.scorers.iter().zip(scores.chunks(ranked.len()))
-            {
-                match step.plugin.terms(context, candidate) {
+            for ((step, _), own) in ctx.profile.scorers.iter().zip(scores.chunks(ranked.len())) {
+                match step.plugin.terms(ctx, candidate) {
                     Some(given) => terms.extend(given),
                     None => terms.push((step.info.kind, own[at].clamp(0.0, 1.0))),
                 }
@@ -66,7 +65,7 @@ impl Reasoning {
             Contender {
                 endpoint: Arc::clone(&candidate.state.endpoint),
                 score: candidate.score,
-                matched_tokens: context.features.reported_match(candidate.matched),
+                matched_tokens: ctx.features.reported_match(candidate.matched),
                 terms: terms.iter().map(|&(_, value)| value as f32).collect(),
             }
         };
@@ -81,7 +80,7 @@ impl Reasoning {
             _ => "only_candidate",
         };
         let (profile, term_names) =
-            (Arc::clone(&context.profile.name), terms.iter().map(|&(name, _)| name).collect());
+            (Arc::clone(&ctx.profile.name), terms.iter().map(|&(name, _)| name).collect());
         Self { profile, reason, ranked: ranked.len(), contenders, term_names }
     }
 }

@@ -69,7 +69,7 @@ pub trait Observer: Debug + Send + Sync {
 
 pub trait Filter: Observer {
     /// Removes the candidates that must not get the request.
-    fn filter(&self, context: PluginContext, candidates: &mut Vec<Candidate>, random: &mut Rng);
+    fn filter(&self, ctx: PluginContext, candidates: &mut Vec<Candidate>, random: &mut Rng);
 
     /// Whether it drops endpoints for being busy, rather than for what they are.
     fn limits_load(&self) -> bool {
@@ -84,7 +84,7 @@ pub trait Filter: Observer {
 
 pub trait Scorer: Observer {
     /// Gives each candidate a score from 0 to 1, where 1 is best. They all start at 0.
-    fn score(&self, context: PluginContext, candidates: &[Candidate], scores: &mut [f64]);
+    fn score(&self, ctx: PluginContext, candidates: &[Candidate], scores: &mut [f64]);
 
     /// The figures behind a candidate's score, for the status page.
     fn terms(&self, _: PluginContext, _: &Candidate) -> Option<Vec<(&'static str, f64)>> {
@@ -107,24 +107,24 @@ pub trait Picker: Observer {
 /// A saturation detector. A profile may also name it as a filter.
 pub trait Detector: Filter {
     /// Returns 1 or more if the candidates are saturated.
-    fn saturation(&self, context: PluginContext, candidates: &[Candidate]) -> f64;
+    fn saturation(&self, ctx: PluginContext, candidates: &[Candidate]) -> f64;
 }
 
 pub trait Admitter: Observer {
     /// Whether a request with a negative priority may go on.
-    fn admits(&self, context: PluginContext, candidates: &[Candidate], random: &mut Rng) -> bool;
+    fn admits(&self, ctx: PluginContext, candidates: &[Candidate], random: &mut Rng) -> bool;
 }
 
 pub trait Decider: Observer {
     /// Whether the destination should hand a stage, such as the prefill, to another endpoint.
-    fn splits(&self, context: PluginContext, destination: &Candidate) -> bool;
+    fn splits(&self, ctx: PluginContext, destination: &Candidate) -> bool;
 }
 
 pub trait CacheSource: Observer {
     /// Names one of `all` to pull KV blocks from. The destination is the first of `participants`.
     fn source<'c>(
         &self,
-        context: PluginContext,
+        ctx: PluginContext,
         participants: &[Participant],
         all: &[Candidate<'c>],
         random: &mut Rng,

@@ -23,7 +23,7 @@ impl Scheduler {
     pub fn saturation(&mut self, policy: &Arc<Policy>, now: Instant) -> Saturation {
         self.sync_with_scrapes(now);
         let features = RequestFeatures::empty(Arc::clone(policy), true);
-        let context = PluginContext {
+        let ctx = PluginContext {
             features: &features,
             headers: &NoHeaders,
             profile: &policy.profiles[0],
@@ -31,15 +31,15 @@ impl Scheduler {
         };
         let has_helper_stages = !policy.handler.helper_stages.is_empty();
         let (mut random, mut matched) = (self.random.fork(), Vec::new());
-        let mut all = self.candidates(context, None, &mut matched, &mut random);
+        let mut all = self.candidates(ctx, None, &mut matched, &mut random);
         all.retain(|candidate| candidate.tier < HealthTier::Unreachable);
         let is_screened_out = policy.screeners.iter().any(|step| {
             let mut kept = all.clone();
-            step.plugin.filter(context, &mut kept, &mut random);
+            step.plugin.filter(ctx, &mut kept, &mut random);
             kept.is_empty()
         });
         let of = |group: &[Candidate]| {
-            (!group.is_empty()).then(|| policy.detector.plugin.saturation(context, &in_use(group)))
+            (!group.is_empty()).then(|| policy.detector.plugin.saturation(ctx, &in_use(group)))
         };
         let with_role = |roles, or_none| -> Vec<_> {
             all.iter().filter(|c| c.endpoint().has_role(roles, or_none)).copied().collect()

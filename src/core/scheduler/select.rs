@@ -34,7 +34,7 @@ pub struct BestMatch {
 pub type Participant<'c> = (Candidate<'c>, Stage);
 
 pub(super) struct Selector<'a> {
-    pub context: PluginContext<'a>,
+    pub ctx: PluginContext<'a>,
     pub priority: i32,
     pub alternatives: usize,
     pub random: &'a mut Rng,
@@ -46,23 +46,23 @@ pub(super) struct Selector<'a> {
 
 impl<'a> Selector<'a> {
     pub fn new(
-        context: PluginContext<'a>,
+        ctx: PluginContext<'a>,
         priority: i32,
         random: &'a mut Rng,
         timer: PluginTimer<'a>,
     ) -> Self {
         let selection = Selection::default();
-        Self { context, priority, alternatives: 0, random, timer, keeps_scores: false, selection }
+        Self { ctx, priority, alternatives: 0, random, timer, keeps_scores: false, selection }
     }
 
     pub fn select(mut self, mut all: Vec<Candidate>) -> Result<Selection, Unassigned> {
         let (PluginContext { features, headers, profile, .. }, policy) =
-            (self.context, &self.context.features.policy);
+            (self.ctx, &self.ctx.features.policy);
         self.admit(&all)?;
         let best_in = |index| BestMatch { available: most_matched(&all, index), ranked: 0 };
         self.selection.best_matches = (0..policy.indexes.len()).map(best_in).collect();
         for step in &policy.screeners {
-            step.plugin.filter(self.context, &mut all, self.random);
+            step.plugin.filter(self.ctx, &mut all, self.random);
             (self.timer)("Screener", &step.info);
             if all.is_empty() {
                 return Err(Unassigned::ScreenedOut);
@@ -80,7 +80,7 @@ impl<'a> Selector<'a> {
             return Err(Unassigned::NotCached);
         }
         let mut participants = vec![(main, profile.stage)];
-        let goes_alone = main.state.health.must_try_alone(self.context.now);
+        let goes_alone = main.state.health.must_try_alone(self.ctx.now);
         for helper_stage in helper_stages.iter().filter(|_| !goes_alone) {
             let chosen = self.choose_helpers(helper_stage, &participants, &others);
             participants.extend(
@@ -89,7 +89,7 @@ impl<'a> Selector<'a> {
         }
         let mut sources = policy.cache_sources.iter();
         let source = sources
-            .find_map(|step| step.plugin.source(self.context, &participants, &others, self.random));
+            .find_map(|step| step.plugin.source(self.ctx, &participants, &others, self.random));
         let cache_source = source.map(|peer| peer.endpoint().target.address);
         let mut parts: Vec<_> =
             participants.iter().map(|(c, stage)| (c.position, *stage)).collect();
@@ -102,17 +102,17 @@ impl<'a> Selector<'a> {
     }
 
     fn admit(&mut self, all: &[Candidate]) -> Result<(), Unassigned> {
-        let (context, policy) = (self.context, &self.context.features.policy);
+        let (ctx, policy) = (self.ctx, &self.ctx.features.policy);
         let may_shed = policy.sheds(self.priority);
         if all.is_empty() {
             return Err(if may_shed { Unassigned::Shed } else { Unassigned::EmptySubset });
         }
-        if may_shed && policy.detector.plugin.saturation(context, &in_use(all)) >= 1.0 {
+        if may_shed && policy.detector.plugin.saturation(ctx, &in_use(all)) >= 1.0 {
             return Err(Unassigned::Shed);
         }
         (self.timer)("Admission", &policy.detector.info);
         for step in policy.admitters.iter().filter(|_| self.priority < 0) {
-            if !step.plugin.admits(context, &in_use(all), self.random) {
+            if !step.plugin.admits(ctx, &in_use(all), self.random) {
                 return Err(Unassigned::Shed);
             }
             (self.timer)("Admission", &step.info);
@@ -125,9 +125,9 @@ impl<'a> Selector<'a> {
         mut all: Vec<Candidate<'c>>,
     ) -> Option<(Candidate<'c>, Vec<SocketAddr>)> {
         // The header names a rank of the first pod, which no other pod could serve.
-        let takes_fallbacks = self.context.features.policy.handler.primary_port.is_none();
+        let takes_fallbacks = self.ctx.features.policy.handler.primary_port.is_none();
         let kept = if self.alternatives > 0 { all.clone() } else { Vec::new() };
-        let (mut chosen, tier) = self.run(self.context.profile, &mut all)?;
+        let (mut chosen, tier) = self.run(self.ctx.profile, &mut all)?;
         let first = chosen[0];
         chosen.retain(|c| c.position == first.position || is_fit_alternative(c, tier));
         self.add_alternatives(&mut chosen, &kept, tier);
@@ -143,18 +143,18 @@ impl<'a> Selector<'a> {
         participants: &[Participant],
         all: &[Candidate<'c>],
     ) -> Vec<Candidate<'c>> {
-        let profile = &self.context.features.policy.profiles[helper_stage.profile];
+        let profile = &self.ctx.features.policy.profiles[helper_stage.profile];
         if helper_stage
             .decider
             .as_ref()
-            .is_some_and(|step| !step.plugin.splits(self.context, &participants[0].0))
+            .is_some_and(|step| !step.plugin.splits(self.ctx, &participants[0].0))
         {
             return Vec::new();
         }
         let mut fit = up_to(all, HealthTier::Degraded);
         fit.retain(|helper| {
             !participants.iter().any(|(c, _)| {
-                helper.state.health.fails_only_together_with(&c.state.health, self.context.now)
+                helper.state.health.fails_only_together_with(&c.state.health, self.ctx.now)
             })
         });
         let (mut chosen, _) = self.run(profile, &mut fit).unwrap_or((Vec::new(), HealthTier::Good));
@@ -170,7 +170,7 @@ impl<'a> Selector<'a> {
         profile: &'a Profile,
         all: &mut Vec<Candidate<'c>>,
     ) -> Option<(Vec<Candidate<'c>>, HealthTier)> {
-        let context = PluginContext { profile, ..self.context };
+        let ctx = PluginContext { profile, ..self.ctx };
         let tiers = all.iter().map(|candidate| candidate.tier);
         let (best, worst) = tiers.clone().min().zip(tiers.max())?;
         let mut last = worst;
@@ -179,9 +179,9 @@ impl<'a> Selector<'a> {
                 continue;
             }
             let mut ranked = if tier == worst { mem::take(all) } else { up_to(all, tier) };
-            match profile.rank(context, &mut ranked, self.random, self.timer) {
+            match profile.rank(ctx, &mut ranked, self.random, self.timer) {
                 Ok(scores) => {
-                    let chosen = profile.pick(context, &ranked, self.random, self.timer);
+                    let chosen = profile.pick(ctx, &ranked, self.random, self.timer);
                     if self.keeps_scores && self.selection.reasoning.is_empty() {
                         self.selection.scores =
                             ranked.iter().map(|c| (c.endpoint().target.address, c.score)).collect();
@@ -193,9 +193,7 @@ impl<'a> Selector<'a> {
                     }
                     // Hundreds of these are kept, and most have one profile.
                     self.selection.reasoning.reserve_exact(1);
-                    self.selection
-                        .reasoning
-                        .push(Reasoning::of(context, &chosen[0], &ranked, &scores));
+                    self.selection.reasoning.push(Reasoning::of(ctx, &chosen[0], &ranked, &scores));
                     return Some((chosen, tier));
                 }
                 // A broken endpoint looks idle, which is no reason to overflow onto it.
@@ -220,11 +218,7 @@ impl<'a> Selector<'a> {
                     && chosen.iter().all(|taken| taken.position != c.position)
             });
             if rest.is_empty()
-                || self
-                    .context
-                    .profile
-                    .rank(self.context, &mut rest, self.random, &mut |_, _| {})
-                    .is_err()
+                || self.ctx.profile.rank(self.ctx, &mut rest, self.random, &mut |_, _| {}).is_err()
             {
                 return;
             }

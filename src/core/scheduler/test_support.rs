@@ -148,11 +148,11 @@ impl Fixture {
     fn rank(&mut self, prompt: Prompt) -> Vec<(usize, f64)> {
         let (features, _) = self.prepare(prompt);
         let profile = &self.policy.profiles[0];
-        let context =
+        let ctx =
             PluginContext { features: &features, headers: &self.headers, profile, now: self.now };
         let (mut random, mut matched) = (Rng::with_seed(1), Vec::new());
-        let mut candidates = self.scheduler.candidates(context, None, &mut matched, &mut random);
-        let _ = profile.rank(context, &mut candidates, &mut random, &mut |_, _| {});
+        let mut candidates = self.scheduler.candidates(ctx, None, &mut matched, &mut random);
+        let _ = profile.rank(ctx, &mut candidates, &mut random, &mut |_, _| {});
         candidates.iter().map(|candidate| (candidate.position, candidate.score)).collect()
     }
 

@@ -39,14 +39,14 @@ pub struct Sglang;
 impl Observer for Sglang {}
 
 impl Scorer for Sglang {
-    fn score(&self, context: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
+    fn score(&self, ctx: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
         let loads = candidates.iter().map(Candidate::in_flight);
         let (least, most) = (loads.clone().min().unwrap_or(0), loads.max().unwrap_or(0));
         let is_unbalanced = most - least > 64 && f64::from(most) > 1.5 * f64::from(least);
-        if is_unbalanced || candidates.iter().all(|c| c.matched_share(context, INDEX) <= 0.3) {
-            return LeastRequest.score(context, candidates, scores);
+        if is_unbalanced || candidates.iter().all(|c| c.matched_share(ctx, INDEX) <= 0.3) {
+            return LeastRequest.score(ctx, candidates, scores);
         }
-        prefer_lowest(candidates, scores, |c| 1.0 - c.matched_share(context, INDEX));
+        prefer_lowest(candidates, scores, |c| 1.0 - c.matched_share(ctx, INDEX));
     }
 }
 
@@ -56,9 +56,9 @@ pub struct Lmetric;
 impl Observer for Lmetric {}
 
 impl Scorer for Lmetric {
-    fn score(&self, context: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
+    fn score(&self, ctx: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
         prefer_lowest(candidates, scores, |candidate| {
-            let uncached = candidate.uncached_tokens(context, INDEX).max(1);
+            let uncached = candidate.uncached_tokens(ctx, INDEX).max(1);
             let prefill = candidate.backlog_tokens() + u64::from(uncached);
             prefill as f64 * f64::from(candidate.in_flight() + 1)
         });

@@ -50,22 +50,17 @@ pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Arc<dyn Filter
 }
 
 impl PrefixAffinity {
-    fn is_sticky(&self, context: PluginContext, candidate: &Candidate) -> bool {
-        candidate.matched_share(context, self.index) >= self.threshold
+    fn is_sticky(&self, ctx: PluginContext, candidate: &Candidate) -> bool {
+        candidate.matched_share(ctx, self.index) >= self.threshold
     }
 
-    fn decide(
-        &self,
-        context: PluginContext,
-        candidates: &[Candidate],
-        random: &mut Rng,
-    ) -> Decision {
+    fn decide(&self, ctx: PluginContext, candidates: &[Candidate], random: &mut Rng) -> Decision {
         if candidates.len() == 1 || self.threshold <= 0.0 {
             return Decision::NotApplicable;
         }
         let least_load = |sticky| {
-            let group = candidates.iter().filter(|c| self.is_sticky(context, c) == sticky);
-            group.map(|candidate| candidate.tokens_in_flight(context, self.load)).min()
+            let group = candidates.iter().filter(|c| self.is_sticky(ctx, c) == sticky);
+            group.map(|candidate| candidate.tokens_in_flight(ctx, self.load)).min()
         };
         let Some(sticky) = least_load(true) else { return Decision::NoMatch };
         let Some(other) = least_load(false) else { return Decision::Sticky };
@@ -81,11 +76,11 @@ impl PrefixAffinity {
 }
 
 impl Filter for PrefixAffinity {
-    fn filter(&self, context: PluginContext, candidates: &mut Vec<Candidate>, random: &mut Rng) {
-        let decision = self.decide(context, candidates, random);
+    fn filter(&self, ctx: PluginContext, candidates: &mut Vec<Candidate>, random: &mut Rng) {
+        let decision = self.decide(ctx, candidates, random);
         self.decisions[decision as usize].fetch_add(1, Relaxed);
         if decision == Decision::Sticky {
-            candidates.retain(|candidate| self.is_sticky(context, candidate));
+            candidates.retain(|candidate| self.is_sticky(ctx, candidate));
         }
     }
 }

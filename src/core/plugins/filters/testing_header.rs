@@ -16,11 +16,11 @@ pub fn build(parameters: &mut Fields, _: &mut dyn Inputs) -> Arc<dyn Filter> {
 impl Observer for TestingHeader {}
 
 impl Filter for TestingHeader {
-    fn filter(&self, context: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {
+    fn filter(&self, ctx: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {
         let mut allowed = Subset::default();
-        match context.headers.header(HEADER).filter(|list| !list.trim().is_empty()) {
+        match ctx.headers.header(HEADER).filter(|list| !list.trim().is_empty()) {
             Some(list) => allowed.add(&list),
-            None if self.requires_header && context.features.has_body => {}
+            None if self.requires_header && ctx.features.has_body => {}
             None => return,
         }
         candidates.retain(|candidate| allowed.allows(candidate.endpoint().target.address));

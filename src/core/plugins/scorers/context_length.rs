@@ -40,9 +40,9 @@ impl Observer for ContextLength {}
 impl FilterAndScorer for ContextLength {}
 
 impl Filter for ContextLength {
-    fn filter(&self, context: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {
-        if self.filters && context.features.has_body {
-            let length = f64::from(context.features.prompt_tokens);
+    fn filter(&self, ctx: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {
+        if self.filters && ctx.features.has_body {
+            let length = f64::from(ctx.features.prompt_tokens);
             candidates.retain(|candidate| match self.range_of(candidate) {
                 Range::Unlabelled => true,
                 Range::Unreadable => false,
@@ -53,8 +53,8 @@ impl Filter for ContextLength {
 }
 
 impl Scorer for ContextLength {
-    fn score(&self, context: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
-        let length = f64::from(context.features.prompt_tokens);
+    fn score(&self, ctx: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
+        let length = f64::from(ctx.features.prompt_tokens);
         score_each(candidates, scores, |candidate| match self.range_of(candidate) {
             Range::Unlabelled => Some(0.5),
             Range::Unreadable => None,

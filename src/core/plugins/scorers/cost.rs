@@ -24,13 +24,13 @@ pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Arc<dyn Scorer
 impl Cost {
     /// The backlog is not multiplied by the batch, so a brief queue does not scatter prefixes.
     /// A cache hit is never free, so a hot prefix spreads.
-    fn of(&self, context: PluginContext, candidate: &Candidate) -> f64 {
-        let uncached = f64::from(candidate.uncached_tokens(context, self.0).max(1));
+    fn of(&self, ctx: PluginContext, candidate: &Candidate) -> f64 {
+        let uncached = f64::from(candidate.uncached_tokens(ctx, self.0).max(1));
         let (prompt, backlog) =
-            (f64::from(context.features.prompt_tokens), candidate.backlog_tokens() as f64);
+            (f64::from(ctx.features.prompt_tokens), candidate.backlog_tokens() as f64);
         let batch = f64::from(candidate.in_flight()) + candidate.external as f64 + 1.0;
         let drag = fullness(candidate.reading.and_then(|r| r.kv_usage)) * candidate.slowness;
-        let tokens = match context.profile.stage {
+        let tokens = match ctx.profile.stage {
             Stage::Whole => {
                 OWN_WAIT_WEIGHT * (backlog + uncached) + batch * (uncached + prompt * DECODE_SHARE)
             }
@@ -62,27 +62,23 @@ fn fullness(kv_usage: Option<f64>) -> f64 {
 impl Observer for Cost {}
 
 impl Scorer for Cost {
-    fn terms(
-        &self,
-        context: PluginContext,
-        candidate: &Candidate,
-    ) -> Option<Vec<(&'static str, f64)>> {
+    fn terms(&self, ctx: PluginContext, candidate: &Candidate) -> Option<Vec<(&'static str, f64)>> {
         let mut terms = vec![
-            ("Cost", self.of(context, candidate)),
-            ("Uncached u", candidate.uncached_tokens(context, self.0).max(1).into()),
+            ("Cost", self.of(ctx, candidate)),
+            ("Uncached u", candidate.uncached_tokens(ctx, self.0).max(1).into()),
             ("Backlog W", candidate.backlog_tokens() as f64),
             ("Requests n", f64::from(candidate.in_flight()) + candidate.external as f64),
             ("full", fullness(candidate.reading.and_then(|reading| reading.kv_usage))),
             ("slow", candidate.slowness),
         ];
-        if context.profile.stage == Stage::Decode {
+        if ctx.profile.stage == Stage::Decode {
             terms.push(("Context C", candidate.context_tokens() as f64));
         }
         Some(terms)
     }
 
-    fn score(&self, context: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
-        score_each(candidates, scores, |candidate| Some(self.of(context, candidate)));
+    fn score(&self, ctx: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
+        score_each(candidates, scores, |candidate| Some(self.of(ctx, candidate)));
         let lowest = scores.iter().copied().fold(f64::INFINITY, f64::min);
         scores.iter_mut().for_each(|score| *score = lowest / *score);
     }

@@ -18,8 +18,8 @@ pub fn build(parameters: &mut Fields, _: &mut dyn Inputs) -> Arc<dyn Scorer> {
 impl Observer for HeaderLabel {}
 
 impl Scorer for HeaderLabel {
-    fn score(&self, context: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
-        let Some(wanted) = context.headers.header(&self.header).filter(|v| !v.is_empty()) else {
+    fn score(&self, ctx: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
+        let Some(wanted) = ctx.headers.header(&self.header).filter(|v| !v.is_empty()) else {
             return;
         };
         score_each(candidates, scores, |candidate| {

@@ -16,8 +16,8 @@ impl Scorer for Lora {
         true
     }
 
-    fn score(&self, context: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
-        let model = &context.features.target_model;
+    fn score(&self, ctx: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
+        let model = &ctx.features.target_model;
         score_each(candidates, scores, |candidate| {
             let lora = candidate.reading?.lora.as_ref()?;
             // vLLM puts one adapter in both lists, and it takes only one slot.

@@ -24,14 +24,14 @@ pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Arc<dyn Scorer
 }
 
 impl NoHitLru {
-    fn is_cold(&self, context: PluginContext, candidates: &[Candidate]) -> bool {
-        candidates.iter().all(|candidate| candidate.matched_tokens(context, self.index) == 0)
+    fn is_cold(&self, ctx: PluginContext, candidates: &[Candidate]) -> bool {
+        candidates.iter().all(|candidate| candidate.matched_tokens(ctx, self.index) == 0)
     }
 }
 
 impl Scorer for NoHitLru {
-    fn score(&self, context: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
-        if !self.is_cold(context, candidates) {
+    fn score(&self, ctx: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
+        if !self.is_cold(ctx, candidates) {
             return scores.fill(0.5);
         }
         // Only candidates are ranked, so endpoints that have left do not push the rest to zero.
@@ -47,8 +47,8 @@ impl Scorer for NoHitLru {
 }
 
 impl Observer for NoHitLru {
-    fn picked(&self, context: PluginContext, candidates: &[Candidate], chosen: &Candidate) {
-        if context.features.has_body && self.is_cold(context, candidates) {
+    fn picked(&self, ctx: PluginContext, candidates: &[Candidate], chosen: &Candidate) {
+        if ctx.features.has_body && self.is_cold(ctx, candidates) {
             self.cold_picks.lock().put(chosen.endpoint().id, ());
         }
     }

@@ -29,11 +29,11 @@ pub fn build_precise(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Arc<dy
 impl Observer for PrefixCache {}
 
 impl Scorer for PrefixCache {
-    fn score(&self, context: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
+    fn score(&self, ctx: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
         score_each(candidates, scores, |candidate| {
             let length =
-                (candidate.matched_tokens(context, self.index) as f64 / self.length_scale).min(1.0);
-            let share = candidate.matched_share(context, self.index);
+                (candidate.matched_tokens(ctx, self.index) as f64 / self.length_scale).min(1.0);
+            let share = candidate.matched_share(ctx, self.index);
             Some((1.0 - self.length_weight) * share + self.length_weight * length * length)
         });
     }

@@ -16,10 +16,10 @@ pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Arc<dyn Scorer
 impl Observer for TokenLoad {}
 
 impl Scorer for TokenLoad {
-    fn score(&self, context: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
+    fn score(&self, ctx: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
         score_each(candidates, scores, |candidate| {
-            let tokens = candidate.tokens_in_flight(context, self.load)
-                + candidate.added_tokens(context, self.load);
+            let tokens =
+                candidate.tokens_in_flight(ctx, self.load) + candidate.added_tokens(ctx, self.load);
             Some(1.0 - tokens as f64 / self.threshold)
         });
     }
