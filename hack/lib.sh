@@ -46,12 +46,13 @@ need_envoy() {
   export USHER_ENVOY
 }
 
-# Builds usher for release, unless USHER_BINARY names one.
+# Builds usher in the given profile, unless USHER_BINARY names one.
 need_usher() {
+  local profile=$1
   if [ -z "${USHER_BINARY:-}" ]; then
     need_rust
-    cargo build --locked --release
-    export USHER_BINARY=$target/release/usher
+    cargo build --locked --profile "$profile"
+    export USHER_BINARY=$target/$profile/usher
   fi
 }
 
@@ -73,6 +74,12 @@ find_kubernetes() {
     install_from_conda_forge "$prefix" kubernetes-server=1.34 etcd kubernetes-helm=4 || return
   fi
   export USHER_KUBERNETES_BIN=$prefix/bin
+}
+
+need_cargo_deny() {
+  local prefix=$USHER_TOOLS/cargo-deny
+  PATH=$PATH:$prefix/bin
+  command -v cargo-deny >/dev/null || install_from_conda_forge "$prefix" cargo-deny=0.19
 }
 
 find_valkey() {

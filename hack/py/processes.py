@@ -71,7 +71,11 @@ class Process:
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+        output = self.output()
         self.log.close()
+        # A panic ends only its own stream, so nothing else need show it.
+        if " panicked at " in output:
+            raise ChildProcessError(f"it panicked:\n{output}")
 
     def output(self) -> str:
         descriptor = self.log.fileno()

@@ -35,6 +35,11 @@ def gateway(own):
     return lambda *args, **kwargs: own(Gateway(*args, **kwargs))
 
 
+@pytest.fixture(params=[1, 3], ids=["1-thread", "3-threads"])
+def each_thread_count(request, monkeypatch):
+    monkeypatch.setattr(Gateway, "threads", request.param)
+
+
 @pytest.fixture
 def valkey(own):
     if "USHER_VALKEY" not in os.environ:

@@ -73,18 +73,22 @@ def await_health(picker, status="SERVING", seconds=30):
 
 
 class Gateway(ExitStack):
+    threads = None  # For both usher and Envoy, whose every worker opens a connection of its own.
+
     def __init__(self, servers, *flags, modes=None, edit=None, fallbacks=None, **options):
         super().__init__()
         endpoints = ",".join(getattr(server, "address", server) for server in servers or [])
         if servers is not None:
             flags = (f"--endpoints={endpoints}", *flags)
+        if self.threads:
+            flags = (f"--worker-threads={self.threads}", *flags)
         with ExitStack() as started:
             self.picker = started.enter_context(Picker(*flags, **options))
             config = EnvoyConfig(self.picker.port, "--secure-serving=false" not in flags, fallbacks)
             config.ext_proc["processing_mode"].update(modes or {})
             if edit:
                 edit(config)
-            self.envoy = started.enter_context(Envoy(config))
+            self.envoy = started.enter_context(Envoy(config, self.threads or 1))
             self.enter_context(started.pop_all())
 
     def connect(self):

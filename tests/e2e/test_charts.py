@@ -108,7 +108,11 @@ def test_each_provider_gets_what_it_needs(space, provider, kinds):
         (policy,) = items["DestinationRule"]["spec"]["trafficPolicy"].values()
         assert [setting["port"]["number"] for setting in policy] == [9002]
         named = {**values, "pool": {**values["pool"], "name": "llama"}}
-        rules = [item["spec"] for item in space.render(provider=provider, **named) if "host" in item.get("spec", {})]
+        rules = [
+            item["spec"]
+            for item in space.render(provider=provider, **named)
+            if "host" in item.get("spec", {})
+        ]
         # The name is the one in fixtures/istio.json.
         assert rules[0]["host"].startswith("llama-ip-fc5a1047.")
         assert rules[0]["trafficPolicy"]["connectionPool"]["http"]["idleTimeout"] == "4s"

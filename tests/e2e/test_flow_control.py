@@ -4,10 +4,14 @@ import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from fakes import answer_with_usage, hold, vllm
 from gateway import CHAT, await_health, chat
 from processes import wait_for
 from test_config import config, swap_in
+
+pytestmark = pytest.mark.usefixtures("each_thread_count")
 
 WAITING = "llm_d_epp_flow_control_queue_size"
 TENANT = "x-gateway-inference-fairness-id"

@@ -9,6 +9,8 @@ import pytest
 from fakes import TOKEN, USAGE, hold, vllm
 from gateway import CHAT, chat
 
+pytestmark = pytest.mark.usefixtures("each_thread_count")
+
 REWRITE = {"x-gateway-model-name-rewrite": "a-longer-name"}
 TOOLS = (
     b'{"tools": [{"function": {"parameters": {"properties": '

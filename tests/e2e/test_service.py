@@ -125,6 +125,7 @@ def test_bash_completes_commands_and_flags():
     assert (offers("simu"), offers("--shad")) == ("simulate", "--shadow")
 
 
+@pytest.mark.usefixtures("each_thread_count")
 def test_sigterm_lets_open_and_new_requests_finish(fake, gateway):
     server = fake(answer=hold)
     usher = gateway([server], "--drain-timeout=2s")
@@ -152,6 +153,7 @@ def test_a_silent_connection_does_not_outlast_the_drain(own):
     assert picker.popen.wait(20) == 0
 
 
+@pytest.mark.usefixtures("each_thread_count")
 def test_open_streams_survive_a_pause_and_mass_aborts(fake, gateway):
     def trickle(handler):
         handler.begin_events()
