@@ -44,7 +44,7 @@ pub struct Cli {
     pub serve: ServeFlags,
 }
 
-/// What there is to say about a command line, once there is a log to say it in.
+/// Warnings and notices about the command line, held until logging is set up.
 pub struct Remarks {
     warnings: Vec<String>,
     notices: Vec<String>,
@@ -69,10 +69,8 @@ impl Cli {
         let command = inert::add_to(Self::command());
         let (words, warnings) = go_syntax::normalise(&command, words);
         let matches = command.try_get_matches_from(words)?;
-        Ok((
-            Self::from_arg_matches(&matches)?,
-            Remarks { warnings, notices: inert::notices(&matches) },
-        ))
+        let remarks = Remarks { warnings, notices: inert::notices(&matches) };
+        Ok((Self::from_arg_matches(&matches)?, remarks))
     }
 }
 
@@ -152,10 +150,8 @@ mod tests {
         Cli::command().debug_assert();
         let flags = parse("").unwrap();
         let listen = &flags.listen;
-        assert_eq!(
-            (listen.grpc_port, listen.grpc_health_port, listen.metrics_port),
-            (9002, 9003, 9090)
-        );
+        let ports = (listen.grpc_port, listen.grpc_health_port, listen.metrics_port);
+        assert_eq!(ports, (9002, 9003, 9090));
         assert!(flags.tls.secure_serving && flags.telemetry.metrics_endpoint_auth);
     }
 

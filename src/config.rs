@@ -27,7 +27,7 @@ use crate::support::yaml::{Fields, Node, Report};
 
 pub const MAX_BYTES: u64 = 1 << 20;
 
-/// What is in force when no config is given.
+/// The config that applies when none is given.
 pub const EMPTY: &str = "{apiVersion: llm-d.ai/v1, kind: EndpointPickerConfig}";
 
 /// The conformance suite's fixture, for its releases that pass no config.
@@ -40,7 +40,7 @@ plugins:
 - {type: usher-cost-scorer}
 ";
 
-/// Each with whether it is the older picker's.
+/// The accepted `apiVersion` values, each with whether it is in the older API group.
 const API_VERSIONS: [(&str, bool); 3] = [
     ("llm-d.ai/v1", false),
     ("llm-d.ai/v1alpha1", false),
@@ -56,7 +56,7 @@ pub enum PolicyChoice {
     Usher,
 }
 
-/// What the command line changes in any config.
+/// Command-line settings that take precedence over the config.
 #[derive(Clone, Debug, Default)]
 pub struct Overrides {
     pub policy: PolicyChoice,
@@ -80,9 +80,9 @@ pub struct Config {
 }
 
 impl Config {
-    /// `None` if `report` gained an error. Nothing that the config refers to is opened.
+    /// Parses a config, without opening anything it refers to. `None` if `report` has an error.
     ///
-    /// A plugin that is unchanged since `previous` is kept, with whatever it has learned.
+    /// A plugin that is unchanged since `previous` is kept, with its state.
     pub fn load(
         text: &str,
         overrides: impl Into<Overrides>,
@@ -116,13 +116,8 @@ impl Config {
 
     /// Whether these are the scorers that the upstream charts install by default.
     pub fn is_stock(&self) -> bool {
-        let mut scorers: Vec<_> = self
-            .policy
-            .profiles
-            .iter()
-            .flat_map(|profile| &profile.scorers)
-            .map(|(step, w)| (step.info.kind, *w))
-            .collect();
+        let scorers = self.policy.profiles.iter().flat_map(|profile| &profile.scorers);
+        let mut scorers: Vec<_> = scorers.map(|(step, weight)| (step.info.kind, *weight)).collect();
         scorers.sort_by_key(|&(kind, _)| kind);
         scorers
             == [

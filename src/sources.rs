@@ -1,4 +1,4 @@
-//! The background work that tells the router about the pool: its members, their load and their caches.
+//! Background tasks that tell the router about the pool: its members, load and caches.
 
 pub mod discovery;
 pub mod kubernetes;

@@ -31,7 +31,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     Ok(write!(io::stdout(), "{}", load_strictly(&name, &text, args.overrides.overrides())?)?)
 }
 
-/// Prints every remark on the config called `name`, and takes a warning for a mistake.
+/// Loads the config called `name` and prints its problems. Warnings count as errors.
 pub fn load_strictly(name: &str, text: &str, overrides: Overrides) -> anyhow::Result<Config> {
     let report = Report::default();
     let config = Config::load(text, overrides, None, &report);

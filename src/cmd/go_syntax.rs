@@ -1,4 +1,4 @@
-//! Rewrites a command line as charts render it for Go's flag parser into one that clap reads alike.
+//! Rewrites a command line written for Go's flag parser so that clap reads it the same way.
 
 use std::ffi::OsString;
 

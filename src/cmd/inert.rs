@@ -1,4 +1,4 @@
-//! The Go picker's flags and variables that have nothing to do here. Each says so, once.
+//! The Go picker's flags and variables that usher accepts but ignores, with a notice.
 
 use clap::{Arg, ArgMatches, Command, parser::ValueSource};
 
@@ -44,23 +44,19 @@ pub fn add_to(command: Command) -> Command {
     command.args(FLAGS.map(flag))
 }
 
-/// A line for each one that is set. A switch that is turned off asks for nothing.
+/// Notices for the ignored flags and variables that are set. A switch set to false gets none.
 pub fn notices(matches: &ArgMatches) -> Vec<String> {
     let is_set = |&(name, takes, _): &(&str, Takes, &str)| {
         matches.value_source(name) == Some(ValueSource::CommandLine)
             && (takes == Value || matches.get_flag(name))
     };
-    let flags = FLAGS
-        .into_iter()
-        .filter(is_set)
-        .map(|(name, _, reason)| format!("--{name} has no effect: {reason}"));
+    let notice = |(name, _, reason)| format!("--{name} has no effect: {reason}");
+    let mut notices: Vec<_> = FLAGS.into_iter().filter(is_set).map(notice).collect();
     let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
     let variables: Vec<_> =
         names.filter(|name| VARIABLE_PREFIXES.iter().any(|p| name.starts_with(p))).collect();
-    flags
-        .chain(
-            (!variables.is_empty())
-                .then(|| format!("these variables have no effect: {}", variables.join(", "))),
-        )
-        .collect()
+    if !variables.is_empty() {
+        notices.push(format!("these variables have no effect: {}", variables.join(", ")));
+    }
+    notices
 }

@@ -48,9 +48,8 @@ async fn read(args: &Args) -> anyhow::Result<(Engine, Reading)> {
     let dump = match metrics_url(source) {
         _ if source == "-" => text::read(io::stdin(), limit)?,
         Some(url) if !path.exists() => {
-            return Ok(Fetcher::new(url, &args.access.access()?)
-                .scrape(scrape::read_page, &[])
-                .await?);
+            let mut fetcher = Fetcher::new(url, &args.access.access()?);
+            return Ok(fetcher.scrape(scrape::read_page, &[]).await?);
         }
         None if source.contains("://") => bail!("expected a URL such as http://HOST:PORT/metrics"),
         _ => text::read_file(path, limit)?,

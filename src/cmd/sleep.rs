@@ -11,10 +11,8 @@ pub fn run_if_asked(words: &[OsString]) -> Option<ExitCode> {
     Path::new(program).file_name().filter(|&name| name == "sleep")?;
     let parse = |word: &OsString| {
         let word = word.to_str()?;
-        word.parse()
-            .ok()
-            .and_then(|s| Duration::try_from_secs_f64(s).ok())
-            .or(text::parse_duration(word))
+        let seconds = word.parse().ok().and_then(|s| Duration::try_from_secs_f64(s).ok());
+        seconds.or(text::parse_duration(word))
     };
     let [Some(duration)] = arguments.iter().map(parse).collect::<Vec<_>>()[..] else {
         eprintln!("usage: sleep SECONDS");

@@ -17,7 +17,7 @@ use crate::core::{
 };
 use crate::support::yaml::Fields;
 
-/// The data layer is left for the caller to fill in.
+/// Builds the config, except for the data layer, which the caller fills in.
 pub fn assemble(
     document: &mut Fields,
     mut declared: Declarations,
@@ -73,16 +73,11 @@ pub fn assemble(
         handler: handler.finish(&steps),
         plugins: steps.into_iter().flatten().collect(),
     };
-    Some(Config {
-        policy: Arc::new(policy),
-        tokenizer,
-        events,
-        scraping: None,
-        endpoints_file: None,
-    })
+    let policy = Arc::new(policy);
+    Some(Config { policy, tokenizer, events, scraping: None, endpoints_file: None })
 }
 
-/// A plugin refers to its data by place, so it can be kept only while those places hold.
+/// Whether indexes and loads keep their positions, by which a reused plugin refers to them.
 fn has_same_data(old: &Policy, indexes: &[IndexSpec], loads: &[LoadSpec]) -> bool {
     old.indexes.iter().map(|index| &index.name).eq(indexes.iter().map(|index| &index.name))
         && old.loads.iter().map(|load| &load.name).eq(loads.iter().map(|load| &load.name))

@@ -52,12 +52,8 @@ fn read_scraping(block: &mut Fields, declared: &mut Declarations) -> Option<Over
         let message = "nothing is scraped, so every endpoint's queue and KV usage are unknown";
         declared.report.note(block.line_of("injectDefaults"), message);
     }
-    let overrides = read_one(
-        declared,
-        SOURCE,
-        |position| is_scraped && source.is_none_or(|s| s == position),
-        read_source,
-    );
+    let is_chosen = |position| is_scraped && source.is_none_or(|chosen| chosen == position);
+    let overrides = read_one(declared, SOURCE, is_chosen, read_source);
     let is_chosen = |position| is_scraped && extractor.is_none_or(|chosen| chosen == position);
     let extraction = read_one(declared, EXTRACTOR, is_chosen, read_extractor);
     is_scraped.then(|| Overrides {
@@ -75,15 +71,11 @@ fn read_discovery(block: &mut Fields, declared: &mut Declarations) -> Option<End
     let chosen = reference
         .has("pluginRef")
         .then(|| declared.resolve(reference, "pluginRef", FILE_DISCOVERY, is_discovery));
-    read_one(
-        declared,
-        FILE_DISCOVERY,
-        |position| chosen == Some(Some(position)),
-        |parameters| EndpointsFile {
-            path: parameters.required_text("path").unwrap_or_default().into(),
-            is_watched: parameters.flag_or("watchFile", false),
-        },
-    )
+    let read_file = |parameters: &mut Fields| EndpointsFile {
+        path: parameters.required_text("path").unwrap_or_default().into(),
+        is_watched: parameters.flag_or("watchFile", false),
+    };
+    read_one(declared, FILE_DISCOVERY, |position| chosen == Some(Some(position)), read_file)
 }
 
 /// Checks every plugin of one type, and returns the first that `is_chosen`.
@@ -132,16 +124,12 @@ fn read_extractor(parameters: &mut Fields) -> Extraction {
         engines: parameters.sections("engineConfigs", read_engine),
     };
     let known = || engine_names().chain(extraction.engines.iter().map(|(name, _)| &**name));
-    if let Some(name) =
-        extraction.default_engine.as_ref().filter(|name| known().all(|known| known != *name))
+    if let Some(name) = &extraction.default_engine
+        && known().all(|known| known != name)
     {
-        parameters.error(
-            "defaultEngine",
-            format_args!(
-                "{name:?} is neither built in nor in engineConfigs{}",
-                suggestion(name, known())
-            ),
-        );
+        let hint = suggestion(name, known());
+        let problem = format!("{name:?} is neither built in nor in engineConfigs{hint}");
+        parameters.error("defaultEngine", problem);
     }
     extraction
 }

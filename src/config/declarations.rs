@@ -11,9 +11,9 @@ use crate::support::yaml::{Fields, Report, suggestion};
 #[derive(Clone, Copy)]
 pub enum Class {
     Scheduling(&'static Kind),
-    /// One of the types that shape the data, by its current name.
+    /// A plugin type from [`SUPPORT`] or a queue policy, by its current name.
     Support(&'static str),
-    /// It has no part in the policy, and the report says why.
+    /// A plugin that is left out of the policy; the report says why.
     Absent,
 }
 
@@ -22,7 +22,7 @@ pub struct Declaration<'a> {
     pub line: u64,
     pub class: Class,
     pub parameters: Fields<'a>,
-    /// The config left it out.
+    /// Whether usher added it because the config left it out.
     pub is_default: bool,
 }
 
@@ -54,9 +54,9 @@ impl Declaration<'_> {
 pub struct Declarations<'a> {
     pub all: Vec<Declaration<'a>>,
     pub choice: PolicyChoice,
-    /// `--policy=usher` took the place of some plugin.
+    /// Whether `--policy=usher` replaced any plugin.
     pub has_displaced: bool,
-    /// Flow control is on.
+    /// Whether flow control is on.
     pub queues: bool,
     pub report: &'a Report,
 }
@@ -75,7 +75,7 @@ impl<'a> Declarations<'a> {
             let class = match &kind {
                 Some(kind) if choice == PolicyChoice::Usher && is_displaced(kind) => {
                     displaced.push(kind.clone());
-                    // The fallbacks that a gateway was set up for outlast the picker.
+                    // A replaced picker keeps its number of fallbacks, which the gateway relies on.
                     if kind.ends_with("-picker") {
                         parameters.ignore_the_rest();
                         Class::Scheduling(plugins::kind_of(plugins::MAX_SCORE_PICKER))
@@ -93,9 +93,8 @@ impl<'a> Declarations<'a> {
             }
             let Some(name) = name.or(kind) else { continue };
             if declared.position(&name).is_some() {
-                entry
-                    .report
-                    .error(line, format!("{name:?} is declared twice; give each its own name"));
+                let problem = format!("{name:?} is declared twice; give each its own name");
+                entry.report.error(line, problem);
             }
             declared.all.push(Declaration { name, line, class, parameters, is_default: false });
         }
@@ -111,22 +110,17 @@ impl<'a> Declarations<'a> {
         self.all.iter().position(|declaration| declaration.name == name)
     }
 
-    /// Declares a plugin that the config left out, and returns its place.
+    /// Declares a plugin that the config left out, and returns its position.
     pub fn add_default(&mut self, kind: &'static str) -> usize {
         let class = plugins::find(kind).map_or(Class::Support(kind), Class::Scheduling);
         let parameters = Fields::empty(1, self.report);
-        self.all.push(Declaration {
-            name: kind.into(),
-            line: 1,
-            class,
-            parameters,
-            is_default: true,
-        });
+        let name = kind.into();
+        self.all.push(Declaration { name, line: 1, class, parameters, is_default: true });
         self.all.len() - 1
     }
 
-    /// The place of the plugin that `key` names. A mistake is reported, and `what` says what kind
-    /// of plugin `fits`.
+    /// The position of the plugin that `key` names, or `None` with an error in the report. `what`
+    /// describes the plugins that `fits` accepts.
     pub fn resolve(
         &self,
         fields: &mut Fields,
@@ -151,7 +145,7 @@ impl<'a> Declarations<'a> {
     }
 }
 
-/// Goes by the name as well, since the config may have plugins that usher has never heard of.
+/// Whether `--policy=usher` replaces this plugin type. An unknown type is classified by its name.
 fn is_displaced(kind: &str) -> bool {
     match plugins::find(kind) {
         Some(known)

@@ -1,4 +1,4 @@
-//! The policy in force, for people.
+//! A human-readable description of the active config.
 
 use std::{fmt, time::Duration};
 
@@ -34,16 +34,12 @@ impl fmt::Display for Config {
         }
         for (position, profile) in policy.profiles.iter().enumerate() {
             if policy.profiles.len() > 1 {
-                row(
-                    "profile",
-                    format!("{:?}, for the {} stage", profile.name, profile.stage.name()),
-                )?;
+                let stage = profile.stage.name();
+                row("profile", format!("{:?}, for the {stage} stage", profile.name))?;
             }
-            let helper_stages =
-                policy.handler.helper_stages.iter().filter(|stage| stage.profile == position);
-            helper_stages
-                .flat_map(|stage| &stage.decider)
-                .try_for_each(|d| row("decider", step(d)))?;
+            for stage in policy.handler.helper_stages.iter().filter(|s| s.profile == position) {
+                stage.decider.iter().try_for_each(|decider| row("decider", step(decider)))?;
+            }
             profile.filters.iter().try_for_each(|filter| row("filter", step(filter)))?;
             for (scorer, weight) in &profile.scorers {
                 row("scorer", format!("{weight} x {}", step(scorer)))?;
@@ -72,10 +68,8 @@ impl fmt::Display for Config {
         row("media", format!("{image} tokens for an image of unknown size, {video} for a video"))?;
         row("scraping", self.scraping.as_ref().map_or("off".into(), ToString::to_string))?;
         self.endpoints_file.iter().try_for_each(|file| {
-            row(
-                "endpoints",
-                format!("{:?}{}", file.path, if file.is_watched { ", watched" } else { "" }),
-            )
+            let watched = if file.is_watched { ", watched" } else { "" };
+            row("endpoints", format!("{:?}{watched}", file.path))
         })
     }
 }
@@ -170,9 +164,6 @@ fn load(spec: &LoadSpec) -> String {
         Some(_) => "prompt tokens plus the output's bucket, to the end".into(),
         None => "prompt tokens, until the first token".into(),
     };
-    format!(
-        "{}: {}{counted}",
-        spec.name.escape_debug(),
-        if spec.index.is_some() { "uncached " } else { "" }
-    )
+    let uncached = if spec.index.is_some() { "uncached " } else { "" };
+    format!("{}: {uncached}{counted}", spec.name.escape_debug())
 }

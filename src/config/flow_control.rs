@@ -33,7 +33,7 @@ const QUEUE_SETTINGS: [&str; 10] = [
 ];
 
 pub struct FlowControl {
-    /// Its place among the declarations.
+    /// The saturation detector's position among the declarations.
     pub detector: usize,
     pub queueing: Option<Rules>,
     pub identity_headers: Vec<String>,
@@ -66,20 +66,19 @@ fn read_detector<'a>(
     block: &mut Fields<'a>,
     declared: &mut Declarations<'a>,
 ) -> usize {
-    let mut positions = [block.child("saturationDetector"), document.child("saturationDetector")];
-    let named = positions.each_mut().map(|position| {
-        position.has("pluginRef").then(|| {
-            declared.resolve(position, "pluginRef", "a saturation detector", |found| {
-                found.is_detector()
-            })
-        })?
+    let mut sections = [block.child("saturationDetector"), document.child("saturationDetector")];
+    let named = sections.each_mut().map(|section| {
+        let what = "a saturation detector";
+        section
+            .has("pluginRef")
+            .then(|| declared.resolve(section, "pluginRef", what, |d| d.is_detector()))?
     });
     let by_default = declared
         .position(UTILIZATION_DETECTOR)
         .filter(|&position| declared.all[position].is(UTILIZATION_DETECTOR));
     named.into_iter().flatten().next().or(by_default).unwrap_or_else(|| {
         // Older configs have the detector's thresholds in the block itself.
-        let [_, older] = positions;
+        let [_, older] = sections;
         let position = declared.add_default(UTILIZATION_DETECTOR);
         declared.all[position].parameters = older;
         position
@@ -112,10 +111,7 @@ impl FromStr for FeatureGate {
 
 impl FeatureGate {
     pub fn has_effect(&self) -> bool {
-        matches!(
-            (self.name, self.is_on),
-            (FLOW_CONTROL, _) | ("haPopulateNonLeaderDatastore", true)
-        )
+        self.name == FLOW_CONTROL || (self.name == "haPopulateNonLeaderDatastore" && self.is_on)
     }
 
     pub fn name(&self) -> &'static str {

@@ -17,15 +17,15 @@ const PROFILE_HEADERS: [&str; 2] = ["x-llm-d-epp-profile", "epp-profile"];
 /// A handler whose deciders are not built yet.
 pub struct Draft {
     handler: Handler,
-    /// Each one's stage, profile, and its decider's place among the declarations.
+    /// Each helper's stage, its profile, and its decider's position among the declarations.
     helper_stages: Vec<(Stage, usize, Option<usize>)>,
 }
 
 impl Draft {
-    /// `None` if the handler does not tell, or never runs the profile.
+    /// A profile's stage. `None` if the handler does not determine it, or never runs the profile.
     pub fn stage_of(&self, profile: usize) -> Option<Stage> {
         let prefills = self.helper_stages.iter().any(|&(stage, ..)| stage == Stage::Prefill);
-        match self.helper_stages.iter().find(|&&(_, handed, _)| handed == profile) {
+        match self.helper_stages.iter().find(|&&(_, helper, _)| helper == profile) {
             Some(&(stage, ..)) => Some(stage),
             None if !self.handler.headers.is_empty() || self.handler.main != Some(profile) => None,
             None => Some(if prefills { Stage::Decode } else { Stage::Whole }),
@@ -48,10 +48,8 @@ impl Draft {
                 Some(step.with(plugin.clone()))
             }),
         };
-        Handler {
-            helper_stages: self.helper_stages.into_iter().map(helper_stage).collect(),
-            ..self.handler
-        }
+        let helper_stages = self.helper_stages.into_iter().map(helper_stage).collect();
+        Handler { helper_stages, ..self.handler }
     }
 }
 
@@ -113,17 +111,15 @@ pub fn read(declared: &mut Declarations, profiles: &[&str], profiles_line: u64) 
 
 impl Reader<'_, '_> {
     fn read_disaggregated(&mut self) {
-        let (mut names, mut deciders) =
-            (self.parameters.child("profiles"), self.parameters.child("deciders"));
+        let mut names = self.parameters.child("profiles");
+        let mut deciders = self.parameters.child("deciders");
         let mut name = |stage: &'static str, flat| {
             let given = [names.text(stage), self.parameters.text(flat)];
             given.into_iter().flatten().next().unwrap_or(stage.into())
         };
-        let (decode, prefill, encode) = (
-            name("decode", "decodeProfile"),
-            name("prefill", "prefillProfile"),
-            name("encode", "encodeProfile"),
-        );
+        let decode = name("decode", "decodeProfile");
+        let prefill = name("prefill", "prefillProfile");
+        let encode = name("encode", "encodeProfile");
         let declared = self.declared;
         let mut decider = |stage, flat: &[&'static str]| {
             let older: Vec<_> =
@@ -148,10 +144,10 @@ impl Reader<'_, '_> {
 
         self.set_main(&decode);
         if encode_decider.is_some() {
-            self.hand_over(Stage::Encode, &encode, encode_decider);
+            self.add_helper_stage(Stage::Encode, &encode, encode_decider);
         }
         if prefill_decider.is_some() || always_prefills {
-            self.hand_over(Stage::Prefill, &prefill, prefill_decider);
+            self.add_helper_stage(Stage::Prefill, &prefill, prefill_decider);
         }
     }
 
@@ -170,7 +166,7 @@ impl Reader<'_, '_> {
         let decode = self.parameters.text_or("decodeProfile", "decode");
         let prefill = self.parameters.text_or("prefillProfile", "prefill");
         self.set_main(&decode);
-        self.hand_over(Stage::Prefill, &prefill, decider);
+        self.add_helper_stage(Stage::Prefill, &prefill, decider);
         self.read_primary_port(None);
     }
 
@@ -203,7 +199,7 @@ impl Reader<'_, '_> {
         }
     }
 
-    fn hand_over(&mut self, stage: Stage, name: &str, decider: Option<usize>) {
+    fn add_helper_stage(&mut self, stage: Stage, name: &str, decider: Option<usize>) {
         match self.position_of(name) {
             Some(profile) => self.draft.helper_stages.push((stage, profile, decider)),
             None => {

@@ -23,12 +23,12 @@ use crate::support::yaml::{Fields, Report, suggestion};
 const PREFIX_KEY: &str = "prefixMatchInfoProducerName";
 const LOAD_KEY: &str = "inFlightLoadProducerName";
 
-/// Too large a guess costs far less than too small a one.
+/// usher's default cache capacity. Too large a guess costs far less than too small a one.
 const OWN_CAPACITY: Extent = Extent::Tokens(500_000);
 const UPSTREAM_CAPACITY: Extent = Extent::Blocks(31_250);
 const UPSTREAM_REACH: Extent = Extent::Tokens(131_072);
 
-/// What a config says of one index. What it leaves out depends on who reads the index.
+/// One index's configured settings. Their defaults depend on which plugin reads the index.
 #[derive(Clone, Debug, Default, PartialEq)]
 struct IndexSettings {
     auto_tune: Option<bool>,
@@ -59,7 +59,7 @@ pub struct Producers {
     /// Names that were refused already, so that a reference to one is no second mistake.
     refused: Vec<String>,
     declared: Vec<Index>,
-    /// Places in `declared`, in the order of the policy's indexes.
+    /// Positions in `declared`, in the order of the policy's indexes.
     used: Vec<usize>,
     backlog_index: Option<usize>,
     loads: Vec<LoadSpec>,
@@ -82,12 +82,7 @@ impl Producers {
         for declaration in &mut declarations.all {
             if declaration.is(PREFIX) {
                 let settings = read_index(&mut declaration.parameters, false);
-                producers.declared.push(Index {
-                    name: declaration.name.clone(),
-                    line: declaration.line,
-                    settings,
-                    events: None,
-                });
+                producers.declare(&declaration.name, declaration.line, settings);
             } else if declaration.is(TOKENS) {
                 producers.media = media::read(&mut declaration.parameters);
                 producers.tokenizer =
@@ -101,11 +96,7 @@ impl Producers {
             producers.take_settings_from_scorer(&mut scorer.parameters);
         }
         // Autoscalers read the gauges of the default producer, so it is there under every policy.
-        if !declarations
-            .all
-            .iter()
-            .any(|declaration| declaration.is(LOAD) && declaration.name == LOAD)
-        {
+        if !declarations.all.iter().any(|d| d.is(LOAD) && d.name == LOAD) {
             declarations.add_default(LOAD);
         }
         let buckets_line = declarations.all.iter().find(|d| d.is(OUTPUT_BUCKETS)).map(|d| d.line);
@@ -125,7 +116,7 @@ impl Producers {
         producers
     }
 
-    /// The scorer that declares its own index yields to a producer.
+    /// Reads the exact index's declaration. A producer's takes precedence over a scorer's.
     fn read_exact(&mut self, declarations: &mut Declarations) {
         for kind in [PRECISE, PRECISE_SCORER] {
             for Declaration { name, line, parameters, .. } in
@@ -140,13 +131,20 @@ impl Producers {
                     Some(_) if kind == PRECISE => {
                         parameters.report.error(*line, "there can be only one exact index")
                     }
-                    Some(_) => parameters.report.note(
-                        *line,
-                        format!("{name} reads the exact index that is declared already"),
-                    ),
+                    Some(_) => {
+                        let message =
+                            format!("{name} reads the exact index that is declared already");
+                        parameters.report.note(*line, message);
+                    }
                 }
             }
         }
+    }
+
+    /// Adds an approximate index, and returns its position in `declared`.
+    fn declare(&mut self, name: &str, line: u64, settings: IndexSettings) -> usize {
+        self.declared.push(Index { name: name.into(), line, settings, events: None });
+        self.declared.len() - 1
     }
 
     fn exact_position(&self) -> Option<usize> {
@@ -161,12 +159,7 @@ impl Producers {
         }
         let name = parameters.peek(PREFIX_KEY).unwrap_or(PREFIX);
         if name == PREFIX && self.declared.iter().all(|index| index.name != PREFIX) {
-            self.declared.push(Index {
-                name: PREFIX.into(),
-                line: parameters.line,
-                settings,
-                events: None,
-            });
+            self.declare(PREFIX, parameters.line, settings);
         } else {
             let message = format!("the index's parameters have no effect here: {name} has its own");
             parameters.report.note(parameters.line, message);
@@ -204,23 +197,20 @@ impl Producers {
         let default = default.map(|position| self.use_index(position).0);
         self.loads.iter_mut().for_each(|load| load.index = load.index.or(default));
 
-        for (_, index) in
-            self.declared.iter().enumerate().filter(|(position, _)| !self.used.contains(position))
-        {
-            report.note(index.line, format!("{} has no effect: nothing reads it", index.name));
+        for (position, index) in self.declared.iter().enumerate() {
+            if !self.used.contains(&position) {
+                report.note(index.line, format!("{} has no effect: nothing reads it", index.name));
+            }
         }
         let spec = |(at, &position): (usize, &usize)| {
             self.declared[position].spec(self.backlog_index == Some(at))
         };
-        let exact = self
-            .exact_position()
-            .filter(|position| self.used.contains(position))
-            .map(|at| &self.declared[at]);
+        let exact = self.exact_position().filter(|position| self.used.contains(position));
+        let exact = exact.map(|position| &self.declared[position]);
         if let Some(index) = exact.filter(|_| self.tokenizer.is_none()) {
-            let message = format!(
-                "{} only approximates: it needs {TOKENS} with vllm and modelName",
-                index.name
-            );
+            let name = &index.name;
+            let message =
+                format!("{name} only approximates: it needs {TOKENS} with vllm and modelName");
             report.note(index.line, message);
         }
         Produced {
@@ -240,18 +230,10 @@ impl Producers {
         }))
     }
 
-    fn report_unknown<'n>(
-        &self,
-        fields: &Fields,
-        key: &str,
-        name: &str,
-        known: impl Iterator<Item = &'n str>,
-    ) {
+    fn report_unknown(&self, fields: &Fields, key: &str, name: &str, known: Vec<&str>) {
         if !self.refused.iter().any(|refused| refused == name) {
-            fields.error(
-                key,
-                format_args!("{name:?} is not a producer of that kind{}", suggestion(name, known)),
-            );
+            let hint = suggestion(name, known);
+            fields.error(key, format_args!("{name:?} is not a producer of that kind{hint}"));
         }
     }
 }
@@ -262,20 +244,10 @@ impl Inputs for Producers {
         let position =
             self.declared.iter().position(|index| index.name == name).unwrap_or_else(|| {
                 if name != PREFIX {
-                    self.report_unknown(
-                        parameters,
-                        PREFIX_KEY,
-                        &name,
-                        self.declared.iter().map(|i| &*i.name),
-                    );
+                    let known = self.declared.iter().map(|index| &*index.name).collect();
+                    self.report_unknown(parameters, PREFIX_KEY, &name, known);
                 }
-                self.declared.push(Index {
-                    name,
-                    line: parameters.line,
-                    settings: IndexSettings::default(),
-                    events: None,
-                });
-                self.declared.len() - 1
+                self.declare(&name, parameters.line, IndexSettings::default())
             });
         self.use_index(position)
     }
@@ -297,12 +269,8 @@ impl Inputs for Producers {
     fn load(&mut self, parameters: &mut Fields) -> LoadRef {
         let name = parameters.text(LOAD_KEY).unwrap_or(LOAD.into());
         LoadRef(self.loads.iter().position(|load| *load.name == name).unwrap_or_else(|| {
-            self.report_unknown(
-                parameters,
-                LOAD_KEY,
-                &name,
-                self.loads.iter().map(|load| &*load.name),
-            );
+            let known = self.loads.iter().map(|load| &*load.name).collect();
+            self.report_unknown(parameters, LOAD_KEY, &name, known);
             0
         }))
     }
@@ -343,22 +311,20 @@ fn read_index(parameters: &mut Fields, is_on_scorer: bool) -> IndexSettings {
         tokens as u32
     });
 
-    let (tokens, blocks) =
-        (parameters.count("maxPrefixTokensToMatch"), parameters.count("maxPrefixBlocksToMatch"));
+    let tokens = parameters.count("maxPrefixTokensToMatch");
+    let blocks = parameters.count("maxPrefixBlocksToMatch");
     let in_blocks = |blocks| (blocks > 0).then_some(Extent::Blocks(blocks));
     let reach = match (tokens, blocks) {
         (Some(0), blocks) => Some(in_blocks(blocks.unwrap_or(2048))),
         // Only the older picker takes parameters on the scorer, and it has no default in tokens.
         (None, Some(blocks)) if is_on_scorer => Some(in_blocks(blocks)),
         _ => {
-            parameters.no_effect(
-                "maxPrefixBlocksToMatch",
-                "it counts only if maxPrefixTokensToMatch is 0",
-            );
+            let reason = "it counts only if maxPrefixTokensToMatch is 0";
+            parameters.no_effect("maxPrefixBlocksToMatch", reason);
             tokens.map(|tokens| Some(Extent::Tokens(tokens)))
         }
     };
-    let (auto_tune, capacity) =
-        (parameters.flag("autoTune"), parameters.positive("lruCapacityPerServer"));
+    let auto_tune = parameters.flag("autoTune");
+    let capacity = parameters.positive("lruCapacityPerServer");
     IndexSettings { auto_tune, block_tokens, capacity, reach }
 }

@@ -15,7 +15,7 @@ use crate::support::yaml::Fields;
 pub struct Draft {
     pub name: String,
     line: u64,
-    /// Each plugin's place among the declarations, and its weight.
+    /// Each plugin's position among the declarations, and its weight.
     members: Vec<(usize, f64)>,
 }
 
@@ -28,7 +28,7 @@ fn takes_part_in_choice(declaration: &Declaration) -> bool {
     )
 }
 
-/// At least one.
+/// Reads the profiles, or makes a default one if there are none.
 pub fn read(document: &mut Fields, declared: &Declarations) -> Vec<Draft> {
     let mut drafts: Vec<Draft> = Vec::new();
     for mut profile in document.children("schedulingProfiles") {
@@ -139,7 +139,7 @@ pub fn add_defaults(drafts: &mut [Draft], declared: &mut Declarations) {
     drafts.iter_mut().for_each(|draft| draft.add_defaults(declared, declares_policy));
 }
 
-/// `steps` has the built plugins, by their places among the declarations.
+/// `steps` has the built plugins, by their positions among the declarations.
 pub fn finish(
     drafts: &[Draft],
     handler: &handler::Draft,

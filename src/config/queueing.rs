@@ -18,7 +18,7 @@ enum Plugin {
 
 struct Reader<'a, 'd> {
     declared: &'d Declarations<'a>,
-    /// By their places among the declarations, each with whether anything uses it.
+    /// The queue's plugins by position among the declarations, each with whether it is used.
     plugins: BTreeMap<usize, (Plugin, bool)>,
 }
 
@@ -73,13 +73,10 @@ impl Reader<'_, '_> {
         let ordering = self.named(fields, "orderingPolicyRef", "an ordering policy", |plugin| {
             if let Plugin::Ordering(ordering) = plugin { Some(ordering) } else { None }
         });
+        let per_flow = ["maxRequestsPerFlow", "maxBytesPerFlow"];
         BandRules {
             limits: read_limits(fields, ["maxRequests", "maxBytes"], base.limits),
-            flow_limits: read_limits(
-                fields,
-                ["maxRequestsPerFlow", "maxBytesPerFlow"],
-                base.flow_limits,
-            ),
+            flow_limits: read_limits(fields, per_flow, base.flow_limits),
             ttl: read_ttl(fields, "defaultRequestTTL").unwrap_or(base.ttl),
             fairness: fairness.unwrap_or_default(),
             ordering: ordering.unwrap_or_default(),
@@ -100,7 +97,7 @@ impl Reader<'_, '_> {
         of: impl Fn(Plugin) -> Option<T>,
     ) -> Option<T> {
         let name = fields.text(key)?;
-        // Upstream declares its defaults by itself.
+        // Upstream lets a config name its default policies without declaring them.
         if [GLOBAL, FCFS, STATIC_LIMIT].contains(&&*name) && self.declared.position(&name).is_none()
         {
             return None;
@@ -160,7 +157,7 @@ fn read_ttl(fields: &mut Fields, key: &'static str) -> Option<Duration> {
     fields.parsed(key, "a duration, such as 60s, or 0s for none", text::parse_duration)
 }
 
-/// Zero asks for the default.
+/// Reads a request limit and a byte limit. Zero means the default.
 fn read_limits(fields: &mut Fields, keys: [&'static str; 2], default: Limits) -> Limits {
     let [requests, bytes] = keys.map(|key| {
         fields.parsed(key, "a quantity, such as 500, 1k or 10Gi", parse_quantity).filter(|&n| n > 0)
@@ -170,7 +167,8 @@ fn read_limits(fields: &mut Fields, keys: [&'static str; 2], default: Limits) ->
 
 /// To Kubernetes `m` is a thousandth, and `1e3` a thousand.
 fn parse_quantity(text: &str) -> Option<u64> {
-    let (text, whole) = (text.trim(), |number: f64| (number >= 0.0).then(|| number.ceil() as u64));
+    let text = text.trim();
+    let whole = |number: f64| (number >= 0.0).then(|| number.ceil() as u64);
     match text.strip_suffix('m') {
         Some(thousandths) => whole(thousandths.parse::<f64>().ok()? / 1000.0),
         None => match text.parse::<f64>() {

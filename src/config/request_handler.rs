@@ -1,4 +1,4 @@
-//! The parsers, in their old and new places.
+//! The parsers, from `requestHandler.parsers` or the older `parser` field.
 
 use super::{
     declarations::{Declaration, Declarations},
@@ -29,14 +29,9 @@ pub fn read(document: &mut Fields, declared: &Declarations) -> Parsers {
     } else if document.has("parser") {
         references.push(document.child("parser"));
     } else {
-        for parser in declared.all.iter().filter(|declaration| is_parser(declaration)) {
-            declared.report.note(
-                parser.line,
-                format!(
-                    "{} has no effect: without requestHandler.parsers, all four run",
-                    parser.name
-                ),
-            );
+        for Declaration { name, line, .. } in declared.all.iter().filter(|d| is_parser(d)) {
+            let reason = "without requestHandler.parsers, all four run";
+            declared.report.note(*line, format!("{name} has no effect: {reason}"));
         }
         return Parsers::ALL;
     }

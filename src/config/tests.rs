@@ -33,6 +33,10 @@ fn steps(text: &str, choice: PolicyChoice) -> Option<String> {
     Some(all.replace("-scorer", "").replace("-picker", ""))
 }
 
+fn check_body(body: &str) -> (Option<String>, Vec<String>) {
+    check(&format!("{PREAMBLE}{body}"), PolicyChoice::Config)
+}
+
 fn steps_of(body: &str) -> String {
     steps(&format!("{PREAMBLE}{body}"), PolicyChoice::Config).unwrap()
 }
@@ -102,8 +106,7 @@ fn what_has_no_effect_says_so() {
         "type: fcfs-ordering-policy",
         "type: file-discovery, parameters: {path: x}",
     ] {
-        let (config, notes) =
-            check(&format!("{PREAMBLE}plugins: [{{{plugin}}}]"), PolicyChoice::Config);
+        let (config, notes) = check_body(&format!("plugins: [{{{plugin}}}]"));
         assert!(config.is_some() && notes.len() == 1 && notes[0].contains("no effect"), "{plugin}");
     }
 }
@@ -175,11 +178,9 @@ fn broken_documents_are_refused_by_their_cause() {
             "not a producer",
         ),
     ] {
-        let (config, problems) = check(&format!("{PREAMBLE}{body}"), PolicyChoice::Config);
-        assert!(
-            config.is_none() && problems.iter().any(|p| p.contains(cause)),
-            "{cause}: {problems:?}"
-        );
+        let (config, problems) = check_body(body);
+        let names_cause = problems.iter().any(|problem| problem.contains(cause));
+        assert!(config.is_none() && names_cause, "{cause}: {problems:?}");
     }
 }
 
@@ -206,11 +207,8 @@ fn spelling_does_not_change_the_meaning() {
         as_json.to_string(),
         tabbed,
     ] {
-        assert_eq!(
-            check(&text, PolicyChoice::Config),
-            check(&clean, PolicyChoice::Config),
-            "{text}"
-        );
+        let expected = check(&clean, PolicyChoice::Config);
+        assert_eq!(check(&text, PolicyChoice::Config), expected, "{text}");
     }
 }
 
@@ -224,19 +222,14 @@ fn index_parameters_are_taken_in_old_and_new_places() {
         (index.block_tokens, index.reach)
     };
     let (scorer, producer) = ("prefix-cache-scorer", "approx-prefix-cache-producer");
-    assert_eq!(
-        spec(scorer, "hashBlockSize: 128, maxPrefixBlocksToMatch: 9"),
-        (128, Some(Extent::Blocks(9)))
-    );
-    assert_eq!(
-        spec(producer, "blockSize: 256, maxPrefixBlocksToMatch: 9"),
-        (256, Some(Extent::Tokens(131_072)))
-    );
-    assert_eq!(
-        spec(producer, "blockSizeTokens: 1, maxPrefixTokensToMatch: 0"),
-        (64, Some(Extent::Blocks(2048)))
-    );
-    assert_eq!(spec(producer, "maxPrefixTokensToMatch: 0, maxPrefixBlocksToMatch: 0"), (64, None));
+    for (kind, parameters, block_tokens, reach) in [
+        (scorer, "hashBlockSize: 128, maxPrefixBlocksToMatch: 9", 128, Some(Extent::Blocks(9))),
+        (producer, "blockSize: 256, maxPrefixBlocksToMatch: 9", 256, Some(Extent::Tokens(131_072))),
+        (producer, "blockSizeTokens: 1, maxPrefixTokensToMatch: 0", 64, Some(Extent::Blocks(2048))),
+        (producer, "maxPrefixTokensToMatch: 0, maxPrefixBlocksToMatch: 0", 64, None),
+    ] {
+        assert_eq!(spec(kind, parameters), (block_tokens, reach), "{parameters}");
+    }
 
     let older = policy("saturationDetector: {queueDepthThreshold: 9}");
     assert!(older.detector.info.settings.contains("queueDepthThreshold=9"));
@@ -252,13 +245,10 @@ fn an_index_follows_the_engines_block_size_and_stops_at_its_reach() {
     for (parameters, blocks) in
         [("", 8), ("autoTune: false", 16), ("maxPrefixTokensToMatch: 256", 2)]
     {
-        let policy = policy(&format!(
-            "plugins: [{{type: prefix-cache-scorer, parameters: {{{parameters}}}}}]"
-        ));
-        assert_eq!(
-            RequestFeatures::of(&request, "m", policy, &pool.members()).chains[0].hashes.len(),
-            blocks
-        );
+        let plugin = format!("type: prefix-cache-scorer, parameters: {{{parameters}}}");
+        let policy = policy(&format!("plugins: [{{{plugin}}}]"));
+        let features = RequestFeatures::of(&request, "m", policy, &pool.members());
+        assert_eq!(features.chains[0].hashes.len(), blocks);
     }
 }
 
@@ -269,23 +259,17 @@ fn the_token_producer_estimates_images_and_videos() {
                 frames: {minFrames: 10, sampled: {sampleFPS: 2, temporalPatchSize: 2}}}";
     let gemma = "video: {tokensPerFrame: {mode: static, static: {numTokensPerFrame: 70}}, \
                  frames: {mode: strided, maxFrames: 32, strided: {frameStride: 6}}}";
+    let dynamic = "image: {defaultResolution: {width: 1280, height: 720}, dynamic: {factor: 512}}";
     for (estimate, part, hints, tokens) in [
-        (
-            "image: {defaultResolution: {width: 1280, height: 720}, dynamic: {factor: 512}}",
-            "image_url",
-            None,
-            1800,
-        ),
+        (dynamic, "image_url", None, 1800),
         ("image: {mode: static, static: {staticToken: 256}}", "image_url", None, 256),
         (qwen, "video_url", None, 8000),
         (qwen, "video_url", Some(hinted), 10 / 2 * 2),
         (gemma, "video_url", None, 32 * 70),
         (gemma, "video_url", Some(hinted), 4 * 30 / 6 * 70),
     ] {
-        let media = policy(&format!(
-            "plugins: [{{type: token-producer, parameters: {{estimate: {{{estimate}}}}}}}]"
-        ))
-        .media;
+        let plugin = format!("type: token-producer, parameters: {{estimate: {{{estimate}}}}}");
+        let media = policy(&format!("plugins: [{{{plugin}}}]")).media;
         let body = json!({"messages": [{"content": [{part: {"url": "https://example.com/a"}}]}]});
         let mut request = Request::scan(Api::Chat, body.to_string().as_bytes()).unwrap();
         request.prompt.media_costs = MediaCosts { hints: hints.unwrap_or_default(), ..media };
@@ -303,12 +287,8 @@ fn an_unchanged_plugin_keeps_its_state_over_a_reload() {
     let (old, text) = (policy(&body(1)), format!("{PREAMBLE}{}", body(2)));
     let new =
         Config::load(&text, PolicyChoice::Config, Some(&old), &Report::default()).unwrap().policy;
-    let is_kept = |position: usize| {
-        Arc::ptr_eq(
-            &old.profiles[0].scorers[position].0.plugin,
-            &new.profiles[0].scorers[position].0.plugin,
-        )
-    };
+    let scorer = |policy: &Policy, at: usize| policy.profiles[0].scorers[at].0.plugin.clone();
+    let is_kept = |at| Arc::ptr_eq(&scorer(&old, at), &scorer(&new, at));
     assert_eq!([0, 1].map(is_kept), [true, false]);
 }
 

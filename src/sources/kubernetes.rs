@@ -69,7 +69,7 @@ impl Cluster {
         Ok(Self { client: Client::try_from(config)?, namespace: namespace.into() })
     }
 
-    /// The API server is the judge of selector syntax. If it is away, the watch reports instead.
+    /// Has the API server validate the selector. If it is down, the watch reports errors later.
     pub async fn check_selector(&self, query: &PodQuery) -> anyhow::Result<()> {
         let (pods, parameters) =
             (self.pods(), ListParams::default().labels(&query.selector).limit(1));
@@ -81,7 +81,7 @@ impl Cluster {
         }
     }
 
-    /// Keeps `pool` current, and tells `set_loaded` whether there is a pool to speak of.
+    /// Keeps `pool` current, and tells `set_loaded` whether the pool exists and has been read.
     pub async fn follow(self, source: PoolSource, pool: Arc<Pool>, set_loaded: impl Fn(bool)) {
         match source {
             PoolSource::Selector(query) => {
@@ -114,7 +114,7 @@ impl Cluster {
     }
 }
 
-/// The call's result, or the cause of its failing or of its missing `deadline`.
+/// Awaits `call` until `deadline`, and turns a failure or a timeout into a message.
 async fn answer_by<T>(
     deadline: Instant,
     call: impl Future<Output = kube::Result<T>>,

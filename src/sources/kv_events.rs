@@ -33,7 +33,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// Weights and speculation do not bear on what is kept of the events.
+    /// Whether both settings need the same subscriptions. Weights and speculation may differ.
     pub fn subscribes_as(&self, other: &Self) -> bool {
         let (ours, theirs) = (&self.index, &other.index);
         ours.block_tokens == theirs.block_tokens

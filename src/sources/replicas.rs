@@ -1,4 +1,4 @@
-//! Shares placements with the pool's other replicas, through a Valkey or Redis stream.
+//! Shares assignments with the pool's other replicas, through a Valkey or Redis stream.
 //!
 //! All of it runs on a thread of its own, so the store is never on a request's path.
 
@@ -39,20 +39,16 @@ pub fn start(
     mut has_loaded: tokio::sync::watch::Receiver<bool>,
     set_caught_up: impl FnOnce() + Send + 'static,
 ) -> io::Result<()> {
-    let (journal, runtime) = (router.open_journal(), single_threaded_runtime()?);
+    let journal = router.open_journal();
+    let runtime = single_threaded_runtime()?;
 
     router.metrics.sharing.is_on.store(true, Relaxed);
     let run = async move || {
         let _ = has_loaded.wait_for(|&has_loaded| has_loaded).await;
         let peers = RefCell::new(Peers::new(Arc::clone(&router), fastrand::u64(..), store.size));
-        let (metrics, caught_up) = (&router.metrics.sharing, CancellationToken::new());
-        let link = Link {
-            store: &store,
-            journal: &journal,
-            peers: &peers,
-            metrics,
-            caught_up: &caught_up,
-        };
+        let metrics = &router.metrics.sharing;
+        let caught_up = &CancellationToken::new();
+        let link = Link { store: &store, journal: &journal, peers: &peers, metrics, caught_up };
         let become_ready = async {
             if timeout(CATCH_UP, caught_up.cancelled()).await.is_err() {
                 warn!("the shared state is not all read yet; serving without the rest");
@@ -65,7 +61,7 @@ pub fn start(
                 peers.borrow_mut().expire(Instant::now());
             }
         };
-        tokio::join!(link.keep_up(), become_ready, expire);
+        tokio::join!(link.stay_connected(), become_ready, expire);
     };
     thread::Builder::new().name("usher-replica".into()).spawn(move || runtime.block_on(run()))?;
     Ok(())

@@ -29,12 +29,12 @@ use crate::router::Router;
 
 /// A server that keeps failing is asked this often, so that its own log stays readable.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
-/// However many streams end badly, a server is scraped no more often than this for them.
-const ALARM_GAP: Duration = Duration::from_millis(50);
+/// The least time between the scrapes that `scrape_now` triggers, however many streams fail.
+const URGENT_SCRAPE_GAP: Duration = Duration::from_millis(50);
 /// A fault that comes and goes, as time-outs do on a busy llama.cpp, is logged this seldom.
 const RELOG_INTERVAL: Duration = Duration::from_secs(300);
 
-/// So many endpoints share a wake-up. More would have all of their pages in memory at once.
+/// The number of endpoints that share a wake-up, and so have their pages in memory at once.
 const GROUP_SIZE: u32 = 10;
 const GROUPS: u32 = 20;
 const GROUP_GAP: Duration = Duration::from_micros(2500);
@@ -65,10 +65,8 @@ async fn observe(endpoint: Arc<Endpoint>, scraper: Arc<Scraper>, origin: Instant
             poll(&endpoint, &scraper.router, settings, fetcher, origin, &answered).await;
         }
     };
-    tokio::join!(
-        scrape,
-        reach::watch_port(&endpoint, answers, || scraper.router.flow_control.wake())
-    );
+    let wake_queue = || scraper.router.flow_control.wake();
+    tokio::join!(scrape, reach::watch_port(&endpoint, answers, wake_queue));
 }
 
 /// Scrapes begin on ticks that are counted from `origin`.
@@ -80,7 +78,8 @@ async fn poll(
     origin: Instant,
     answered: &watch::Sender<bool>,
 ) {
-    let (pace, own_names) = (Pace::new(settings.interval), settings.renames.names());
+    let pace = Pace::new(settings.interval);
+    let own_names = settings.renames.names();
     let read = |page: &str| {
         settings.renames.apply(page, settings.extraction.read(page, &endpoint.labels.load()))
     };
@@ -96,15 +95,11 @@ async fn poll(
         let has_failed = result.is_err();
         match result {
             Ok((engine, reading)) => {
-                reach::note_signs(endpoint, &reading);
+                reach::detect_resets(endpoint, &reading);
                 // A request that began or ended meanwhile is ours, not another client's.
                 let ours = ours_before.max(endpoint.in_flight.load(Relaxed));
-                endpoint.publish(
-                    reading,
-                    ours,
-                    Instant::now() + pace.longest(),
-                    settings.staleness,
-                );
+                let due_at = Instant::now() + pace.longest();
+                endpoint.publish(reading, ours, due_at, settings.staleness);
                 log.success(endpoint, engine);
                 pause = pace.shortest();
             }
@@ -121,18 +116,18 @@ async fn poll(
             }
         }
         router.flow_control.wake();
-        let prompted = async {
-            pace.prompt(endpoint).await;
+        let demanded = async {
+            pace.demand(endpoint).await;
             tick_by(origin.elapsed() + pace.shortest()).await;
         };
-        let alarmed = async {
+        let urgent = async {
             endpoint.scrape_now.notified().await;
-            sleep_until((origin + began + ALARM_GAP).into()).await;
+            sleep_until((origin + began + URGENT_SCRAPE_GAP).into()).await;
         };
         tokio::select! {
             () = tick_by(began + if has_failed { pause } else { pace.longest() }) => {}
-            () = prompted, if !has_failed => {}
-            () = alarmed => {}
+            () = demanded, if !has_failed => {}
+            () = urgent => {}
         }
     }
 }

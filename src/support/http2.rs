@@ -1,8 +1,8 @@
 //! The adapter between a gRPC connection and the h2 crate.
 //!
 //! Istio sends a cluster's name, such as `outbound|9002||usher.default.svc.cluster.local`, as the
-//! `:authority`. h2 resets such a stream, has no option to allow it, and tells nobody. So the adapter
-//! replaces every `:authority` on the way in, and reports the streams that h2 resets on the way out.
+//! `:authority`. h2 silently resets such a stream, and has no option to allow it. So the adapter
+//! replaces every `:authority` on the way in, and reports the streams that h2 resets.
 
 mod authority;
 mod frame;
@@ -26,8 +26,10 @@ use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, BufWriter, ReadBuf};
 /// Room for a whole frame behind the small ones that h2 has gathered.
 const WRITE_BYTES: usize = 40 << 10;
 
-/// It also gathers writes until a flush, and hides that it could write vectors. Otherwise h2 flushes
-/// after each frame of over 256 bytes: a system call and a TLS record for every token.
+/// A connection wrapper that filters header blocks and watches for stream resets.
+///
+/// It also buffers writes until a flush, and does not advertise vectored writes. Otherwise h2
+/// flushes after each frame of over 256 bytes: a system call and a TLS record for every token.
 pub struct Adapter<T, F> {
     io: BufWriter<T>,
     inbound: Inbound,

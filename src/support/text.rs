@@ -1,4 +1,4 @@
-//! Text as people write it, and files as they save them.
+//! Parses durations, and reads and watches text files.
 
 use std::{
     fs::File,
@@ -43,12 +43,8 @@ pub struct Watch {
 impl Watch {
     /// `None` for a pipe or a device, which cannot be read twice.
     pub fn new(path: &Path, limit: u64, current: String) -> Option<Self> {
-        path.is_file().then(|| Self {
-            path: path.to_owned(),
-            limit,
-            current: Ok(current),
-            last_read: None,
-        })
+        let current = Ok(current);
+        path.is_file().then(|| Self { path: path.to_owned(), limit, current, last_read: None })
     }
 
     pub fn from_now(path: &Path, limit: u64) -> Self {

@@ -10,7 +10,7 @@ use crate::core::index::{BlockCache, Pinned};
 
 const STEP_SECONDS: f64 = 6e-3;
 const SECONDS_PER_TOKEN: f64 = 25e-6;
-/// For each prefilled token and each token before it.
+/// The attention cost of one prefilled token for each token before it.
 const SECONDS_PER_ATTENTION_PAIR: f64 = 1.1e-9;
 const SECONDS_PER_DECODED_CONTEXT_TOKEN: f64 = 45e-9;
 const TOKENS_PER_STEP: u32 = 8192;
@@ -30,7 +30,7 @@ pub struct Job<T> {
     pub prompt_tokens: u32,
     /// The prompt's whole blocks.
     pub blocks: Vec<u64>,
-    /// At least one.
+    /// The reply's length, which is at least 1.
     pub output_tokens: u32,
     /// The whole blocks that the reply completes, where a later prompt can repeat it.
     pub reply_blocks: Vec<u64>,
@@ -67,7 +67,7 @@ pub struct Stats {
 #[derive(Debug)]
 struct Sequence<T> {
     job: Job<T>,
-    /// `None` until it first runs.
+    /// The prompt tokens that hit the prefix cache. `None` until the sequence first runs.
     cached_tokens: Option<u32>,
     computed: u32,
     generated: u32,
@@ -96,10 +96,9 @@ pub struct Engine<T> {
 
 impl<T> Engine<T> {
     pub fn new(spec: Spec) -> Self {
-        let cache = BlockCache::new(0);
         Self {
             spec,
-            cache,
+            cache: BlockCache::new(0),
             waiting: VecDeque::new(),
             running: Vec::new(),
             counters: Stats::default(),
@@ -116,13 +115,8 @@ impl<T> Engine<T> {
             (job.blocks, job.reply_blocks) = (Vec::new(), Vec::new());
         }
         let pinned = Pinned::default();
-        self.waiting.push_back(Sequence {
-            job,
-            cached_tokens: None,
-            computed: 0,
-            generated: 0,
-            pinned,
-        });
+        let sequence = Sequence { job, cached_tokens: None, computed: 0, generated: 0, pinned };
+        self.waiting.push_back(sequence);
     }
 
     pub fn abort(&mut self, is_gone: impl Fn(&T) -> bool) {
@@ -306,10 +300,8 @@ mod tests {
     fn a_reply_is_cached_for_the_next_turn_unless_caching_is_off() {
         for (caches_prefixes, expected) in [(true, 300), (false, 0)] {
             let mut engine = Engine::new(Spec { caches_prefixes, ..engine(2000).spec });
-            engine.submit(Job {
-                reply_blocks: job(1, 300, 1).blocks[1..].into(),
-                ..job(1, 150, 160)
-            });
+            let reply_blocks = job(1, 300, 1).blocks[1..].into();
+            engine.submit(Job { reply_blocks, ..job(1, 150, 160) });
             run(&mut engine);
             engine.submit(job(1, 450, 1));
             assert_eq!(run(&mut engine)[0].1.cached_tokens, expected);

@@ -1,4 +1,4 @@
-//! `usher load`: sends a workload to an OpenAI-style server, and reports what its clients would see.
+//! `usher load`: sends a workload to an OpenAI-style server, and reports what clients would see.
 
 mod client;
 mod report;
@@ -80,7 +80,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// A signal ends the run with the results so far.
+/// Sends the requests on schedule. A signal ends the run with the results so far.
 async fn send_all(
     args: &Args,
     client: &Arc<Client>,
@@ -88,8 +88,9 @@ async fn send_all(
 ) -> anyhow::Result<Tally> {
     let has_own_end = args.replay.trace.is_some() || args.requests.is_some();
     let duration = args.duration.or((!has_own_end).then_some(DEFAULT_DURATION));
-    let (mut requests, mut open, mut signals) =
-        (requests.peekable(), JoinSet::new(), Signals::new()?);
+    let mut requests = requests.peekable();
+    let mut open = JoinSet::new();
+    let mut signals = Signals::new()?;
     let (mut tally, mut progress) = (Tally::start(), Progress::start());
     let (started, mut redraw) = (Instant::now(), interval(Duration::from_millis(250)));
     loop {

@@ -87,7 +87,7 @@ const DEFAULT_OUTPUT_TOKENS: u32 = 16;
 
 struct Listener {
     tokens: mpsc::UnboundedSender<Token>,
-    /// Only if events are published.
+    /// The prompt's blocks, if KV events are published.
     blocks: Option<Blocks>,
 }
 
@@ -119,10 +119,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let bind = |port: Option<u16>, flag| {
         port.map(|port| listen::bind(Some(args.bind_address), port, flag)).transpose()
     };
-    let (live, replay) = (
-        bind(args.kv_events_port, "--kv-events-port")?,
-        bind(args.kv_replay_port, "--kv-replay-port")?,
-    );
+    let live = bind(args.kv_events_port, "--kv-events-port")?;
+    let replay = bind(args.kv_replay_port, "--kv-replay-port")?;
     let topic = format!("kv@{}@{}", listener.local_addr()?, args.model);
     let mock = Arc::new(Mock {
         publisher: live.map(|live| Publisher::start(topic, live, replay)),

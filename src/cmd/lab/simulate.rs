@@ -118,7 +118,7 @@ fn compare(args: &Args) -> anyhow::Result<Report> {
 }
 
 impl Args {
-    /// usher's own policy comes first.
+    /// The policies to compare, with usher's own first.
     fn contenders(&self) -> anyhow::Result<Vec<Contender>> {
         let is_alone = self.configs.is_empty() && self.baseline.is_empty();
         let baselines = if is_alone { &[Baseline::RoundRobin][..] } else { &self.baseline };

@@ -21,10 +21,10 @@ pub struct Part {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Request {
-    /// Since the start of the run.
+    /// The arrival time, from the start of the run.
     pub at: Duration,
     pub prompt: Vec<Part>,
-    /// A conversation's next prompt repeats this.
+    /// The reply, which a conversation's next prompt repeats.
     pub reply: Part,
 }
 

@@ -1,11 +1,6 @@
 //! Runs Envoy as a child process, on one of the shipped configs.
 
-use std::{
-    net::SocketAddr,
-    path::Path,
-    process::{ExitStatus, Stdio},
-    time::Duration,
-};
+use std::{net::SocketAddr, path::Path, process::Stdio, time::Duration};
 
 use anyhow::{Context as _, anyhow, ensure};
 use serde_json::{Value, json};
@@ -34,7 +29,7 @@ pub async fn check_installed(binary: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Older releases lack some of what the config with retries needs.
+/// Whether this Envoy accepts the config with retries, which older releases do not.
 pub async fn takes_fallback_lists(binary: &Path) -> bool {
     let validate = ["--mode", "validate", "--config-yaml", FALLBACK_CONFIG];
     Command::new(binary).args(validate).output().await.is_ok_and(|output| output.status.success())
@@ -82,7 +77,7 @@ impl Envoy {
     }
 
     pub async fn exited(&mut self) -> anyhow::Error {
-        let status: Result<ExitStatus, _> = self.child.wait().await;
+        let status = self.child.wait().await;
         status.map_or_else(Into::into, |status| anyhow!("Envoy stopped by itself ({status})"))
     }
 

@@ -21,10 +21,11 @@ pub fn read_tokenizer(name: &str, parameters: &mut Fields) -> Option<TokenizerSp
     if !(parameters.mentions("vllm") | parameters.has("modelName")) {
         return None;
     }
-    let (model, mut vllm) = (parameters.required_text("modelName"), parameters.child("vllm"));
+    let model = parameters.required_text("modelName");
+    let mut vllm = parameters.child("vllm");
     let parse =
         |text: &str| Some(address::url_of(text)?.to_string().trim_end_matches('/').to_owned());
-    // It would be shown with the config, and in any other error.
+    // Checked first, since a password would show in the config's description and in other errors.
     if vllm.text("url").is_some_and(|url| url.contains('@')) {
         vllm.error("url", "has a user or password, which usher cannot send");
         return None;

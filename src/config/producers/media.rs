@@ -7,12 +7,8 @@ pub fn read(parameters: &mut Fields) -> MediaCosts {
     let usual = MediaCosts::default();
     parameters.section("estimate", |estimate| MediaCosts {
         image: estimate.section("image", |image| {
-            let pixels = read_pixels(image).unwrap_or(usual.image.default_pixels);
-            read_frame_cost(
-                image,
-                "staticToken",
-                FrameCost { default_pixels: pixels, ..usual.image },
-            )
+            let default_pixels = read_pixels(image).unwrap_or(usual.image.default_pixels);
+            read_frame_cost(image, "staticToken", FrameCost { default_pixels, ..usual.image })
         }),
         video: estimate.section("video", |video| read_video(video, usual.video)),
         ..usual

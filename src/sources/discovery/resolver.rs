@@ -22,7 +22,7 @@ const RESOLVE_INTERVAL: Duration = Duration::from_secs(2);
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Listed {
     pub server: HostPort,
-    /// Without one, the endpoint is named by its address.
+    /// The endpoint's name, which defaults to its address.
     pub name: Option<String>,
     pub namespace: String,
     pub labels: Labels,
@@ -33,10 +33,7 @@ impl Listed {
         Self { server, name: None, namespace: namespace.into(), labels: Labels::new() }
     }
 
-    fn endpoints<'a>(
-        &'a self,
-        addresses: &'a [SocketAddr],
-    ) -> impl Iterator<Item = Discovered> + 'a {
+    fn endpoints(&self, addresses: &[SocketAddr]) -> impl Iterator<Item = Discovered> {
         addresses.iter().map(move |&address| {
             let name = match &self.name {
                 None => address.to_string(),

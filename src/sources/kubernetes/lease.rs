@@ -19,7 +19,7 @@ use super::{CALL_TIMEOUT, Cluster, answer_by};
 
 #[derive(Clone, Debug)]
 pub struct Settings {
-    /// The default is the Go picker's, which it makes from the pool's name.
+    /// The Lease's name. The default is the Go picker's, which derives from the pool's name.
     pub name: Option<String>,
     pub duration: Duration,
     /// A leader that cannot renew for this long steps down, before others may take over.
@@ -40,8 +40,8 @@ pub struct Candidate {
     name: String,
     settings: Settings,
     identity: String,
-    /// How the identities of this pod's earlier containers begin; `None` once we have held the lease,
-    /// so that two live processes with one name do not take it from each other for ever.
+    /// The identity prefix of this pod's earlier containers. `None` once we have held the lease,
+    /// so that two live processes with one name do not keep taking it from each other.
     predecessors: Option<String>,
     /// The lease as last read, and since when it has been so.
     seen: Option<(LeaseSpec, Instant)>,
@@ -85,20 +85,18 @@ impl Candidate {
                 (None, Ok(_)) => Leadership::Theirs,
                 (None, Err(_)) => Leadership::Unknown,
             });
-            if let (false, Err(cause)) =
-                (std::mem::replace(&mut is_failing, result.is_err()), result)
-            {
+            if !is_failing && let Err(cause) = &result {
                 warn!(lease = self.name, "cannot claim the lease: {cause}");
             }
+            is_failing = result.is_err();
             match (was_leading, leads_until) {
                 (false, Some(_)) => info!(lease = self.name, identity = self.identity, "leading"),
                 (true, None) => warn!(lease = self.name, "lost the lease; standing by"),
                 _ => {}
             }
             let next = started + retry_period;
-            resign
-                .run_until_cancelled(sleep_until(leads_until.map_or(next, |until| until.min(next))))
-                .await;
+            let next = leads_until.map_or(next, |until| until.min(next));
+            resign.run_until_cancelled(sleep_until(next)).await;
         }
         report(Leadership::Unknown);
         if leads_until.is_some()
@@ -112,11 +110,8 @@ impl Candidate {
     async fn claim(&mut self) -> kube::Result<bool> {
         let found = self.api.get_opt(&self.name).await?;
         let old = found.as_ref().and_then(|lease| lease.spec.clone()).unwrap_or_default();
-        let since = self
-            .seen
-            .take()
-            .filter(|(seen, _)| *seen == old)
-            .map_or_else(Instant::now, |(_, at)| at);
+        let unchanged = self.seen.take().filter(|(seen, _)| *seen == old);
+        let since = unchanged.map_or_else(Instant::now, |(_, at)| at);
         self.seen = Some((old.clone(), since));
 
         let holder = old.holder_identity.as_deref().unwrap_or_default();

@@ -10,18 +10,17 @@ use crate::core::pool::{Discovered, Labels, Target};
 
 pub const POOL_GROUP: &str = "inference.networking.k8s.io";
 
-/// The newer name wins whenever it is present.
+/// The annotations that list a pod's active ports. The first wins whenever it is present.
 const ACTIVE_PORTS: [&str; 2] =
     ["llm-d.ai/active-ports", "inference.networking.k8s.io/active-ports"];
 
-/// One object that cannot be read is skipped, rather than failing its whole list.
+/// Parses an object's `spec` or `status`. A bad object is skipped, so its list does not fail.
 pub(super) fn part_of<T: DeserializeOwned>(object: &DynamicObject, part: &str) -> Option<T> {
     let parsed = T::deserialize(object.data.get(part)?);
-    parsed
-        .inspect_err(
-            |error| warn!(name = object.name_any(), %error, "skipping an object with a bad {part}"),
-        )
-        .ok()
+    if let Err(error) = &parsed {
+        warn!(name = object.name_any(), %error, "skipping an object with a bad {part}");
+    }
+    parsed.ok()
 }
 
 /// Which pods, and which of their ports, are endpoints.
@@ -67,7 +66,7 @@ struct Condition {
 }
 
 impl PodQuery {
-    /// A pool with no labels would take every pod, and so is no pool.
+    /// The pool's pod query. `None` for an empty selector, which would match every pod.
     pub(super) fn of_pool(pool: &DynamicObject) -> Option<Self> {
         let PoolSpec { selector, target_ports } = part_of(pool, "spec")?;
         let terms: Vec<_> =
@@ -76,7 +75,7 @@ impl PodQuery {
         (!terms.is_empty()).then(|| Self { selector: terms.join(","), ports })
     }
 
-    /// A ready pod has one endpoint for each active port, named by that port's place in the pool.
+    /// A ready pod has one endpoint for each active port, named by that port's index in the pool.
     pub(super) fn endpoints_of(&self, pod: &DynamicObject) -> Option<Vec<Discovered>> {
         let PodStatus { ip, conditions } = part_of(pod, "status")?;
         let is_ready = conditions.iter().any(|c| c.r#type == "Ready" && c.status == "True");
@@ -93,14 +92,8 @@ impl PodQuery {
             },
             labels: pod.labels().clone(),
         };
-        Some(
-            self.ports
-                .iter()
-                .enumerate()
-                .filter(|&(_, &port)| is_active(port))
-                .map(endpoint)
-                .collect(),
-        )
+        let active = self.ports.iter().enumerate().filter(|&(_, &port)| is_active(port));
+        Some(active.map(endpoint).collect())
     }
 }
 
@@ -116,10 +109,7 @@ mod tests {
         let pod = json!({"metadata": {"name": "p", "annotations": annotations}, "status": status});
         let query = PodQuery { selector: String::new(), ports: vec![8000, 8001] };
         let found = query.endpoints_of(&serde_json::from_value(pod).unwrap()).unwrap_or_default();
-        found
-            .iter()
-            .map(|found| format!("{} {}", found.target.name, found.target.address))
-            .collect()
+        found.iter().map(|e| format!("{} {}", e.target.name, e.target.address)).collect()
     }
 
     #[test]

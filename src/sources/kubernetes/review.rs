@@ -19,7 +19,7 @@ const MAX_TOKEN_BYTES: usize = 16 << 10;
 const REMEMBERED_TOKENS: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 const ALLOWED_FOR: Duration = Duration::from_secs(60);
 const REFUSED_FOR: Duration = Duration::from_secs(5);
-/// Anyone who reaches the port can make us ask, so the API server is shielded.
+/// A limit that protects the API server, since anyone who reaches the port can trigger a review.
 const REVIEWS_AT_ONCE: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,8 +34,8 @@ pub enum Verdict {
 pub struct Reviewer {
     client: Client,
     verdicts: Mutex<LruCache<String, (Verdict, Instant)>>,
-    turns: Semaphore,
-    complaints: Throttle,
+    permits: Semaphore,
+    log_throttle: Throttle,
 }
 
 impl Reviewer {
@@ -43,8 +43,8 @@ impl Reviewer {
         Self {
             client: cluster.client.clone(),
             verdicts: Mutex::new(LruCache::sparse(REMEMBERED_TOKENS)),
-            turns: Semaphore::new(REVIEWS_AT_ONCE),
-            complaints: Throttle::new(),
+            permits: Semaphore::new(REVIEWS_AT_ONCE),
+            log_throttle: Throttle::new(),
         }
     }
 
@@ -65,7 +65,7 @@ impl Reviewer {
             }
             Err(cause) => cause,
         };
-        if self.complaints.allows(Instant::now().into_std()) {
+        if self.log_throttle.allows(Instant::now().into_std()) {
             warn!(
                 "cannot check a token for /metrics; usher needs to create tokenreviews and \
                  subjectaccessreviews, or --metrics-endpoint-auth=false: {cause}"
@@ -75,7 +75,7 @@ impl Reviewer {
     }
 
     async fn review(&self, token: &str) -> kube::Result<Verdict> {
-        let _turn = self.turns.acquire().await;
+        let _permit = self.permits.acquire().await;
         let spec = TokenReviewSpec { token: token.to_owned().into(), ..Default::default() };
         let question = TokenReview { spec, ..Default::default() };
         let answer = Api::all(self.client.clone()).create(&Default::default(), &question).await?;
@@ -97,10 +97,7 @@ impl Reviewer {
         };
         let question = SubjectAccessReview { spec, ..Default::default() };
         let answer = Api::all(self.client.clone()).create(&Default::default(), &question).await?;
-        Ok(if answer.status.is_some_and(|status| status.allowed) {
-            Verdict::Allowed
-        } else {
-            Verdict::Forbidden
-        })
+        let is_allowed = answer.status.is_some_and(|status| status.allowed);
+        Ok(if is_allowed { Verdict::Allowed } else { Verdict::Forbidden })
     }
 }

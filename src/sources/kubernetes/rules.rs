@@ -57,9 +57,7 @@ impl Spec {
     fn applies_to(&self, pool_labels: Option<&Labels>) -> bool {
         let selector = || Selector::try_from(self.pool_selector.clone()?).ok();
         self.names_our_pool
-            || pool_labels
-                .zip(selector())
-                .is_some_and(|(labels, selector)| selector.matches(labels))
+            || pool_labels.zip(selector()).is_some_and(|(labels, s)| s.matches(labels))
     }
 }
 
@@ -107,7 +105,7 @@ pub struct RuleSet<'a> {
 
 #[derive(Default)]
 struct Known {
-    /// For each of the [`SOURCES`] that has been listed.
+    /// The objects of each of the [`SOURCES`], once it has been listed.
     objects: [Option<Objects<Spec>>; SOURCES.len()],
     pool_labels: Option<Labels>,
 }
@@ -157,7 +155,7 @@ impl<'a> RuleSet<'a> {
     }
 }
 
-/// `None` if it cannot apply to our pool, whatever the pool's labels.
+/// The object's spec, or `None` if it cannot apply to our pool, whatever the pool's labels.
 fn spec_for(object: &DynamicObject, pool_name: &str, pool_group: &str) -> Option<Spec> {
     let spec: Spec = part_of(object, "spec")?;
     let is_ours = |PoolRef { name, group, .. }: &PoolRef| {
@@ -168,11 +166,8 @@ fn spec_for(object: &DynamicObject, pool_name: &str, pool_group: &str) -> Option
     let names_our_pool =
         spec.pool_ref.iter().chain(spec.pool_refs.iter().filter(is_pool)).any(is_ours);
     let created_at = object.metadata.creation_timestamp.clone();
-    (names_our_pool || spec.pool_selector.is_some()).then_some(Spec {
-        created_at,
-        names_our_pool,
-        ..spec
-    })
+    let may_apply = names_our_pool || spec.pool_selector.is_some();
+    may_apply.then_some(Spec { created_at, names_our_pool, ..spec })
 }
 
 /// Among rules of one sort, the oldest object wins, then the first by name, then its first rule.
@@ -231,18 +226,14 @@ mod tests {
             json!({"targets": [{"modelRewrite": "any", "weight": 1}, {"modelRewrite": "never"}]});
         let no_targets = json!({"matches": [{"model": {"value": "x"}}]});
         let ours = || json!({"name": "pool"});
+        let other_group = json!({"name": "pool", "group": "x"});
         let objects = [
             object("oldest", 2020, ours(), json!([catch_all, no_targets])),
             object("a-newest", 2025, ours(), json!([rule("x", "new"), rule("y", "new")])),
             object("c", 2021, ours(), json!([rule("x", "later name")])),
             object("b", 2021, ours(), json!([rule("x", "first"), rule("x", "second")])),
             object("elsewhere", 2019, json!({"name": "other"}), json!([rule("x", "other pool")])),
-            object(
-                "regrouped",
-                2019,
-                json!({"name": "pool", "group": "x"}),
-                json!([rule("x", "other group")]),
-            ),
+            object("regrouped", 2019, other_group, json!([rule("x", "other group")])),
         ];
         let rules = compile(Objects::new(), objects.into_iter().flatten().collect());
         let targets = |model| rules.rewrite_of(model).unwrap().targets.clone();

@@ -22,7 +22,7 @@ const REFUSED_RETRY_MILLISECONDS: u64 = 4000;
 
 pub type Objects<T> = BTreeMap<String, T>;
 
-/// `None` for an object that does not count.
+/// Extracts the part of an object that is kept, or `None` to ignore the object.
 type Digest<T> = Box<dyn Fn(&DynamicObject) -> Option<T> + Send + Sync>;
 
 pub struct Watch<T> {
@@ -54,21 +54,19 @@ impl<T: PartialEq> Watch<T> {
             };
             let fault = self.follow(&mut on_objects).await;
             let is_refused = matches!(fault, Fault::Refused(_));
-            // An outage says nothing new of a kind that was refused before it.
+            // Log the first fault, and again only if an outage turns into a refusal.
             if was_refused.is_none_or(|was| is_refused && !was) {
                 was_refused = Some(is_refused);
+                let what = &self.what;
                 match fault {
                     Fault::Refused(cause) if self.is_optional && !is_known => {
-                        info!("going without {}: {cause}", self.what)
+                        info!("going without {what}: {cause}")
                     }
-                    Fault::Refused(cause) => {
-                        warn!(
-                            "cannot read {}; keeping what is known. Check its CRD and RBAC: {cause}",
-                            self.what
-                        )
-                    }
+                    Fault::Refused(cause) => warn!(
+                        "cannot read {what}; keeping what is known. Check its CRD and RBAC: {cause}"
+                    ),
                     Fault::Unavailable(cause) => {
-                        warn!("cannot read {}; keeping what is known: {cause}", self.what)
+                        warn!("cannot read {what}; keeping what is known: {cause}")
                     }
                 }
             }
@@ -96,11 +94,8 @@ impl<T: PartialEq> Watch<T> {
                 Ok(Some(Ok(Event::InitDone))) => std::mem::take(&mut is_listing),
                 Ok(Some(Ok(Event::InitApply(object) | Event::Apply(object)))) => {
                     let is_leaving = object.metadata.deletion_timestamp.is_some();
-                    update(
-                        &mut objects,
-                        object.name_any(),
-                        (self.digest)(&object).filter(|_| !is_leaving),
-                    )
+                    let digest = (self.digest)(&object).filter(|_| !is_leaving);
+                    update(&mut objects, object.name_any(), digest)
                 }
                 Ok(Some(Ok(Event::Delete(object)))) => {
                     update(&mut objects, object.name_any(), None)
@@ -108,9 +103,7 @@ impl<T: PartialEq> Watch<T> {
                 // Only a version that has expired, which the watcher mends by listing again.
                 Ok(Some(Err(watcher::Error::WatchError(status)))) if status.code == 410 => false,
                 Ok(Some(Err(error))) => return error.into(),
-                Ok(None) | Err(_) => {
-                    return Fault::Unavailable(NO_ANSWER.into());
-                }
+                Ok(None) | Err(_) => return Fault::Unavailable(NO_ANSWER.into()),
             };
             if is_changed && !is_listing {
                 publish(&objects);

@@ -42,7 +42,7 @@ pub enum Kind {
 #[serde(untagged)]
 pub enum ExtraKey {
     Text(String),
-    Placed(String, i64),
+    AtOffset(String, i64),
     Other(IgnoredAny),
 }
 
@@ -57,7 +57,7 @@ pub struct Event {
     pub adapter: Option<String>,
     pub medium: Option<String>,
     pub salt: Option<String>,
-    /// For each block.
+    /// The extra hash inputs of each block.
     pub extra_keys: Vec<Option<Vec<ExtraKey>>>,
     pub group: Option<u32>,
     pub group_kind: Option<String>,
@@ -70,7 +70,7 @@ pub struct Batch {
     skips_events: bool,
 }
 
-/// The cause is not told, since it could quote a prompt.
+/// Decodes a batch. The error is dropped, since it could quote a prompt.
 pub fn decode(payload: &[u8]) -> Option<Batch> {
     read_into(Batch::default(), payload)
 }

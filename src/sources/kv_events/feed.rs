@@ -1,4 +1,4 @@
-//! One publisher's numbered messages: notices gaps and restarts, and keeps the index true to them.
+//! Applies one publisher's numbered messages to the exact index, handling gaps and restarts.
 
 use std::{
     collections::VecDeque,
@@ -31,7 +31,7 @@ const REPLAY_PASSES: usize = 20;
 const REPLAY_END: u64 = u64::MAX;
 /// As many as vLLM keeps for replay.
 const REMEMBERED_REPLAYS: usize = 10_000;
-/// So that a large batch does not hold up the picks.
+/// The most changes applied under one lock, so that a large batch does not hold up the picks.
 const CHANGES_PER_LOCK: usize = 1024;
 
 pub struct Message {
@@ -48,7 +48,7 @@ impl Message {
         message.ok_or_else(|| io::Error::other("a message has no sequence number"))
     }
 
-    fn stamp(&self) -> (u64, u64) {
+    fn fingerprint(&self) -> (u64, u64) {
         (self.number, XxHash3_64::oneshot(&self.payload))
     }
 }
@@ -61,15 +61,15 @@ pub struct Feed {
     mirror: Mirror,
     /// The number and digest of the last message that was applied.
     last: Option<(u64, u64)>,
-    /// Those that came by replay, and may yet come live too.
+    /// The fingerprints of replayed messages, which may still arrive live as duplicates.
     replayed: VecDeque<(u64, u64)>,
     is_connected: bool,
-    /// After a break in the connection, the blocks are hidden until they prove to be still true.
-    is_shown: bool,
+    /// Whether the blocks are in the index. After a disconnect they are hidden until confirmed.
+    is_visible: bool,
     is_partial: bool,
-    /// Ranks may share an endpoint, so each counts itself there.
+    /// Whether this feed is counted in `partial_feeds`, which an endpoint's ranks share.
     counts_as_partial: bool,
-    complaints: Throttle,
+    log_throttle: Throttle,
 }
 
 impl Feed {
@@ -89,41 +89,39 @@ impl Feed {
             last: None,
             replayed: VecDeque::new(),
             is_connected: false,
-            is_shown: false,
+            is_visible: false,
             is_partial: false,
             counts_as_partial: false,
-            complaints: Throttle::new(),
+            log_throttle: Throttle::new(),
         }
     }
 
-    /// The subscription is in place.
+    /// Marks the subscription as live, and replays the messages that were missed.
     pub async fn connect(&mut self) {
         info!(endpoint = self.endpoint.target.name, "following KV events");
         if let (Some(last), Some(replayer)) = (self.last, self.replayer) {
             let first = async { next_replayed(&mut ask_replayer(replayer, last.0).await?).await };
-            match first.await.map(|first| first.map(|first| first.stamp())) {
-                Ok(Some(first)) if first == last || first.0 > last.0 => self.show(true),
-                Ok(_) => self.start_again(),
+            match first.await.map(|first| first.map(|first| first.fingerprint())) {
+                Ok(Some(first)) if first == last || first.0 > last.0 => self.set_visible(true),
+                Ok(_) => self.handle_restart(),
                 Err(_) => {}
             }
         }
-        if self.last.is_none() || self.is_shown {
-            self.show(true);
+        if self.last.is_none() || self.is_visible {
+            self.set_visible(true);
             self.replay().await;
         }
         self.is_connected = true;
         self.with_exact_index(|exact_index| exact_index.feeds += 1);
     }
 
-    /// True if it was connected.
+    /// Hides the feed's blocks, and returns whether it was connected.
     pub fn disconnect(&mut self) -> bool {
         let was_connected = mem::take(&mut self.is_connected);
         if was_connected {
-            self.with_exact_index(|exact_index| {
-                exact_index.feeds = exact_index.feeds.saturating_sub(1)
-            });
+            self.with_exact_index(|index| index.feeds = index.feeds.saturating_sub(1));
         }
-        self.show(false);
+        self.set_visible(false);
         self.count_as_partial(false);
         self.replayed.clear();
         was_connected
@@ -135,17 +133,19 @@ impl Feed {
         // A backlog of live messages may be older than all that the replay had.
         let is_overtaken = message.number > 0
             && self.replayed.front().is_some_and(|first| first.0 > message.number);
-        if is_overtaken || self.replayed.pop_front_if(|stamp| *stamp == message.stamp()).is_some() {
+        if is_overtaken
+            || self.replayed.pop_front_if(|seen| *seen == message.fingerprint()).is_some()
+        {
             return;
         }
         if message.number < self.next() {
-            self.start_again();
+            self.handle_restart();
         }
         if message.number > self.next() {
             let was_partial = mem::take(&mut self.is_partial);
             // What was hidden may be from before a restart, which a replay would not show.
-            if !self.is_shown {
-                self.start_afresh();
+            if !self.is_visible {
+                self.reset();
             }
             self.replay().await;
             if message.number <= self.next() && !self.is_partial {
@@ -156,7 +156,7 @@ impl Feed {
         if message.number >= self.next() {
             self.accept(&message);
         }
-        self.show(true);
+        self.set_visible(true);
     }
 
     fn next(&self) -> u64 {
@@ -173,7 +173,7 @@ impl Feed {
                 Ok(false) => return self.publisher.count_error("replay-no-progress"),
                 Err(error) => {
                     self.publisher.count_error("replay-connect");
-                    if self.complaints.allows(Instant::now()) {
+                    if self.log_throttle.allows(Instant::now()) {
                         warn!(endpoint = self.endpoint.target.name, %replayer, %error, "no replay of KV events");
                     }
                     return;
@@ -182,7 +182,7 @@ impl Feed {
         }
     }
 
-    /// True if it reached the end.
+    /// Runs one replay pass, and returns whether it reached the end.
     async fn replay_once(&mut self, replayer: SocketAddr) -> io::Result<bool> {
         let (mut socket, mut is_first) = (ask_replayer(replayer, self.next()).await?, true);
         while let Some(message) = next_replayed(&mut socket).await? {
@@ -203,7 +203,7 @@ impl Feed {
         if message.number > self.next() {
             self.lose(Break::Lost, "KV events were lost, so its blocks are forgotten");
         }
-        self.last = Some(message.stamp());
+        self.last = Some(message.fingerprint());
         let metrics = &Arc::clone(&self.router).metrics.kv_events;
         let Some(batch) = decode(&message.payload) else {
             return self
@@ -213,21 +213,20 @@ impl Feed {
         for event in &batch.events {
             event.adapter.iter().for_each(|name| self.router.adapters.note(name));
             self.is_partial &= event.kind != Kind::AllBlocksCleared;
-            let (result, is_removal) =
-                (self.mirror.apply(event, room), event.kind == Kind::BlockRemoved);
+            let result = self.mirror.apply(event, room);
+            let is_removal = event.kind == Kind::BlockRemoved;
             if is_removal && result.is_ok() {
-                let spared = mem::take(&mut self.mirror.spared);
-                metrics.removals_suppressed.fetch_add(spared, Relaxed);
-                metrics.removals_forwarded.fetch_add(event.hashes.len() as u64 - spared, Relaxed);
+                let suppressed = mem::take(&mut self.mirror.suppressed);
+                metrics.removals_suppressed.fetch_add(suppressed, Relaxed);
+                let forwarded = event.hashes.len() as u64 - suppressed;
+                metrics.removals_forwarded.fetch_add(forwarded, Relaxed);
             }
             if let Err(reason) = result {
                 metrics.skip(reason, event.group_kind.as_deref(), is_removal);
                 self.is_partial |= matches!(reason, Unindexed::Full | Unindexed::UnknownParent);
-                if reason == Unindexed::Full && self.complaints.allows(Instant::now()) {
-                    warn!(
-                        endpoint = self.endpoint.target.name,
-                        "the exact index is full; raise --prefix-index-memory"
-                    );
+                if reason == Unindexed::Full && self.log_throttle.allows(Instant::now()) {
+                    let endpoint = &self.endpoint.target.name;
+                    warn!(endpoint, "the exact index is full; raise --prefix-index-memory");
                 }
             }
         }
@@ -235,12 +234,12 @@ impl Feed {
         self.publish();
     }
 
-    fn start_again(&mut self) {
+    fn handle_restart(&mut self) {
         self.note(Break::Restarted, "KV events start again, so its blocks are forgotten");
-        self.start_afresh();
+        self.reset();
     }
 
-    fn start_afresh(&mut self) {
+    fn reset(&mut self) {
         (self.last, self.is_partial) = (None, false);
         self.replayed.clear();
         self.mirror.clear();
@@ -256,23 +255,23 @@ impl Feed {
 
     fn note(&self, cause: Break, text: &str) {
         self.router.metrics.kv_events.count_break(cause);
-        if cause != Break::Unreadable || self.complaints.allows(Instant::now()) {
+        if cause != Break::Unreadable || self.log_throttle.allows(Instant::now()) {
             warn!(endpoint = self.endpoint.target.name, "{text}");
         }
     }
 
-    fn show(&mut self, is_shown: bool) {
-        if self.is_shown != is_shown {
-            self.is_shown = true;
-            self.mirror.list_all(is_shown);
+    fn set_visible(&mut self, is_visible: bool) {
+        if self.is_visible != is_visible {
+            self.is_visible = true;
+            self.mirror.list_all(is_visible);
             self.publish();
-            self.is_shown = is_shown;
+            self.is_visible = is_visible;
         }
     }
 
     fn publish(&mut self) {
         let changes = mem::take(&mut self.mirror.changes);
-        if !self.is_shown {
+        if !self.is_visible {
             return;
         }
         self.router.metrics.kv_events.count_changes(&changes);
@@ -311,7 +310,7 @@ async fn ask_replayer(address: SocketAddr, from: u64) -> io::Result<Socket> {
     Ok(socket)
 }
 
-/// `None` at the end.
+/// The next replayed message, or `None` at the end of the replay.
 async fn next_replayed(socket: &mut Socket) -> io::Result<Option<Message>> {
     let message = Message::of(timeout(REPLAY_TIMEOUT, socket.receive()).await??)?;
     Ok(Some(message).filter(|message| message.number != REPLAY_END))

@@ -8,7 +8,7 @@ use super::decode::{Event, ExtraKey, Hash, Kind};
 use crate::core::index::{Copies, Cursor, ExactSpec, KeyChange, Mark};
 use crate::telemetry::Unindexed;
 
-/// Such a group frees a prefix's first blocks while the prefix can still be reused.
+/// Kinds of KV-cache group that free a prefix's first blocks while it can still be reused.
 const PARTIAL_GROUPS: [&str; 3] = ["sliding", "mamba", "local"];
 
 struct Block {
@@ -39,14 +39,14 @@ pub struct Mirror {
     spec: Arc<ExactSpec>,
     blocks: HashMap<Hash, Block>,
     inner_keys: usize,
-    /// One bit for each.
+    /// A bit set, by group index, of the groups whose kind is in [`PARTIAL_GROUPS`].
     partial_groups: u64,
-    /// 1 unless the engine's blocks are a multiple of ours.
+    /// Index keys per engine block: 1 unless the engine's block size is a multiple of ours.
     pub keys_per_block: usize,
-    /// For the owner to take.
+    /// Pending changes to the index, which the feed drains.
     pub changes: Vec<KeyChange>,
-    /// Removals that left another copy of their block in the tier. Also for the owner to take.
-    pub spared: u64,
+    /// Removals that left another copy of their block in the tier. The feed drains this count.
+    pub suppressed: u64,
 }
 
 impl Mirror {
@@ -58,11 +58,11 @@ impl Mirror {
             partial_groups: 0,
             keys_per_block: 1,
             changes: Vec::new(),
-            spared: 0,
+            suppressed: 0,
         }
     }
 
-    /// `room` is the most blocks and keys that it may hold.
+    /// Applies one event. `room` is the most blocks and keys that the mirror may hold.
     pub fn apply(&mut self, event: &Event, room: usize) -> Result<(), Unindexed> {
         let group = 1u64.unbounded_shl(event.group.unwrap_or(0));
         let kind = event.group_kind.as_deref().unwrap_or_default();
@@ -120,16 +120,15 @@ impl Mirror {
                 end.advance(tokens, &marks_of(event, position), key_tokens, &mut keys);
                 keys.truncate(keys.len() - usize::from(end.key(key_tokens).is_some()));
                 self.inner_keys += keys.len();
-                self.blocks.insert(
-                    hash,
-                    Block { end, inner_keys: keys.into(), copies: Copies::default() },
-                );
+                let block = Block { end, inner_keys: keys.into(), copies: Copies::default() };
+                self.blocks.insert(hash, block);
             }
             let Some(block) = self.blocks.get_mut(&hash) else { continue };
             if block.copies[tier] == 0 {
                 self.changes.extend(block.changes(tier, true, key_tokens));
             }
-            (block.copies[tier], end) = (block.copies[tier].saturating_add(1), Some(block.end));
+            block.copies[tier] = block.copies[tier].saturating_add(1);
+            end = Some(block.end);
         }
         Ok(())
     }
@@ -139,7 +138,7 @@ impl Mirror {
             return;
         };
         block.copies[tier] -= 1;
-        self.spared += u64::from(block.copies[tier] > 0);
+        self.suppressed += u64::from(block.copies[tier] > 0);
         if block.copies[tier] == 0 {
             self.changes.extend(block.changes(tier, false, self.spec.block_tokens));
         }
@@ -150,7 +149,7 @@ impl Mirror {
     }
 }
 
-/// Old releases give only a number, which no request can match.
+/// The event's LoRA adapter. Old releases give only a number, which no request can match.
 fn adapter_of(event: &Event) -> String {
     let unnamed = || event.adapter_id.map(|id| format!("\0{id}"));
     event.adapter.clone().or_else(unnamed).unwrap_or_default()
@@ -165,13 +164,13 @@ fn marks_of(event: &Event, position: usize) -> Vec<Mark> {
     }
     let mark = |key: &ExtraKey| match key {
         ExtraKey::Text(id) => Mark::new(0, id.as_bytes()),
-        ExtraKey::Placed(id, offset) => Mark::new((*offset).try_into().unwrap_or(0), id.as_bytes()),
+        ExtraKey::AtOffset(id, offset) => {
+            Mark::new((*offset).try_into().unwrap_or(0), id.as_bytes())
+        }
         ExtraKey::Other(_) => Mark::new(0, b"\0"),
     };
-    let salt = event
-        .salt
-        .as_ref()
-        .filter(|salt| !salt.is_empty() && position == 0 && event.parent.is_none());
+    let is_first_block = position == 0 && event.parent.is_none();
+    let salt = event.salt.as_ref().filter(|salt| is_first_block && !salt.is_empty());
     let mut marks: Vec<_> =
         keys.iter().map(mark).chain(salt.map(|s| Mark::new(0, s.as_bytes()))).collect();
     marks.sort_by_key(|mark| mark.offset);

@@ -1,4 +1,4 @@
-//! Gets a connection to each publisher: by calling each endpoint, or by waiting to be called.
+//! Connects to each endpoint's KV-event publisher, or accepts connections from publishers.
 
 use std::{
     collections::{HashMap, hash_map::Entry},
@@ -40,13 +40,7 @@ fn feed_for(
     publisher: Arc<Publisher>,
 ) -> Feed {
     let replayer = settings.replay_port.map(|port| address_of(endpoint.target.address, port, rank));
-    Feed::new(
-        Arc::clone(router),
-        Arc::clone(endpoint),
-        Arc::clone(&settings.index),
-        replayer,
-        publisher,
-    )
+    Feed::new(router.clone(), endpoint.clone(), settings.index.clone(), replayer, publisher)
 }
 
 pub async fn follow_pods(router: Arc<Router>, settings: Arc<Settings>, port: u16) {
@@ -54,8 +48,8 @@ pub async fn follow_pods(router: Arc<Router>, settings: Arc<Settings>, port: u16
         let (rank, name) = (endpoint.target.rank(), endpoint.target.name.clone());
         let identifier = format!("{}/{name}", endpoint.target.namespace);
         let counts = router.metrics.kv_events.add_publisher(identifier);
-        let (mut feed, settings) =
-            (feed_for(&router, endpoint, &settings, rank, counts), Arc::clone(&settings));
+        let mut feed = feed_for(&router, endpoint, &settings, rank, counts);
+        let settings = Arc::clone(&settings);
         let publisher = address_of(endpoint.target.address, port, rank);
         async move {
             let mut is_first = true;
@@ -97,14 +91,12 @@ pub async fn serve_publishers(
             continue;
         };
         while connections.try_join_next().is_some() {}
-        let (router, settings, counts) =
-            (Arc::clone(&router), Arc::clone(&settings), Arc::clone(&counts));
+        let (router, settings, counts) = (router.clone(), settings.clone(), counts.clone());
         if connections.len() < MAX_PUBLISHERS {
             connections.spawn(async move {
                 let mut feeds = Feeds::new();
-                let Err(error) =
-                    hear(stream, peer.ip().to_canonical(), &router, &settings, &counts, &mut feeds)
-                        .await;
+                let ip = peer.ip().to_canonical();
+                let Err(error) = receive(stream, ip, &router, &settings, &counts, &mut feeds).await;
                 counts.count_error("recv");
                 feeds.values().for_each(|(e, _)| warn!(endpoint = e.target.name, %error, "{DOWN}"));
             });
@@ -112,10 +104,10 @@ pub async fn serve_publishers(
     }
 }
 
-/// By endpoint and rank.
+/// One connection's feeds, by endpoint and rank.
 type Feeds = HashMap<(EndpointId, u16), (Arc<Endpoint>, Feed)>;
 
-async fn hear(
+async fn receive(
     stream: TcpStream,
     peer: IpAddr,
     router: &Arc<Router>,
@@ -123,7 +115,7 @@ async fn hear(
     counts: &Arc<Publisher>,
     feeds: &mut Feeds,
 ) -> io::Result<Infallible> {
-    static STRANGER: Throttle = Throttle::new();
+    static UNKNOWN_PUBLISHER: Throttle = Throttle::new();
     let mut socket = Socket::open(stream, "SUB").await?;
     socket.subscribe(&settings.topic_prefix).await?;
     loop {
@@ -133,7 +125,7 @@ async fn hear(
         let known_rank = feeds.keys().next().map(|&(_, rank)| rank);
         let rank = rank_of(&message.payload).or(known_rank).unwrap_or(0);
         let Some(endpoint) = identify(&router.pool, &topic, peer, rank) else {
-            if STRANGER.allows(Instant::now()) {
+            if UNKNOWN_PUBLISHER.allows(Instant::now()) {
                 warn!(%peer, "KV events name no endpoint; their topic should be kv@IP:PORT@MODEL");
             }
             continue;
@@ -157,19 +149,18 @@ async fn hear(
     }
 }
 
-/// By the pod in a topic `kv@POD@MODEL`, which may be an address or a name, or else by the caller.
+/// Finds a message's endpoint by the address or name in its topic `kv@POD@MODEL`, or by `peer`.
 fn identify(pool: &Pool, topic: &str, peer: IpAddr, rank: u16) -> Option<Arc<Endpoint>> {
     let pod = topic.split('@').nth(1).unwrap_or_default();
     let exact = pod.parse().ok().and_then(|address| pool.find(address));
     if rank == 0 && exact.is_some() {
         return exact;
     }
-    let (members, ip) = (pool.members(), pod.parse().ok().or(pod.is_empty().then_some(peer)));
+    let members = pool.members();
+    let ip = pod.parse().ok().or(pod.is_empty().then_some(peer));
     let pod = exact.as_ref().map_or(pod, |endpoint| endpoint.target.pod());
-    let ranks: Vec<_> = members
-        .iter()
-        .filter(|e| e.target.pod() == pod || Some(e.target.address.ip()) == ip)
-        .collect();
+    let is_in_pod = |e: &Endpoint| e.target.pod() == pod || Some(e.target.address.ip()) == ip;
+    let ranks: Vec<_> = members.iter().filter(|endpoint| is_in_pod(endpoint)).collect();
     let is_one_pod = ranks.iter().all(|other| other.target.pod() == ranks[0].target.pod());
     // Ranks that share a port are one endpoint.
     let own = ranks.iter().find(|endpoint| endpoint.target.rank() == rank).or(ranks.first());

@@ -33,7 +33,7 @@ fn packed(events: Value) -> Vec<u8> {
     rmp_serde::to_vec(&json!([1.5, events])).unwrap()
 }
 
-/// The blocks of `count` from `first`, each named by its place.
+/// A `BlockStored` event for consecutive token ids. Each block's hash is its index.
 fn stored(first: u32, blocks: u32, size: u32) -> Value {
     json!({
         "type": "BlockStored", "block_hashes": Vec::from_iter(first..first + blocks),
@@ -77,16 +77,11 @@ impl Index {
 fn payloads(capture: &[u8]) -> Vec<Vec<u8>> {
     let payload = |line: &str| {
         let hex = serde_json::from_str::<Vec<String>>(line).unwrap().pop().unwrap();
-        Vec::from_iter(
-            (0..hex.len()).step_by(2).map(|at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap()),
-        )
+        let byte = |at: usize| u8::from_str_radix(&hex[at..at + 2], 16).unwrap();
+        Vec::from_iter((0..hex.len()).step_by(2).map(byte))
     };
-    str::from_utf8(capture)
-        .unwrap()
-        .lines()
-        .map(payload)
-        .filter(|bytes| !bytes.is_empty())
-        .collect()
+    let lines = str::from_utf8(capture).unwrap().lines();
+    lines.map(payload).filter(|bytes| !bytes.is_empty()).collect()
 }
 
 #[test]
@@ -104,12 +99,8 @@ fn every_captured_prompt_is_found_by_its_tokens_until_the_cache_is_cleared() {
             payloads(&capture).iter().filter(|payload| decode(payload).unwrap().rank == 0)
         {
             assert_eq!(index.feed(payload), [], "{name}");
-            for event in decode(payload)
-                .unwrap()
-                .events
-                .iter()
-                .filter(|e| !e.tokens.is_empty() && e.parent.is_none())
-            {
+            let events = decode(payload).unwrap().events;
+            for event in events.iter().filter(|e| !e.tokens.is_empty() && e.parent.is_none()) {
                 let is_salted = event.adapter.is_none() && event.extra_keys[0].is_some();
                 let salt = Vec::from_iter(is_salted.then(|| Mark::new(0, b"tenant-a")));
                 let keys = keys(event.adapter.as_deref().unwrap_or(""), &event.tokens, &salt, 16);
@@ -159,10 +150,8 @@ fn arrays_signed_hashes_and_unknown_fields_and_kinds_are_read() {
     assert_eq!(index.holds(&wanted), 2);
     index.feed(&packed(json!([["Novel", 1, [2]], {"type": "Novel", "x": 1}, longer])));
     assert_eq!(index.holds(&wanted), 1);
-    assert_eq!(
-        Index::of(2, json!([with(stored(0, 2, 2), json!({"x": {"y": []}}))])).holds(&wanted),
-        2
-    );
+    let extended = with(stored(0, 2, 2), json!({"x": {"y": []}}));
+    assert_eq!(Index::of(2, json!([extended])).holds(&wanted), 2);
 }
 
 #[test]
@@ -256,19 +245,14 @@ impl Rig {
         let keys =
             Some(TokenKeys { block_tokens: 16, keys: keys("", &count(128), &[], 16).into() });
         features.set_tokens(Tokenized { count: 128, keys, ..Tokenized::default() });
-        let request = RouteRequest {
-            headers: Arc::new(Headers(
-                headers.into_iter().map(|(k, v)| (k.into(), v.into())).collect(),
-            )),
-            ..RouteRequest::bare(&self.router, features)
-        };
+        let headers = Headers(headers.into_iter().map(|(k, v)| (k.into(), v.into())).collect());
+        let mut request = RouteRequest::bare(&self.router, features);
+        request.headers = Arc::new(headers);
         let mut sent = self.router.dispatch(&request, self.now).unwrap();
         sent.outcome = crate::core::scheduler::Outcome::ran(0);
-        let placed = sent.assignment();
-        (
-            placed.features.tokens_in(0, placed.matched[0]),
-            placed.cache_source.map(|peer| peer.port()),
-        )
+        let assignment = sent.assignment();
+        let cached_tokens = assignment.features.tokens_in(0, assignment.matched[0]);
+        (cached_tokens, assignment.cache_source.map(|peer| peer.port()))
     }
 
     fn expected(&self) -> u32 {

@@ -66,9 +66,8 @@ impl Socket {
     }
 
     pub async fn send(&mut self, frames: &[&[u8]]) -> io::Result<()> {
-        let flags = |position: usize| if position + 1 < frames.len() { MORE } else { 0 };
-        self.write(frames.iter().enumerate().map(|(position, &frame)| (flags(position), frame)))
-            .await
+        let flags = |index: usize| if index + 1 < frames.len() { MORE } else { 0 };
+        self.write(frames.iter().enumerate().map(|(index, &frame)| (flags(index), frame))).await
     }
 
     pub async fn receive(&mut self) -> io::Result<Vec<Vec<u8>>> {

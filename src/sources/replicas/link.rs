@@ -26,12 +26,12 @@ pub struct Link<'a> {
     pub journal: &'a Journal,
     pub peers: &'a RefCell<Peers>,
     pub metrics: &'a Sharing,
-    /// Cancelled once there is nothing more to wait for.
+    /// Cancelled once the stream's backlog has been read, or the store has failed.
     pub caught_up: &'a CancellationToken,
 }
 
 impl Link<'_> {
-    pub async fn keep_up(&self) {
+    pub async fn stay_connected(&self) {
         let mut is_first = true;
         loop {
             let Err(error) = self.run().await;
@@ -90,11 +90,8 @@ impl Link<'_> {
         loop {
             let cursor = self.peers.borrow().cursor;
             for (id, entry) in reader.read(cursor, true).await? {
-                self.peers.borrow_mut().apply(
-                    id,
-                    &entry,
-                    Moment { at: Instant::now(), is_past: false },
-                );
+                let moment = Moment { at: Instant::now(), is_past: false };
+                self.peers.borrow_mut().apply(id, &entry, moment);
             }
         }
     }
@@ -147,9 +144,8 @@ impl Link<'_> {
             return Err(error.into());
         }
         self.metrics.published.fetch_add(events, Relaxed);
-        self.metrics
-            .published_bytes
-            .fetch_add(entries.iter().map(|e| e.len() as u64).sum(), Relaxed);
+        let bytes = entries.iter().map(|entry| entry.len() as u64).sum();
+        self.metrics.published_bytes.fetch_add(bytes, Relaxed);
         Ok(())
     }
 }

@@ -21,7 +21,7 @@ use crate::core::{
 use crate::router::Router;
 use crate::telemetry::Skipped;
 
-/// A replica with requests in flight is heard each second.
+/// The silence after which a replica is taken for dead. A busy one writes every second.
 const SILENCE: Duration = Duration::from_secs(3);
 const MAX_OPEN_REQUESTS: usize = 100_000;
 
@@ -31,7 +31,7 @@ struct Peer {
     open: HashMap<u64, Assignment>,
 }
 
-/// The version alone, which every version has.
+/// A batch's version field alone, which can be decoded in every version of the format.
 #[derive(prost::Message)]
 struct Versioned {
     #[prost(uint32, tag = "1")]
@@ -89,7 +89,8 @@ impl Peers {
             if replica == self.own_id {
                 continue;
             }
-            match kind.ok_or(Skipped::Newer).and_then(|kind| self.act(&mut peer, kind, moment)) {
+            let kind = kind.ok_or(Skipped::Newer);
+            match kind.and_then(|kind| self.apply_event(&mut peer, kind, moment)) {
                 Ok(()) => _ = self.router.metrics.sharing.applied.fetch_add(1, Relaxed),
                 Err(reason) => self.router.metrics.sharing.skip(reason),
             }
@@ -111,7 +112,7 @@ impl Peers {
         }
     }
 
-    fn act(&self, peer: &mut Peer, kind: Kind, moment: Moment) -> Result<(), Skipped> {
+    fn apply_event(&self, peer: &mut Peer, kind: Kind, moment: Moment) -> Result<(), Skipped> {
         match kind {
             Kind::Dispatch(_) if peer.open.len() >= MAX_OPEN_REQUESTS => {
                 return Err(Skipped::Malformed);
@@ -128,10 +129,8 @@ impl Peers {
             Kind::Finish(wire::Finish { request, refused, output_tokens, cached_tokens }) => {
                 let cached_tokens = cached_tokens.filter(|_| !moment.is_past);
                 let ran = Outcome::Ran { output_tokens, cached_tokens };
-                self.finish(
-                    peer.open.remove(&request),
-                    if refused { Outcome::Refused } else { ran },
-                );
+                let outcome = if refused { Outcome::Refused } else { ran };
+                self.finish(peer.open.remove(&request), outcome);
             }
             Kind::Heartbeat(heartbeat) => {
                 let open = HashSet::from_iter(heartbeat.open_requests);
@@ -156,8 +155,8 @@ impl Peers {
             self.router.pool.find(address).filter(is_same).ok_or(Skipped::UnknownEndpoint)?;
 
         let mut features = RequestFeatures::empty(self.router.policy(), true);
-        (features.prompt_tokens, features.max_tokens) =
-            (dispatch.prompt_tokens, dispatch.max_tokens);
+        features.prompt_tokens = dispatch.prompt_tokens;
+        features.max_tokens = dispatch.max_tokens;
         features.output_length = dispatch.output_length().into();
         features.token_ratio = dispatch.token_ratio.map_or(1.0, f64::from);
         for (index, chain) in features.policy.indexes.iter().zip(&mut features.chains) {
@@ -176,10 +175,10 @@ impl Peers {
         Ok(assignment)
     }
 
-    /// A request whose prefix cannot be spelled out still counts as load.
+    /// Rebuilds a prefix's hash chain. An unknown one is empty, so its request still adds load.
     fn chain_of(&self, prefix: &Prefix) -> Result<Chain, Skipped> {
-        let (block_tokens, blocks) =
-            (prefix.block_tokens, prefix.hashes.len() as u64 + u64::from(prefix.known_blocks));
+        let block_tokens = prefix.block_tokens;
+        let blocks = prefix.hashes.len() as u64 + u64::from(prefix.known_blocks);
         if !(MIN_BLOCK_TOKENS..=MAX_BLOCK_TOKENS).contains(&block_tokens)
             || blocks * u64::from(block_tokens) > u32::MAX.into()
         {

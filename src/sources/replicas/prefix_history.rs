@@ -1,7 +1,7 @@
-//! What the stream has said of each block, so that a prompt can be sent as its new blocks alone.
+//! The blocks seen in the stream, so that a prompt can be sent as its new blocks alone.
 //!
-//! Every replica reads every entry, its own too, so all agree on this. Places in the stream are
-//! counted in bytes.
+//! Every replica reads every entry, its own too, so all agree on this. Positions in the stream
+//! are byte offsets.
 
 use std::collections::VecDeque;
 
@@ -9,20 +9,20 @@ use foldhash::HashMap;
 
 use super::{store::EntryId, wire::Prefix};
 
-/// An entry counts as at least this, which bounds their number as well.
+/// The least size that an entry counts as, so that the byte limit also bounds the entry count.
 pub const LEAST_ENTRY_BYTES: u64 = 512;
 
 #[derive(Clone, Copy, Debug)]
 struct Block {
     parent: u64,
-    /// The place of the oldest entry that is needed to spell out this block's prefix.
+    /// The offset of the oldest entry that is needed to rebuild this block's prefix.
     rooted_at: u64,
 }
 
 #[derive(Debug)]
 pub struct PrefixHistory {
     size: u64,
-    /// The entries that the stream is to keep, each with its place.
+    /// The entries that the stream is to keep, each with its offset.
     entries: VecDeque<(EntryId, u64)>,
     end: u64,
     blocks: HashMap<u64, Block>,
@@ -47,7 +47,7 @@ impl PrefixHistory {
         }
     }
 
-    /// The store says that its stream begins here.
+    /// Forgets the entries before `first`, where the store's stream now begins.
     pub fn note_first(&mut self, first: EntryId) {
         while self.entries.pop_front_if(|(id, _)| *id < first).is_some() {}
     }
@@ -63,7 +63,7 @@ impl PrefixHistory {
         hashes.partition_point(|hash| self.blocks.get(hash).is_some_and(|b| b.rooted_at >= oldest))
     }
 
-    /// Takes in a prefix of the last entry, if the blocks before its own are known.
+    /// Records the new blocks of a prefix in the last entry, if the blocks before them are known.
     pub fn learn(&mut self, prefix: &Prefix) {
         let rooted_at = match prefix.known_blocks {
             0 => self.entries.back().map(|&(_, position)| position),
@@ -77,7 +77,7 @@ impl PrefixHistory {
         }
     }
 
-    /// All of its blocks, from the first.
+    /// All of a prefix's block hashes, from the first. `None` if a leading block is unknown.
     pub fn expand(&self, prefix: &Prefix) -> Option<Vec<u64>> {
         let known =
             Some(prefix.known_blocks as usize).filter(|&known| known <= self.blocks.len())?;

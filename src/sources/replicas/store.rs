@@ -40,7 +40,7 @@ impl fmt::Display for EntryId {
     }
 }
 
-/// It holds the password, so it has no `Debug`.
+/// The store's connection settings. They hold the password, so there is no `Debug`.
 pub struct Store {
     info: ConnectionInfo,
     password_file: Option<PathBuf>,
@@ -138,7 +138,7 @@ impl Connection<'_> {
         pipe.exec_async(&mut self.link).await
     }
 
-    /// Something else's entry reads as an empty one.
+    /// Reads a page of entries. One that another program wrote reads as empty.
     pub async fn read(
         &mut self,
         after: EntryId,
@@ -149,9 +149,8 @@ impl Connection<'_> {
         read.arg(("STREAMS", &self.store.key, after.to_string()));
         let reply: Option<StreamReadReply> = read.query_async(&mut self.link).await?;
         let entries = reply.into_iter().flat_map(|reply| reply.keys).flat_map(|key| key.ids);
-        Ok(entries
-            .filter_map(|e| Some((EntryId::of(&e)?, e.get(FIELD).unwrap_or_default())))
-            .collect())
+        let parse = |e: StreamId| Some((EntryId::of(&e)?, e.get(FIELD).unwrap_or_default()));
+        Ok(entries.filter_map(parse).collect())
     }
 
     /// Drops the entries before `keep_from`, and returns the first that is left.

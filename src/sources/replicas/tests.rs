@@ -2,10 +2,9 @@ use prost::Message as _;
 
 use super::{store::EntryId, *};
 use crate::app::flags::ServeFlags;
-use crate::core::scheduler::Journal;
 use crate::core::{
     payload::{Api, Request},
-    scheduler::{Outcome, RequestFeatures},
+    scheduler::{Journal, Outcome, RequestFeatures},
 };
 use crate::router::{InFlightGuard, RouteRequest};
 use crate::telemetry::Metrics;
@@ -98,9 +97,8 @@ fn a_peer_counts_the_load_but_leaves_it_out_of_its_own_gauges() {
     assert_eq!((b.sync(&mut stream, false), b.load()), (0, 1));
     let page = b.page();
     assert!(page.contains("usher_shared_state_peer_requests 1"));
-    assert!(
-        page.lines().filter(|l| l.starts_with("llm_d_epp_inflight")).all(|l| l.ends_with(" 0"))
-    );
+    let mut own_gauges = page.lines().filter(|line| line.starts_with("llm_d_epp_inflight"));
+    assert!(own_gauges.all(|line| line.ends_with(" 0")));
 
     drop(first);
     a.sync(&mut stream, false);
@@ -149,10 +147,8 @@ fn what_cannot_be_read_is_counted_and_skipped() {
     let (mut reader, mut newer) = (Replica::new(8, 1), wire::Batch::decode(GOLDEN).unwrap());
     newer.events = vec![wire::Event { kind: None }];
     let cut = GOLDEN[..30].to_vec();
-    reader.sync(
-        &mut vec![vec![], cut, vec![8, 2, 0x18, 1], newer.encode_to_vec(), GOLDEN.to_vec()],
-        false,
-    );
+    let mut stream = vec![vec![], cut, vec![8, 2, 0x18, 1], newer.encode_to_vec(), GOLDEN.to_vec()];
+    reader.sync(&mut stream, false);
     for line in
         [r#"{reason="malformed"} 2"#, r#"{reason="newer_version"} 2"#, r#"{result="applied"} 4"#]
     {

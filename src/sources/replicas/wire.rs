@@ -1,4 +1,4 @@
-//! The messages of `proto/`, and this replica's events as those.
+//! The protobuf messages of `proto/`, and the encoding of this replica's events in them.
 
 use prost::Message as _;
 
@@ -42,21 +42,15 @@ impl From<OutputLength> for payload::OutputLength {
     }
 }
 
-/// The stream's next entries.
-pub fn encode(
-    page: Page,
-    replica: u64,
-    late: bool,
-    prefix_history: &PrefixHistory,
-) -> Vec<Vec<u8>> {
+/// Encodes a page of the journal as stream entries.
+pub fn encode(page: Page, replica: u64, late: bool, history: &PrefixHistory) -> Vec<Vec<u8>> {
     let heartbeat =
         page.open.map(|open_requests| event::Kind::Heartbeat(Heartbeat { open_requests }));
-    let kinds =
-        page.events.into_iter().map(|(request, event)| kind_of(request, event, prefix_history));
+    let kinds = page.events.into_iter().map(|(request, event)| kind_of(request, event, history));
     let mut entries: Vec<Vec<u8>> = Vec::new();
     for kind in kinds.chain(heartbeat) {
         let events = vec![Event { kind: Some(kind) }];
-        // Messages that are joined read as one, with their lists joined too.
+        // Concatenated protobuf messages decode as one, with their repeated fields appended.
         match entries.last_mut().filter(|entry| entry.len() < ENTRY_BYTES) {
             Some(entry) => entry.extend(Batch { events, ..Batch::default() }.encode_to_vec()),
             None => entries.push(Batch { version: VERSION, replica, events, late }.encode_to_vec()),
@@ -65,27 +59,23 @@ pub fn encode(
     entries
 }
 
-fn kind_of(request: u64, event: scheduler::Event, prefix_history: &PrefixHistory) -> event::Kind {
+fn kind_of(request: u64, event: scheduler::Event, history: &PrefixHistory) -> event::Kind {
     match event {
         scheduler::Event::Dispatch(endpoint, stage, features) => {
             let chains = features.policy.indexes.iter().zip(&features.chains);
             let chains =
                 chains.filter(|(_, c)| !c.hashes.is_empty() && stage != scheduler::Stage::Encode);
+            let wire_stage = STAGES.iter().find(|(_, own)| *own == stage);
             event::Kind::Dispatch(Dispatch {
                 request,
                 endpoint_name: endpoint.target.name.clone(),
                 endpoint_address: endpoint.target.address.to_string(),
-                stage: STAGES
-                    .iter()
-                    .find(|(_, own)| *own == stage)
-                    .map_or(0, |&(sent, _)| sent.into()),
+                stage: wire_stage.map_or(0, |&(sent, _)| sent.into()),
                 prompt_tokens: features.prompt_tokens,
                 max_tokens: features.max_tokens,
                 output_length: OutputLength::from(features.output_length).into(),
                 token_ratio: (features.token_ratio != 1.0).then_some(features.token_ratio as f32),
-                prefixes: chains
-                    .map(|(index, chain)| prefix_of(index, chain, prefix_history))
-                    .collect(),
+                prefixes: chains.map(|(index, chain)| prefix_of(index, chain, history)).collect(),
             })
         }
         scheduler::Event::FirstToken => event::Kind::FirstToken(FirstToken { request }),
@@ -98,8 +88,8 @@ fn kind_of(request: u64, event: scheduler::Event, prefix_history: &PrefixHistory
     }
 }
 
-fn prefix_of(index: &IndexSpec, chain: &Chain, prefix_history: &PrefixHistory) -> Prefix {
-    let (known, rest) = chain.hashes.split_at(prefix_history.known_blocks(&chain.hashes));
+fn prefix_of(index: &IndexSpec, chain: &Chain, history: &PrefixHistory) -> Prefix {
+    let (known, rest) = chain.hashes.split_at(history.known_blocks(&chain.hashes));
     Prefix {
         index: index.name.to_string(),
         block_tokens: chain.block_tokens,

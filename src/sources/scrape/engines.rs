@@ -45,7 +45,7 @@ impl Engine {
 
 struct Mapping {
     engine: Engine,
-    /// Followed by `:` or `_`, which exporters exchange freely.
+    /// The prefix of the metric names. `:` or `_` follows it, depending on the exporter.
     prefix: &'static str,
     /// The names, without the prefix, that `read` asks for.
     names: &'static [&'static str],
@@ -53,11 +53,8 @@ struct Mapping {
 }
 
 pub fn engine_names<'a>() -> impl Iterator<Item = &'a str> {
-    mappings::ALL
-        .into_iter()
-        .map(|mapping| mapping.engine)
-        .chain([Engine::Gufo])
-        .map(|engine| engine.name())
+    let engines = mappings::ALL.into_iter().map(|mapping| mapping.engine);
+    engines.chain([Engine::Gufo]).map(|engine| engine.name())
 }
 
 pub fn vllm_names() -> impl Iterator<Item = String> {
@@ -67,13 +64,13 @@ pub fn vllm_names() -> impl Iterator<Item = String> {
 /// `None` if no name on the page belongs to a known engine.
 pub fn read_page(page: &str) -> Option<(Engine, Reading)> {
     let mut found: [Option<Families>; mappings::ALL.len()] = Default::default();
-    let (mut is_gufo, mut signs) = (false, Families::default());
+    let (mut is_gufo, mut health) = (false, Families::default());
     for (name, rest) in sample_lines(page) {
         is_gufo |= name.starts_with("gufo_");
         if matches!(name, START_TIME | DEVICE_LOSSES)
             && let Some((sample, _)) = Sample::parse(rest)
         {
-            signs.push(name, sample);
+            health.push(name, sample);
         }
         let name = name.strip_prefix("ray_").unwrap_or(name);
         for (mapping, families) in mappings::ALL.iter().zip(&mut found) {
@@ -98,7 +95,8 @@ pub fn read_page(page: &str) -> Option<(Engine, Reading)> {
         None if is_gufo => (Engine::Gufo, Reading::default()),
         best => best?,
     };
-    let (started_at, device_losses) = (signs.get(START_TIME).max(), signs.get(DEVICE_LOSSES).sum());
+    let started_at = health.get(START_TIME).max();
+    let device_losses = health.get(DEVICE_LOSSES).sum();
     Some((engine, Reading { started_at, device_losses, ..reading }))
 }
 

@@ -65,7 +65,7 @@ fn fix_for(status: StatusCode) -> &'static str {
     }
 }
 
-/// How to be let in by the model servers.
+/// The bearer token and TLS settings for calls to the model servers.
 #[derive(Clone, Debug)]
 pub struct Access {
     token: Option<(PathBuf, HeaderValue)>,
@@ -86,7 +86,7 @@ impl Access {
 
 type Found = (Engine, Reading);
 
-/// Has one connection to its server, which closes when this is dropped.
+/// A client with one connection to its server, which closes when this is dropped.
 pub struct Fetcher {
     client: HttpClient<Empty<Bytes>>,
     url: Uri,
@@ -127,7 +127,7 @@ impl Fetcher {
         }
         let whole = self.scrape_whole(read).await;
         match (&whole, &self.filter) {
-            // The filter is not to blame, and another server may come back in this one's place.
+            // The filter is not to blame, and a different server may come up at this address.
             (Err(_), _) => self.filter = Filter::Undecided,
             (Ok((found, bytes)), Filter::Undecided) => {
                 self.filter = Filter::after_whole_page(&self.url, *bytes, found, own_names);
@@ -155,7 +155,7 @@ impl Fetcher {
         }
     }
 
-    /// Also gives the page's size.
+    /// Fetches and reads one page, and also returns its size in bytes.
     async fn scrape_url(
         &mut self,
         url: Uri,

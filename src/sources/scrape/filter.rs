@@ -9,13 +9,12 @@ use crate::support::address::origin_of;
 /// A smaller page is not worth a second kind of request.
 const WORTHWHILE_BYTES: usize = 8 << 10;
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub enum Filter {
-    #[default]
     Undecided,
     InUse {
         url: Uri,
-        whole: Known,
+        whole: PresentFields,
     },
     /// Several API servers answer a filter with an empty page, and a proxy may refuse it.
     Unsupported,
@@ -39,7 +38,7 @@ impl Filter {
         let query: Vec<_> = names.map(|name| format!("name%5B%5D={name}")).collect();
         // Without the slash, vLLM ignores the query.
         match format!("{}/metrics/?{}", origin_of(url), query.join("&")).parse() {
-            Ok(url) => Self::InUse { url, whole: Known::in_reading(reading) },
+            Ok(url) => Self::InUse { url, whole: PresentFields::in_reading(reading) },
             Err(_) => Self::Unsupported,
         }
     }
@@ -47,9 +46,9 @@ impl Filter {
 
 /// Which values a page gave.
 #[derive(Clone, Copy, Debug)]
-pub struct Known([bool; 6]);
+pub struct PresentFields([bool; 6]);
 
-impl Known {
+impl PresentFields {
     fn in_reading(reading: &Reading) -> Self {
         let Reading { waiting, running, capacity_tokens, prefix_hits, .. } = reading;
         let [a, b, c, d] = [waiting, running, capacity_tokens, prefix_hits].map(Option::is_some);

@@ -27,7 +27,7 @@ impl Pace {
     }
 
     /// Returns when there is a reason not to wait for [`Self::longest`].
-    pub async fn prompt(self, endpoint: &Endpoint) {
+    pub async fn demand(self, endpoint: &Endpoint) {
         match self.fixed {
             Some(_) => pending().await,
             None => endpoint.gauges_wanted.notified().await,

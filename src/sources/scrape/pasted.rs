@@ -6,8 +6,8 @@ use regex::Regex;
 
 use super::exposition::Sample;
 
-/// What to pass over, or else a sample. A labelled one counts whatever its value, or the rest of its
-/// family would pass for the whole.
+/// Matches a HELP or TYPE header to skip, or else a sample. A labelled sample matches whatever its
+/// value; otherwise the rest of its family would pass for the whole.
 const SAMPLE: &str = r#"(?x)
     (?:HELP|TYPE) \s+ \S+
     | ([A-Za-z][A-Za-z0-9:]*_[A-Za-z0-9_:]*)
@@ -24,10 +24,8 @@ pub fn recover_samples(dump: &str) -> String {
         let (sample, _) = Sample::parse(found.get(2)?.as_str())?;
         Some(((found.get(1)?.as_str(), Vec::from_iter(sample.labels())), found.get(0)?.as_str()))
     });
-    BTreeMap::from_iter(samples)
-        .into_values()
-        .flat_map(|sample| [sample.trim_end(), "\n"])
-        .collect()
+    let latest = BTreeMap::from_iter(samples);
+    latest.into_values().flat_map(|sample| [sample.trim_end(), "\n"]).collect()
 }
 
 fn is_plain_comment(line: &str) -> bool {

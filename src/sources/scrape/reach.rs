@@ -11,12 +11,13 @@ use crate::core::pool::{Endpoint, Reading};
 /// With no scrape to show that the port is open for this long, we connect to it.
 const TIMEOUT: Duration = Duration::from_millis(1500);
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
-/// A scrape that has taken this long finds the endpoint silent.
+/// The time after which a pending scrape marks the endpoint as silent.
 const SILENCE: Duration = Duration::from_millis(500);
 /// Some exporters work out their start time anew for each page.
 const START_JITTER_SECONDS: u64 = 2;
 
-/// `answers` tells whether each scrape of the serving port was answered. Its sender must outlive this.
+/// Tracks whether the endpoint accepts connections. `answers` tells whether each scrape of the
+/// serving port was answered; its sender must outlive this future.
 pub async fn watch_port(
     endpoint: &Endpoint,
     mut answers: watch::Receiver<bool>,
@@ -46,9 +47,8 @@ pub async fn watch_port(
             (None, Some(cause)) => warn!(endpoint = name, %cause, "takes no connections"),
             (Some(cause), None) => {
                 info!(endpoint = name, "takes connections again");
-                endpoint
-                    .restarts
-                    .fetch_add(u32::from(cause == ErrorKind::ConnectionRefused), Relaxed);
+                let has_restarted = cause == ErrorKind::ConnectionRefused;
+                endpoint.restarts.fetch_add(u32::from(has_restarted), Relaxed);
                 endpoint.scrape_now.notify_one();
             }
             _ => {}
@@ -76,8 +76,8 @@ pub async fn noting_silence<T>(
     result
 }
 
-/// Compares a new reading with the one in force.
-pub fn note_signs(endpoint: &Endpoint, reading: &Reading) {
+/// Detects an engine restart or a device loss by comparing a new reading with the last.
+pub fn detect_resets(endpoint: &Endpoint, reading: &Reading) {
     let (name, before) = (&endpoint.target.name, &endpoint.snapshot().reading);
     let both = |field: fn(&Reading) -> Option<u64>| field(before).zip(field(reading));
     if both(|r| r.started_at).is_some_and(|(was, is)| was.abs_diff(is) > START_JITTER_SECONDS)

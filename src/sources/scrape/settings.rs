@@ -10,12 +10,12 @@ use crate::support::tls::Trust;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
-    /// `None` follows the policy and the traffic.
+    /// A fixed scrape interval. `None` adapts it to the policy and the traffic.
     pub interval: Option<Duration>,
     /// How long a reading is trusted once the next one is due.
     pub staleness: Duration,
     pub scheme: String,
-    /// 0 is the port that the endpoint serves on.
+    /// The metrics port. 0 means the port that the endpoint serves on.
     pub port: u16,
     /// The flag's port, unlike the config's, is not used for a pod with several endpoints.
     pub port_needs_one_rank: bool,
@@ -41,25 +41,15 @@ pub struct Overrides {
 
 impl Settings {
     pub fn with(self, overrides: Overrides) -> Self {
-        let Overrides {
-            interval,
-            scheme,
-            port,
-            path,
-            skips_verification,
-            ca_file,
-            identity,
-            extraction,
-        } = overrides;
-        let verifies = skips_verification.map_or(self.trust.verifies, |skips| !skips);
+        let verifies = overrides.skips_verification.map_or(self.trust.verifies, |skips| !skips);
         Self {
-            interval: interval.or(self.interval),
-            scheme: scheme.map_or(self.scheme, Into::into),
-            port: port.unwrap_or(self.port),
-            port_needs_one_rank: port.is_none(),
-            path: path.unwrap_or(self.path),
-            trust: Trust { verifies, ca_file, identity },
-            extraction,
+            interval: overrides.interval.or(self.interval),
+            scheme: overrides.scheme.map_or(self.scheme, Into::into),
+            port: overrides.port.unwrap_or(self.port),
+            port_needs_one_rank: overrides.port.is_none(),
+            path: overrides.path.unwrap_or(self.path),
+            trust: Trust { verifies, ca_file: overrides.ca_file, identity: overrides.identity },
+            extraction: overrides.extraction,
             ..self
         }
     }
@@ -102,9 +92,7 @@ impl fmt::Display for Overrides {
         let path = self.path.as_ref().map_or("/metrics", PathAndQuery::as_str);
         write!(f, "{}://ENDPOINT{port}{path}", self.scheme.unwrap_or("http"))?;
         self.interval.iter().try_for_each(|interval| write!(f, " every {interval:?}"))?;
-        self.extraction
-            .engines
-            .iter()
-            .try_for_each(|(name, _)| write!(f, "; own metric names for {name:?}"))
+        let mut engines = self.extraction.engines.iter();
+        engines.try_for_each(|(name, _)| write!(f, "; own metric names for {name:?}"))
     }
 }

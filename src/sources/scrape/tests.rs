@@ -22,14 +22,11 @@ type Asked = Arc<Mutex<Vec<String>>>;
 async fn serve(filtered: &'static str) -> (std::net::SocketAddr, Asked) {
     let page = async move |State(asked): State<Asked>, url: Uri| {
         asked.lock().push(url.to_string());
-        if url.query().is_some() {
-            filtered.into()
-        } else {
-            GAUGES.to_owned() + &"# filler\n".repeat(1000)
-        }
+        let whole = || GAUGES.to_owned() + &"# filler\n".repeat(1000);
+        if url.query().is_some() { filtered.into() } else { whole() }
     };
-    let (listener, asked) =
-        (TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap(), Asked::default());
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
+    let asked = Asked::default();
     let address = listener.local_addr().unwrap();
     let routes = axum::Router::new().fallback(page).with_state(asked.clone());
     tokio::spawn(async { axum::serve(listener, routes).await });
@@ -58,11 +55,11 @@ async fn r02_vllm_is_asked_for_few_series_unless_that_loses_any() {
 
 #[test]
 fn r12_a_new_start_time_or_a_lower_counter_is_a_restart() {
-    let signs = |before: &str, after: &str| {
+    let resets = |before: &str, after: &str| {
         let read = |lines| read_page(&format!("{GAUGES}{lines}")).unwrap().1;
         let endpoint = Pool::numbered(1).members()[0].clone();
         endpoint.publish(read(before), 0, Instant::now(), Duration::ZERO);
-        reach::note_signs(&endpoint, &read(after));
+        reach::detect_resets(&endpoint, &read(after));
         [&endpoint.restarts, &endpoint.device_losses].map(|count| count.load(Relaxed))
     };
     for (name, before, after, expected) in [
@@ -74,8 +71,8 @@ fn r12_a_new_start_time_or_a_lower_counter_is_a_restart() {
         ("gufo_device_lost_total", 1, 1, [0, 0]),
     ] {
         let [before, after] = [before, after].map(|value| format!("{name} {value}"));
-        assert_eq!(signs(&before, &after), expected, "{before} to {after}");
-        assert_eq!(signs("", &after), [0, 0]);
+        assert_eq!(resets(&before, &after), expected, "{before} to {after}");
+        assert_eq!(resets("", &after), [0, 0]);
     }
 }
 

@@ -12,7 +12,7 @@ pub const PRIORITY: u8 = 0x20;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Head {
-    /// Of the payload.
+    /// The payload's length in bytes.
     pub length: usize,
     pub kind: u8,
     pub flags: u8,

@@ -1,7 +1,7 @@
 //! Passes a client's frames on, holding back each header block until it has been filtered.
 //!
-//! h2 remains the judge of what is valid. At the first frame that makes no sense here, that frame and
-//! all that follows pass unchanged, and h2 ends the connection with its own error.
+//! Validation is left to h2. From the first frame that cannot be parsed here, everything passes
+//! unchanged, and h2 ends the connection with its own error.
 
 use std::mem;
 
@@ -71,7 +71,7 @@ impl Inbound {
 
     /// Advances through one frame, or up to the end of `input`. `None` if it makes no sense.
     fn read_frame(&mut self, input: &mut &[u8]) -> Option<()> {
-        // Nearly every frame is a token's, and takes this way.
+        // The fast path: nearly every frame carries a token, not headers.
         if self.held.is_empty()
             && let Some(head) = Head::parse(input).filter(|head| head.kind != HEADERS)
         {
@@ -102,7 +102,7 @@ impl Inbound {
         Some(())
     }
 
-    /// Lets what is held go unchanged, and then so many bytes of the input.
+    /// Passes on the held bytes unchanged, and then the next `passing` bytes of the input.
     fn release_held(&mut self, passing: u64) {
         self.ready = mem::take(&mut self.held).into();
         self.passing = passing;

@@ -11,11 +11,11 @@ use rustls::{
 
 use super::{read_certificates, read_key};
 
-/// Whom to believe as a client, and how to prove who we are.
+/// Client-side TLS settings: server verification and the client certificate.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Trust {
     pub verifies: bool,
-    /// In place of the system's roots.
+    /// Root certificates that replace the system's.
     pub ca_file: Option<PathBuf>,
     /// A certificate and its key.
     pub identity: Option<(PathBuf, PathBuf)>,
@@ -49,7 +49,7 @@ fn roots(certificates: Vec<CertificateDer>) -> RootCertStore {
     roots
 }
 
-/// Pods are reached by address, which their certificates seldom name.
+/// A verifier that accepts any certificate, since a pod's seldom names its address.
 #[derive(Debug)]
 struct AnyCertificate(WebPkiSupportedAlgorithms);
 

@@ -25,7 +25,7 @@ const KEY: &str = "tls.key";
 
 #[derive(Debug)]
 pub struct Identity {
-    /// `None` if it is self-signed.
+    /// The folder with the certificate and key. `None` if the certificate is self-signed.
     folder: Option<PathBuf>,
     current: ArcSwap<Credentials>,
 }
@@ -82,8 +82,8 @@ fn self_signed() -> anyhow::Result<Credentials> {
 }
 
 fn read_pair(folder: &Path) -> anyhow::Result<Credentials> {
-    let (chain, key) =
-        (read_certificates(&folder.join(CERTIFICATE))?, read_key(&folder.join(KEY))?);
+    let chain = read_certificates(&folder.join(CERTIFICATE))?;
+    let key = read_key(&folder.join(KEY))?;
     credentials(chain, key).with_context(|| {
         format!("{CERTIFICATE} and {KEY} in {} are not a usable pair", folder.display())
     })
@@ -92,7 +92,7 @@ fn read_pair(folder: &Path) -> anyhow::Result<Credentials> {
 #[derive(Debug, Default)]
 pub struct Restrictions {
     pub needs_tls13: bool,
-    /// For TLS 1.2, by Go's names. Empty allows all.
+    /// The allowed TLS 1.2 suites, by Go's names. Empty allows all.
     pub cipher_suites: Vec<String>,
 }
 

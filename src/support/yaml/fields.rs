@@ -74,7 +74,7 @@ impl<'a> Fields<'a> {
         }
     }
 
-    /// The text of a value that is read properly elsewhere.
+    /// A scalar's text, without marking the key as known or validating it.
     pub fn peek(&self, key: &str) -> Option<&'a str> {
         match &self.find(key)?.node.value {
             Value::Scalar(text) => Some(text),
@@ -129,7 +129,7 @@ impl<'a> Fields<'a> {
         self.text(key)
     }
 
-    /// In lower case.
+    /// Reads an HTTP header name, in lower case.
     pub fn header_name(&mut self, key: &'static str) -> Option<String> {
         let parse = |text: &str| {
             let name = text.trim().to_lowercase();

@@ -19,8 +19,8 @@ pub struct Node {
 #[derive(Debug)]
 pub(super) enum Value {
     Null,
-    /// As it is written. The reader gives it a type, so `"8000"` and `8000` read alike, and the
-    /// label `1.10` keeps its zero.
+    /// A scalar as it is written. The reader gives it a type, so `"8000"` and `8000` read alike,
+    /// and the label `1.10` keeps its zero.
     Scalar(String),
     List(Vec<Node>),
     Map(Vec<Entry>),
@@ -37,13 +37,8 @@ impl Node {
     pub fn parse(text: &str, report: &Report) -> Option<Self> {
         let documents = serde_saphyr::from_multiple::<Spanned<Raw>>(text).map_err(|error| {
             let line = error.location().map_or(1, |location| location.line());
-            report.error(
-                line,
-                format!(
-                    "not valid YAML: {}",
-                    error.without_snippet().render_with_formatter(&UserMessageFormatter)
-                ),
-            );
+            let cause = error.without_snippet().render_with_formatter(&UserMessageFormatter);
+            report.error(line, format!("not valid YAML: {cause}"));
         });
         let nodes = documents.ok()?.into_iter().map(|raw| Self::from_raw(raw, text));
         let mut nodes = nodes.filter(|node| !matches!(node.value, Value::Null));

@@ -21,7 +21,7 @@ pub struct Problem {
 }
 
 impl Problem {
-    /// In the form that editors can jump to.
+    /// The problem as `file:line: severity: message`, which editors can jump to.
     pub fn in_file(&self, name: &str) -> impl fmt::Display {
         let severity = format!("{:?}", self.severity).to_lowercase();
         format!("{name}:{}: {severity}: {}", self.line, self.message)
@@ -73,7 +73,7 @@ impl Report {
         value.filter(|_| errors.is_empty()).ok_or_else(|| anyhow::Error::msg(errors.join("\n")))
     }
 
-    /// In the order of their lines.
+    /// The distinct problems, in the order of their lines.
     pub fn problems(&self) -> Vec<Problem> {
         let mut problems = self.0.borrow().clone();
         problems.sort();

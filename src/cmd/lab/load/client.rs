@@ -82,7 +82,7 @@ pub struct Client {
     http: HttpClient<Full<Bytes>>,
     url: Uri,
     headers: HeaderMap,
-    /// As JSON.
+    /// The model's name, encoded as a JSON string.
     model: String,
     is_chat: bool,
     streams: bool,
@@ -123,7 +123,7 @@ impl Client {
         Ok(client)
     }
 
-    /// The error is a cause that many requests may share.
+    /// Sends and times one request. The report groups failures by the error's text.
     pub async fn send(self: Arc<Self>, request: Request) -> Result<Timing, String> {
         let body = self.body_of(&request);
         let sent = Instant::now();

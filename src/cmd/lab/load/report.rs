@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::client::Timing;
 use crate::cmd::lab::spread::Spread;
 
-/// A server may put an id in each message.
+/// The limit on distinct error messages, since a server may put a unique id in each.
 const MAX_CAUSES: usize = 20;
 const NOTABLE_LATENESS_MS: f64 = 100.0;
 
@@ -28,7 +28,7 @@ pub struct Report {
     seconds: f64,
     pub succeeded: usize,
     failed: usize,
-    /// Still open when the run was interrupted.
+    /// Requests still open when the run was interrupted.
     unfinished: usize,
     errors: BTreeMap<String, usize>,
     requests_per_second: f64,
@@ -39,7 +39,7 @@ pub struct Report {
     first_token_ms: Option<Spread>,
     per_token_ms: Option<Spread>,
     request_ms: Option<Spread>,
-    /// The most that a request was sent behind its time.
+    /// The longest delay between a request's scheduled time and its sending.
     send_lag_ms: f64,
 }
 
@@ -124,11 +124,8 @@ impl fmt::Display for Report {
         let cached = self.cached_share.map(|share| format!("{:.1}% of input", share * 100.0));
         writeln!(f, "cached        {}\n", known(cached))?;
 
-        writeln!(
-            f,
-            "{:<14}{:>10}{:>10}{:>10}{:>10}{:>10}",
-            "ms", "mean", "p50", "p90", "p99", "max"
-        )?;
+        let headings = ["mean", "p50", "p90", "p99", "max"].map(|name| format!("{name:>10}"));
+        writeln!(f, "{:<14}{}", "ms", headings.concat())?;
         for (name, spread) in [
             ("first token", self.first_token_ms),
             ("per token", self.per_token_ms),

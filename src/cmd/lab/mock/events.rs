@@ -15,16 +15,15 @@ const KEPT_BATCHES: usize = 10_000;
 
 type Batch = Arc<(u64, Vec<u8>)>;
 
-/// One for every four bytes.
+/// Fake token ids for a prompt: one for every four bytes.
 pub fn tokens_of(prompt: &Prompt) -> Vec<u32> {
     let mut bytes = Vec::new();
     for piece in prompt.pieces() {
         match piece {
             Piece::Text(text) => bytes.extend(text),
             Piece::Media { hash, tokens } => {
-                bytes.extend(
-                    hash.to_le_bytes().iter().cycle().take(tokens as usize * BYTES_PER_TOKEN),
-                );
+                let length = tokens as usize * BYTES_PER_TOKEN;
+                bytes.extend(hash.to_le_bytes().iter().cycle().take(length));
             }
         }
     }
@@ -33,7 +32,7 @@ pub fn tokens_of(prompt: &Prompt) -> Vec<u32> {
     bytes.chunks(BYTES_PER_TOKEN).map(token).collect()
 }
 
-/// What is needed to announce a prompt's blocks.
+/// The parts of a prompt that its `BlockStored` event needs.
 pub struct Blocks {
     pub tokens: Vec<u32>,
     pub hashes: Vec<u64>,
@@ -70,16 +69,15 @@ impl Publisher {
             live: broadcast::Sender::new(KEPT_BATCHES),
             kept: Mutex::default(),
         });
-        for (listener, is_live) in
-            [(live, true)].into_iter().chain(replay.map(|replay| (replay, false)))
-        {
+        for (listener, is_live) in [(Some(live), true), (replay, false)] {
+            let Some(listener) = listener else { continue };
             let publisher = Arc::clone(&publisher);
             tokio::spawn(async move {
                 while let Ok((stream, _)) = listener.accept().await {
                     let publisher = Arc::clone(&publisher);
                     tokio::spawn(async move {
-                        let socket =
-                            Socket::open(stream, if is_live { "PUB" } else { "ROUTER" }).await?;
+                        let kind = if is_live { "PUB" } else { "ROUTER" };
+                        let socket = Socket::open(stream, kind).await?;
                         if is_live {
                             publisher.feed(socket).await
                         } else {

@@ -40,7 +40,7 @@ pub enum Baseline {
 
 pub struct Contender {
     pub name: String,
-    /// Known to load.
+    /// A config that has already been validated.
     config_text: String,
     baseline: Option<Baseline>,
 }
@@ -56,24 +56,21 @@ impl Contender {
     }
 
     pub fn from_file(path: &Path) -> anyhow::Result<Self> {
+        let name = path.display().to_string();
         let config_text = text::read_file(path, config::MAX_BYTES)
-            .with_context(|| format!("cannot read {}", path.display()))?;
-        let config =
-            check::load_strictly(&path.display().to_string(), &config_text, Default::default())?;
+            .with_context(|| format!("cannot read {name}"))?;
+        let config = check::load_strictly(&name, &config_text, Default::default())?;
         if config.policy.queueing.is_some() {
-            eprintln!(
-                "{}: note: flow control is not simulated; nothing waits in the picker",
-                path.display()
-            );
+            eprintln!("{name}: note: flow control is not simulated; nothing waits in the picker");
         }
-        Ok(Self { name: path.display().to_string(), config_text, baseline: None })
+        Ok(Self { name, config_text, baseline: None })
     }
 
     pub fn is_pooled(&self) -> bool {
         self.baseline == Some(Baseline::Pooled)
     }
 
-    /// A new one for each run, since plugins remember their picks.
+    /// Loads a fresh config for one run, since plugins remember their picks.
     pub fn config(&self) -> Config {
         let loaded =
             Config::load(&self.config_text, PolicyChoice::Config, None, &Report::default());
@@ -85,7 +82,7 @@ impl Contender {
             Some(Baseline::Sglang) => || Arc::new(rules::Sglang),
             Some(Baseline::Lmetric) => || Arc::new(rules::Lmetric),
         };
-        // The rule takes the place of usher's scorer, and reads its index without the correction.
+        // The rule replaces usher's scorer, and its index is not corrected by engine hit counters.
         let policy: &mut Policy = Arc::get_mut(&mut config.policy).expect("it was just made");
         for profile in &mut policy.profiles {
             profile.scorers[0].0.plugin = rule();

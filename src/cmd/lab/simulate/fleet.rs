@@ -13,7 +13,7 @@ use crate::cmd::lab::{
 };
 use crate::core::{payload::BYTES_PER_TOKEN, pool::Discovered};
 
-/// Coarser than an engine's, for speed.
+/// The simulated block size, which is larger than a real engine's for speed.
 pub const BLOCK_TOKENS: u32 = 256;
 
 #[derive(Clone, Copy, Debug, clap::Args)]
@@ -96,7 +96,7 @@ impl FleetFlags {
         })
     }
 
-    /// A part's length as the picker reckons it from its bytes.
+    /// A part's length as the picker estimates it from its bytes.
     pub fn as_estimated(&self, part: Part) -> Part {
         let error = log_normal(self.token_error, &mut Rng::with_seed(part.id));
         let bytes = f64::from(part.tokens) * self.bytes_per_token * error;

@@ -14,7 +14,7 @@ pub struct Row {
     /// In requests a second: the mean of `capacities`, which has one for each seed.
     pub capacity: Option<f64>,
     capacities: Vec<f64>,
-    /// The rest was measured at this rate.
+    /// The request rate at which the fields below were measured.
     rate: f64,
     pub within_slo: f64,
     pub refused: usize,
@@ -64,7 +64,7 @@ impl Row {
         }
     }
 
-    /// `None` where the search ended at one of its bounds.
+    /// The capacity, or `None` if the search ended at one of its bounds.
     fn comparable_capacity(&self) -> Option<f64> {
         let is_found = |capacity: &f64| *capacity > 0.0 && *capacity < HIGHEST_RATE;
         self.capacity.filter(|_| self.capacities.iter().all(is_found))
@@ -94,10 +94,8 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let width = self.results.iter().map(|row| row.policy.chars().count()).max().unwrap_or(0);
         let width = width.max("policy".len());
-        writeln!(
-            f,
-            "Simulated. Capacity is the most requests a second of which 90% meet the SLO."
-        )?;
+        let definition = "Capacity is the most requests a second of which 90% meet the SLO.";
+        writeln!(f, "Simulated. {definition}")?;
         for rows in self.results.chunk_by(|a, b| a.workload == b.workload) {
             writeln!(f, "\n{}, with the rest at {:.1} requests/s", rows[0].workload, rows[0].rate)?;
             let headings = "capacity  in SLO  hit rate  first token: mean ms   p99 ms";
@@ -120,10 +118,8 @@ impl fmt::Display for Report {
                 writeln!(f, "  {policy} refused {refused} requests: {causes}")?;
             }
             if rows.iter().any(|row| row.capacities.contains(&HIGHEST_RATE)) {
-                writeln!(
-                    f,
-                    "  The run is too short to overload the fleet; it needs more requests."
-                )?;
+                let advice = "The run is too short to overload the fleet; it needs more requests.";
+                writeln!(f, "  {advice}")?;
             }
         }
         if !self.gains.is_empty() {

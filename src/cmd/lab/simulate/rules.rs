@@ -32,7 +32,7 @@ impl Scorer for LeastRequest {
     }
 }
 
-/// The longest match, unless the pods are out of balance or no match is long.
+/// SGLang's rule: the longest prefix match, unless load is unbalanced or no match is long.
 #[derive(Debug)]
 pub struct Sglang;
 

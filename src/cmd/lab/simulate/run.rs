@@ -35,7 +35,7 @@ const LEAST_JUDGED_TOKENS: u32 = 20;
 const STALENESS: Duration = Duration::from_secs(2);
 /// An 8B model's 128 KiB a token, over a link of 200 Gbit/s.
 const TRANSFER_PER_TOKEN: Duration = Duration::from_micros(5);
-/// What vLLM reports on a GPU.
+/// The block size that vLLM reports on a GPU.
 const REPORTED_BLOCK_TOKENS: u64 = 16;
 
 #[derive(Clone, Copy, Debug)]
@@ -48,17 +48,17 @@ pub struct Scenario {
     pub name: String,
     pub workload: Workload,
     pub requests: usize,
-    /// This share of them comes first and is not judged.
+    /// The leading share of the requests that is left out of the results.
     pub warm_up_share: f64,
     pub fleet: FleetFlags,
     pub slo: Slo,
 }
 
-/// Of the requests after the warm-up.
+/// Totals over the requests after the warm-up.
 #[derive(Debug, Default)]
 pub struct Results {
     pub judged: usize,
-    /// Too slow, or refused.
+    /// Requests that were too slow or were refused.
     pub missed: usize,
     pub refused: usize,
     pub first_tokens: Vec<Duration>,
@@ -87,18 +87,18 @@ struct Pod {
     engine: Engine<usize>,
     is_stepping: bool,
     /// The first and last tokens that appear when the current step ends.
-    coming: Vec<(usize, Token)>,
+    pending_tokens: Vec<(usize, Token)>,
     /// As in vLLM, the gauges move only when a step ends.
     published: Stats,
     scraped_at: Option<Duration>,
 }
 
-struct Open {
+struct OpenRequest {
     assignment: Assignment,
     arrived_at: Duration,
     first_token_at: Duration,
     prompt_tokens: u32,
-    /// The decode pod's part, until a prefill pod has done its own.
+    /// The decode job, held back until the prefill and the KV transfer have finished.
     decode: Option<Job<usize>>,
     prefill_hits: Option<u32>,
 }
@@ -121,13 +121,14 @@ struct Run<'a> {
     epoch: Instant,
     now: Duration,
     events: BinaryHeap<Reverse<(Duration, Event)>>,
-    open: HashMap<usize, Open>,
+    open: HashMap<usize, OpenRequest>,
     results: Results,
 }
 
 impl<'a> Run<'a> {
     fn new(scenario: &'a Scenario, contender: &Contender, seed: u64) -> Self {
-        let (config, epoch) = (contender.config(), Instant::now());
+        let config = contender.config();
+        let epoch = Instant::now();
         let pool = Pool::default();
         pool.replace(scenario.fleet.endpoints());
         let members = Arc::clone(&pool.members());
@@ -138,7 +139,7 @@ impl<'a> Run<'a> {
             spec,
             engine: Engine::new(spec),
             is_stepping: false,
-            coming: Vec::new(),
+            pending_tokens: Vec::new(),
             published: Stats::default(),
             scraped_at: None,
         };
@@ -188,7 +189,7 @@ impl<'a> Run<'a> {
     }
 
     fn arrive(&mut self, number: usize, request: &Request) {
-        // The clock of scrapes stands still while the fleet is idle.
+        // Scrape ticks stop while the fleet is idle, so restart them.
         if self.events.is_empty() {
             self.scrape_due_pods();
             self.events.push(Reverse((self.now + self.pace.shortest(), Event::ScrapeTick)));
@@ -205,13 +206,13 @@ impl<'a> Run<'a> {
             cache.release(pinned, 0);
             held as u32
         });
-        let order = PickRequest {
+        let pick = PickRequest {
             features: Arc::new(self.features_of(request, shared_blocks)),
             flow: Flow { fairness_id: "".into(), priority: 0 },
             headers: &NoHeaders,
             subset: None,
         };
-        let Ok(assignment) = self.scheduler.dispatch(order, self.epoch + self.now, &mut |_, _| {})
+        let Ok(assignment) = self.scheduler.dispatch(pick, self.epoch + self.now, &mut |_, _| {})
         else {
             return self.refuse(number);
         };
@@ -230,9 +231,14 @@ impl<'a> Run<'a> {
                 (pod_of(prefiller), prefill, Some(Job { loadable_blocks: u32::MAX, ..job }))
             }
         };
-        let (arrived_at, first_token_at, prefill_hits) = (self.now, self.now, None);
-        let open =
-            Open { assignment, arrived_at, first_token_at, prompt_tokens, decode, prefill_hits };
+        let open = OpenRequest {
+            assignment,
+            arrived_at: self.now,
+            first_token_at: self.now,
+            prompt_tokens,
+            decode,
+            prefill_hits: None,
+        };
         self.open.insert(number, open);
         self.submit(pod, first);
     }
@@ -287,12 +293,12 @@ impl<'a> Run<'a> {
     }
 
     fn begin_step(&mut self, index: usize) {
-        let Pod { engine, coming, is_stepping, .. } = &mut self.pods[index];
+        let Pod { engine, pending_tokens, is_stepping, .. } = &mut self.pods[index];
         *is_stepping = !engine.is_idle();
         if *is_stepping {
             let time = engine.step(|&number, token| {
                 if token.index == 0 || token.is_last {
-                    coming.push((number, token));
+                    pending_tokens.push((number, token));
                 }
             });
             self.events.push(Reverse((self.now + time, Event::StepEnd(index))));
@@ -301,7 +307,7 @@ impl<'a> Run<'a> {
 
     fn end_step(&mut self, pod: usize) {
         self.pods[pod].published = self.pods[pod].engine.stats();
-        for (number, token) in mem::take(&mut self.pods[pod].coming) {
+        for (number, token) in mem::take(&mut self.pods[pod].pending_tokens) {
             if self.open.get(&number).is_some_and(|open| open.decode.is_some()) {
                 self.begin_transfer(number, token.cached_tokens);
                 continue;
@@ -324,8 +330,9 @@ impl<'a> Run<'a> {
         self.begin_step(pod);
     }
 
-    fn check_objective(&mut self, open: &Open, last: Token) {
-        let (Slo { first_token, per_token }, results) = (self.scenario.slo, &mut self.results);
+    fn check_objective(&mut self, open: &OpenRequest, last: Token) {
+        let Slo { first_token, per_token } = self.scenario.slo;
+        let results = &mut self.results;
         let wait = open.first_token_at - open.arrived_at;
         let pace = (self.now - open.first_token_at) / last.index.max(LEAST_JUDGED_TOKENS);
         results.judged += 1;
@@ -340,7 +347,7 @@ impl<'a> Run<'a> {
         let scraped = self.pods.iter_mut().zip(self.members.iter());
         for (pod, endpoint) in scraped.filter(|_| self.config.scraping.is_some()) {
             let is_overdue = pod.scraped_at.is_none_or(|at| now - at >= pace.longest());
-            if pace.prompt(endpoint).now_or_never().is_some() || is_overdue {
+            if pace.demand(endpoint).now_or_never().is_some() || is_overdue {
                 pod.scraped_at = Some(now);
                 let due_at = self.epoch + now + pace.longest();
                 pod.report(endpoint, due_at, !self.scenario.fleet.no_hit_counters);

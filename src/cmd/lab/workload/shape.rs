@@ -35,15 +35,15 @@ pub enum Preset {
     MixDocs,
 }
 
-/// Lengths are means, in tokens.
+/// The parameters of a generated workload. Lengths are means, in tokens.
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
-    /// With none, each conversation has an opening of its own.
+    /// The number of shared prefixes. With none, each conversation has an opening of its own.
     prefixes: u32,
     prefix_tokens: u32,
     is_zipf: bool,
     /// The share of requests that have an opening of their own instead, and its length.
-    strays: (f64, u32),
+    one_offs: (f64, u32),
     question_tokens: u32,
     output_tokens: u32,
     turns: (u32, u32),
@@ -86,7 +86,7 @@ impl Preset {
             prefixes: 150,
             prefix_tokens: 6000,
             is_zipf: false,
-            strays: (0.0, 0),
+            one_offs: (0.0, 0),
             question_tokens: 1200,
             output_tokens: 300,
             turns: (1, 1),
@@ -98,9 +98,12 @@ impl Preset {
             Self::Groups | Self::MixGroups => groups,
             Self::Many => Shape { prefixes: 400, output_tokens: 100, ..groups },
             Self::Hot => Shape { prefixes: 1, ..groups },
-            Self::Spike => {
-                Shape { prefixes: 1, prefix_tokens: 16_000, strays: (0.6, 1900), ..short_questions }
-            }
+            Self::Spike => Shape {
+                prefixes: 1,
+                prefix_tokens: 16_000,
+                one_offs: (0.6, 1900),
+                ..short_questions
+            },
             Self::Agents => Shape {
                 prefixes: 20,
                 prefix_tokens: 5000,
@@ -145,9 +148,9 @@ impl Shape {
         let mut paused = BTreeMap::<(Duration, u64), Conversation>::new();
         iter::repeat_with(move || {
             let due = paused.first_entry().filter(|next| next.key().0 <= at).map(|e| e.remove());
-            let is_stray = random.f64() < self.strays.0;
+            let is_one_off = random.f64() < self.one_offs.0;
             let Conversation { mut history, turns_left } = due.unwrap_or_else(|| Conversation {
-                history: Vec::from_iter(self.opening(&prefixes, is_stray, &mut random)),
+                history: Vec::from_iter(self.opening(&prefixes, is_one_off, &mut random)),
                 turns_left: random.u32(self.turns.0..=self.turns.1),
             });
             history.push(self.part(self.question_tokens, &mut random));
@@ -172,17 +175,20 @@ impl Shape {
             total += if self.is_zipf { 1.0 / f64::from(rank) } else { 1.0 };
             let part = self.part(self.prefix_tokens, random);
             // One draw must not decide the load of a whole run.
-            (
-                if self.prefixes == 1 { Part { tokens: self.prefix_tokens, ..part } } else { part },
-                total,
-            )
+            let tokens = if self.prefixes == 1 { self.prefix_tokens } else { part.tokens };
+            (Part { tokens, ..part }, total)
         };
         (1..=self.prefixes).map(prefix).collect()
     }
 
-    fn opening(&self, prefixes: &[(Part, f64)], is_stray: bool, random: &mut Rng) -> Option<Part> {
+    fn opening(
+        &self,
+        prefixes: &[(Part, f64)],
+        is_one_off: bool,
+        random: &mut Rng,
+    ) -> Option<Part> {
         match prefixes.last() {
-            _ if is_stray => Some(self.part(self.strays.1, random)),
+            _ if is_one_off => Some(self.part(self.one_offs.1, random)),
             _ if self.prefix_tokens == 0 => None,
             None => Some(self.part(self.prefix_tokens, random)),
             Some((_, total)) => {
@@ -198,12 +204,12 @@ impl Shape {
     }
 }
 
-/// With a mean of 1.
+/// An exponential sample with a mean of 1.
 fn exponential(random: &mut Rng) -> f64 {
     -(1.0 - random.f64()).ln()
 }
 
-/// With a mean of 1.
+/// A log-normal sample with a mean of 1.
 pub fn log_normal(sigma: f64, random: &mut Rng) -> f64 {
     let normal = (2.0 * exponential(random)).sqrt() * (TAU * random.f64()).cos();
     (sigma * normal - sigma * sigma / 2.0).exp()

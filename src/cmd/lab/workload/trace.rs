@@ -10,7 +10,7 @@ use crate::support::text;
 
 const MAX_BYTES: u64 = 512 << 20;
 const BLOCK_TOKENS: u32 = 512;
-/// Microseconds since 1970 are past this, and would be read as centuries.
+/// The limit on timestamps. It catches microseconds since 1970, which would be read as centuries.
 const LATEST_MILLISECONDS: f64 = 1e14;
 
 #[derive(Debug, Deserialize)]
@@ -45,10 +45,8 @@ pub struct TraceFlags {
 impl TraceFlags {
     pub fn open(&self) -> anyhow::Result<Option<Trace>> {
         let Some(path) = &self.trace else { return Ok(None) };
-        let text = text::read_file(path, MAX_BYTES).map_err(Into::into);
-        let mut trace = text
-            .and_then(|text| Trace::parse(&text))
-            .with_context(|| format!("--trace {path:?}"))?;
+        let read = || Trace::parse(&text::read_file(path, MAX_BYTES)?);
+        let mut trace = read().with_context(|| format!("--trace {path:?}"))?;
         if self.smooth_trace {
             trace.smooth();
         }
@@ -56,7 +54,7 @@ impl TraceFlags {
     }
 }
 
-/// Never empty, and in order of time.
+/// A trace's requests in order of time. There is at least one.
 #[derive(Debug)]
 pub struct Trace(Vec<Line>);
 
@@ -80,9 +78,9 @@ impl Trace {
         let mut groups = self.0.chunk_by_mut(|a, b| a.timestamp == b.timestamp).peekable();
         while let Some((group, next)) = groups.next().zip(groups.peek()) {
             let step = (next[0].timestamp - group[0].timestamp) / group.len() as f64;
-            (0..)
-                .zip(group)
-                .for_each(|(position, line)| line.timestamp += f64::from(position) * step);
+            for (position, line) in group.iter_mut().enumerate() {
+                line.timestamp += position as f64 * step;
+            }
         }
     }
 
@@ -125,7 +123,7 @@ impl Line {
         Ok(())
     }
 
-    /// What the hashes do not cover is this request's alone.
+    /// The prompt's parts. Tokens that the hashes do not cover are unique to this request.
     fn parts(&self, seed: u64, own_id: u64) -> Vec<Part> {
         let mut left = self.input_length;
         let block = |&id: &i128| {

@@ -125,14 +125,17 @@ impl Extraction {
     }
 }
 
-/// Single metrics that flags name. The outer `None` keeps what was read; the inner turns it off.
+/// One metric flag. The outer `None` keeps what was read; the inner turns the metric off.
+type Rename = Option<Option<MetricSpec>>;
+
+/// The metric names that flags override.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Renames {
-    pub waiting: Option<Option<MetricSpec>>,
-    pub running: Option<Option<MetricSpec>>,
-    pub kv_usage: Option<Option<MetricSpec>>,
-    pub lora: Option<Option<MetricSpec>>,
-    pub cache_info: Option<Option<MetricSpec>>,
+    pub waiting: Rename,
+    pub running: Rename,
+    pub kv_usage: Rename,
+    pub lora: Rename,
+    pub cache_info: Rename,
 }
 
 impl Renames {
@@ -144,11 +147,7 @@ impl Renames {
 
     /// Charts name some metrics that engines no longer have, so one that is absent changes nothing.
     pub fn apply(&self, page: &str, found: Option<(Engine, Reading)>) -> Option<(Engine, Reading)> {
-        fn choose<T>(
-            flag: &Option<Option<MetricSpec>>,
-            named: Option<T>,
-            usual: Option<T>,
-        ) -> Option<T> {
+        fn choose<T>(flag: &Rename, named: Option<T>, usual: Option<T>) -> Option<T> {
             named.or(usual).filter(|_| !matches!(flag, Some(None)))
         }
         if *self == Self::default() {
@@ -203,10 +202,8 @@ mod tests {
         let page =
             "jobs 3\nsglang:num_queue_reqs 1\nsglang:num_running_reqs 2\nsglang:token_usage 0.5";
         let (_, reading) = renames.apply(page, read_page(page)).unwrap();
-        assert_eq!(
-            (reading.waiting, reading.running, reading.kv_usage),
-            (Some(3), None, Some(0.5))
-        );
+        let Reading { waiting, running, kv_usage, .. } = reading;
+        assert_eq!((waiting, running, kv_usage), (Some(3), None, Some(0.5)));
         assert_eq!(renames.apply("jobs 4", None).unwrap().1.waiting, Some(4));
         assert_eq!(renames.apply("other 4", None), None);
     }

@@ -34,6 +34,7 @@ pub(super) const VLLM: Mapping = Mapping {
             "prefix_cache_queries",
             "gpu_prefix_cache_queries_total",
         ];
+        let uncached = page.get("cache_config_info").with("enable_prefix_caching", "False");
         Reading {
             waiting: page.get("num_requests_waiting").sum(),
             running: page.get("num_requests_running").sum(),
@@ -43,10 +44,7 @@ pub(super) const VLLM: Mapping = Mapping {
             prefix_hits: page.first_of(&hits).sum(),
             prefix_queries: page.first_of(&queries).sum(),
             block_tokens: config("block_size").max(),
-            is_prefix_caching_off: !page
-                .get("cache_config_info")
-                .with("enable_prefix_caching", "False")
-                .is_empty(),
+            is_prefix_caching_off: !uncached.is_empty(),
             lora: adapters(&page.get("lora_requests_info")),
             ..Reading::default()
         }
@@ -101,12 +99,9 @@ const SGLANG: Mapping = Mapping {
 pub(super) fn per_scheduler(series: Family) -> Family {
     // Numbered priorities break down the unnumbered total.
     let totals = series.clone().with("priority", "");
+    let series = if totals.is_empty() { series } else { totals };
     // The ranks of one data-parallel group repeat one scheduler's numbers.
-    (if totals.is_empty() { series } else { totals }).max_over(&[
-        "tp_rank",
-        "pp_rank",
-        "moe_ep_rank",
-    ])
+    series.max_over(&["tp_rank", "pp_rank", "moe_ep_rank"])
 }
 
 const TRTLLM_SERVE: Mapping = Mapping {
@@ -123,17 +118,15 @@ const TRTLLM_SERVE: Mapping = Mapping {
     ],
     read: |page| {
         let hits = page.get("prompt_cached_tokens_total").sum();
+        let block_tokens = page.get("kv_cache_tokens_per_block").max();
         Reading {
             waiting: page.get("num_requests_waiting").sum(),
             running: page.get("num_requests_running").sum(),
             kv_usage: page.get("kv_cache_utilization").mean_share(),
-            capacity_tokens: product(
-                page.get("kv_cache_max_blocks").sum(),
-                page.get("kv_cache_tokens_per_block").max(),
-            ),
+            capacity_tokens: product(page.get("kv_cache_max_blocks").sum(), block_tokens),
             prefix_hits: hits,
             prefix_queries: hits.and(page.get("prompt_tokens_total").sum()),
-            block_tokens: page.get("kv_cache_tokens_per_block").max(),
+            block_tokens,
             ..Reading::default()
         }
     },
