@@ -1,4 +1,4 @@
-//! The deciding core. It does no I/O, and is given the time and its random numbers, so the
+//! The routing logic. It does no I/O, and its callers pass in the time and the random seed, so the
 //! simulator and the tests run the same code as the server.
 
 pub mod flow_control;

@@ -1,6 +1,6 @@
-//! Flow control's queue: priority bands, and within each a line for every tenant.
+//! The flow control queue: priority bands, each with one queue per tenant.
 //!
-//! There is no I/O and no clock here, and it does not know when the pool has room.
+//! It has no I/O and no clock. The caller decides when the pool has room for another request.
 
 mod band;
 mod programs;
@@ -18,7 +18,7 @@ use band::Band;
 pub use programs::Programs;
 pub use rules::{BandRules, Fairness, Limits, Ordering, Rules, ServiceRule};
 
-/// Whose request it is. The queue is given the real tenant, and the scheduler its metric label.
+/// A request's tenant and priority. The queue gets the real tenant, the scheduler its metric label.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Flow {
     pub fairness_id: Arc<str>,
@@ -54,21 +54,21 @@ pub struct Item<T> {
     pub flow: Flow,
     pub bytes: u64,
     pub enqueued_at: Instant,
-    /// When its client wants a first token.
+    /// The client's deadline for the first token.
     pub due_at: Option<Instant>,
-    /// Its client's own limit on the wait for room, which can only shorten its band's.
+    /// The client's own limit on the wait for capacity, which can only shorten the band's TTL.
     pub ttl: Option<Duration>,
     pub payload: T,
 }
 
 impl<T> Item<T> {
-    /// `None` while the pool is empty, since `ttl` does not limit the wait for a first endpoint.
+    /// When `ttl` runs out. `None` while the pool is empty, because `ttl` does not limit that wait.
     fn own_expiry(&self, served_since: Option<Instant>) -> Option<Instant> {
         Some(served_since?.max(self.enqueued_at) + self.ttl?)
     }
 }
 
-/// Names a request while it waits.
+/// The handle of a queued request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct QueueKey {
     priority: i32,
@@ -78,11 +78,11 @@ pub struct QueueKey {
 #[derive(Debug)]
 pub struct Queue<T> {
     rules: Arc<Rules>,
-    /// Only those with requests.
+    /// The bands that hold requests, by priority.
     bands: BTreeMap<i32, Band<T>>,
     load: Load,
     arrivals: u64,
-    /// Since when the pool has had endpoints.
+    /// The time since which the pool has had endpoints; `None` while it is empty.
     served_since: Option<Instant>,
     /// When each request that has a TTL of its own expires.
     own_expiries: BTreeSet<(Instant, QueueKey)>,
@@ -104,7 +104,7 @@ impl<T> Queue<T> {
         &self.rules
     }
 
-    /// Those that wait stay, even past a new limit.
+    /// Replaces the rules. Queued requests stay, even if they exceed a new limit.
     pub fn set_rules(&mut self, rules: Arc<Rules>) {
         self.bands.iter_mut().for_each(|(&priority, band)| band.set_rules(*rules.band(priority)));
         self.rules = rules;
@@ -127,7 +127,7 @@ impl<T> Queue<T> {
         self.load
     }
 
-    /// Each priority that has requests or a band of its own, highest first.
+    /// The load of each priority that is configured or has requests, highest priority first.
     pub fn band_loads(&self) -> Vec<(i32, Load)> {
         let mut loads: BTreeMap<_, _> =
             self.rules.bands.keys().map(|&p| (p, Load::default())).collect();
@@ -136,37 +136,38 @@ impl<T> Queue<T> {
     }
 
     pub fn has_room(&self, flow: &Flow, bytes: u64) -> bool {
-        let (rules, band) = (self.rules.band(flow.priority), self.bands.get(&flow.priority));
+        let rules = self.rules.band(flow.priority);
+        let band = self.bands.get(&flow.priority);
         let own = band.map(|band| band.load_of(&flow.fairness_id)).unwrap_or_default();
-        self.rules.limits.take(self.load, bytes)
-            && rules.limits.take(band.map(|band| band.load).unwrap_or_default(), bytes)
-            && rules.flow_limits.take(own, bytes)
+        self.rules.limits.admit(self.load, bytes)
+            && rules.limits.admit(band.map(|band| band.load).unwrap_or_default(), bytes)
+            && rules.flow_limits.admit(own, bytes)
     }
 
     pub fn push(&mut self, item: Item<T>) -> QueueKey {
         self.arrivals += 1;
         self.load.add(item.bytes);
-        let spot = QueueKey { priority: item.flow.priority, number: self.arrivals };
-        self.own_expiries.extend(item.own_expiry(self.served_since).map(|at| (at, spot)));
-        let open = || Band::new(*self.rules.band(spot.priority));
-        self.bands.entry(spot.priority).or_insert_with(open).push(spot.number, item);
-        spot
+        let key = QueueKey { priority: item.flow.priority, number: self.arrivals };
+        self.own_expiries.extend(item.own_expiry(self.served_since).map(|at| (at, key)));
+        let open = || Band::new(*self.rules.band(key.priority));
+        self.bands.entry(key.priority).or_insert_with(open).push(key.number, item);
+        key
     }
 
-    pub fn remove(&mut self, spot @ QueueKey { priority, number }: QueueKey) -> Option<Item<T>> {
+    pub fn remove(&mut self, key @ QueueKey { priority, number }: QueueKey) -> Option<Item<T>> {
         let band = self.bands.get_mut(&priority)?;
         let item = band.remove(number)?;
         if band.load.requests == 0 {
             self.bands.remove(&priority);
         }
         if let Some(at) = item.own_expiry(self.served_since) {
-            self.own_expiries.remove(&(at, spot));
+            self.own_expiries.remove(&(at, key));
         }
         self.load.remove(item.bytes);
         Some(item)
     }
 
-    /// The request whose turn it is.
+    /// Removes the next request to dispatch, from the band with the highest priority.
     pub fn pop(&mut self, programs: &Programs, now: Instant) -> Option<Item<T>> {
         let (&priority, band) = self.bands.iter_mut().next_back()?;
         let number = band.take_turn(programs, now)?;
@@ -174,15 +175,15 @@ impl<T> Queue<T> {
     }
 
     pub fn pop_expired(&mut self, now: Instant) -> Option<Item<T>> {
-        let (_, spot) = self.first_to_expire().filter(|&(at, _)| at <= now)?;
-        self.remove(spot)
+        let (_, key) = self.first_to_expire().filter(|&(at, _)| at <= now)?;
+        self.remove(key)
     }
 
     pub fn next_expiry(&self) -> Option<Instant> {
         self.first_to_expire().map(|(at, _)| at)
     }
 
-    /// The wait for a first endpoint does not count against the wait for room on it.
+    /// The earliest expiry and its request. TTLs restart when an empty pool gains an endpoint.
     fn first_to_expire(&self) -> Option<(Instant, QueueKey)> {
         let oldest = |(&priority, band): (&i32, &Band<T>)| {
             let (number, &Item { enqueued_at, .. }) = band.items().next()?;

@@ -17,14 +17,14 @@ use fastrand::Rng;
 
 use crate::core::pool::Endpoint;
 
-/// An endpoint that answers no scrape is passed over once it owes this many replies too.
+/// An endpoint that answers no scrapes counts as hung once this many requests await a response.
 const MAX_UNANSWERED: u32 = 3;
 
-/// A request goes to the best standing that any candidate has.
+/// An endpoint's health for one request, best first. The best tier with a candidate is used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum HealthTier {
     Good,
-    /// It is coming back gradually, seems hung, or has just failed this same request.
+    /// The endpoint is ramping up after an ejection, seems hung, or just failed this same request.
     Degraded,
     Ejected,
     Unreachable,
@@ -43,7 +43,8 @@ pub enum Change {
     Restored,
 }
 
-pub type HealthChanges = Vec<(Arc<Endpoint>, Change)>;
+pub type HealthChange = (Arc<Endpoint>, Change);
+pub type HealthChanges = Vec<HealthChange>;
 
 #[derive(Debug)]
 pub struct EndpointHealth {
@@ -51,7 +52,7 @@ pub struct EndpointHealth {
     record: FailureRecord,
     /// Requests sent since a reply last began.
     unanswered: u32,
-    /// The device losses that have been acted on.
+    /// The number of device losses that have been handled.
     device_losses: u32,
 }
 
@@ -60,7 +61,7 @@ impl EndpointHealth {
         Self { endpoint, record: FailureRecord::default(), unanswered: 0, device_losses: 0 }
     }
 
-    /// Only a request with a `fingerprint` can serve as the probe of an ejected endpoint.
+    /// The tier for one request. Only a request with a `fingerprint` can probe an ejected endpoint.
     pub fn tier(&self, fingerprint: Option<u64>, now: Instant, random: &mut Rng) -> HealthTier {
         if !self.endpoint.is_reachable() {
             return HealthTier::Unreachable;
@@ -73,7 +74,7 @@ impl EndpointHealth {
         self.record.is_ejected()
     }
 
-    /// Its state and the reason for it, unless it is healthy.
+    /// The name of the endpoint's unhealthy state and the reason for it; `None` if it is healthy.
     pub fn problem(&self, now: Instant) -> Option<(&'static str, String)> {
         match self.record.problem(now) {
             _ if !self.endpoint.is_reachable() => {
@@ -86,7 +87,7 @@ impl EndpointHealth {
         }
     }
 
-    /// Whether its next request must have no helpers, to show whose the failures are.
+    /// Whether its next request must run without helpers, to show which endpoint is failing.
     pub fn must_try_alone(&self, now: Instant) -> bool {
         self.record.must_try_alone(now)
     }
@@ -95,10 +96,10 @@ impl EndpointHealth {
     pub fn fails_only_together_with(&self, other: &Self, now: Instant) -> bool {
         self.record.fails_only_with(other.endpoint.id, now)
             && other.record.fails_only_with(self.endpoint.id, now)
-            && self.record.failures() == other.record.failures()
+            && self.record.failures == other.record.failures
     }
 
-    /// Acts on what the endpoint's scraper has seen.
+    /// Applies the restarts, refused connections and device losses that the scraper has seen.
     pub fn sync_with_scrapes(&mut self, has_restarted: bool, ejects: bool, now: Instant) {
         // The gateway's own errors during an outage must not outlast it.
         if has_restarted || !self.endpoint.is_reachable() {
@@ -110,7 +111,7 @@ impl EndpointHealth {
         }
     }
 
-    /// A shadow's picks are not `sent`, but still use up an ejected endpoint's probe.
+    /// Records a pick. A shadow pick is not sent, but still uses up an ejected endpoint's probe.
     pub fn note_pick(&mut self, is_sent: bool, now: Instant) {
         self.unanswered = self.unanswered.saturating_add(is_sent.into());
         self.record.note_dispatch(now);
@@ -120,14 +121,9 @@ impl EndpointHealth {
         self.unanswered = 0;
     }
 
-    pub fn record_success(
-        &mut self,
-        dispatched_at: Instant,
-        now: Instant,
-    ) -> Option<(Arc<Endpoint>, Change)> {
-        self.record
-            .note_success(dispatched_at, now)
-            .then(|| (Arc::clone(&self.endpoint), Change::Returning))
+    pub fn record_success(&mut self, dispatched_at: Instant, now: Instant) -> Option<HealthChange> {
+        let has_returned = self.record.note_success(dispatched_at, now);
+        has_returned.then(|| (Arc::clone(&self.endpoint), Change::Returning))
     }
 
     pub fn fade(&mut self, kept: f64) {

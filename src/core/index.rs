@@ -21,15 +21,15 @@ pub use lru::{BYTES_PER_BLOCK, BlockCache, Pinned};
 pub use spec::{ExactSpec, Extent, IndexSpec, MAX_BLOCK_TOKENS, MIN_BLOCK_TOKENS};
 pub use tokens::{Cursor, Mark};
 
-/// A pick looks up about this many keys of the exact index at most, and steps over the rest.
+/// The rough limit on exact index lookups for one pick. Beyond it, keys are sampled at a stride.
 const MAX_LOOKUPS: usize = 32_768;
 
-/// A prompt as one index sees it.
+/// A prompt's chained block hashes, for one index.
 #[derive(Clone, Debug, Default)]
 pub struct Chain {
     pub block_tokens: u32,
     pub hashes: Vec<u64>,
-    /// If there are these, matches are counted in their blocks.
+    /// The keys for the exact index. If present, matches are counted in their blocks.
     pub exact: Option<TokenKeys>,
 }
 
@@ -52,8 +52,8 @@ impl Chain {
     }
 }
 
-/// Names one of a policy's indexes. It is never reused, so pins in an index that a reload dropped
-/// cannot be released into another.
+/// The id of one of a policy's indexes. It is never reused, so pins in an index that a reload
+/// dropped cannot be released into another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct IndexId(pub u64);
 
@@ -78,7 +78,7 @@ impl EndpointIndex {
         self.exact.get_or_insert_default()
     }
 
-    /// How many of the chain's units count as a match, if the approximate index holds `held` blocks.
+    /// The chain's units that count as a match, given that the approximate index has `held` blocks.
     pub fn matched(&self, spec: &IndexSpec, chain: &Chain, held: usize, stride: usize) -> usize {
         let confidence = if spec.follows_engine_hits { self.confidence.share() } else { 1.0 };
         let believed = (held as f64 * confidence) as usize;
@@ -106,17 +106,17 @@ impl EndpointIndex {
         capacity: usize,
         limit: usize,
     ) -> (usize, Pinned) {
-        let position =
-            self.approximate.iter().position(|(held, _)| *held == id).unwrap_or_else(|| {
-                self.approximate.push((id, BlockCache::new(0)));
-                self.approximate.len() - 1
-            });
+        let found = self.approximate.iter().position(|(held, _)| *held == id);
+        let position = found.unwrap_or_else(|| {
+            self.approximate.push((id, BlockCache::new(0)));
+            self.approximate.len() - 1
+        });
         let (_, cache) = &mut self.approximate[position];
         cache.resize(capacity, limit);
         (cache.matched(&chain.hashes, 0), cache.pin(&chain.hashes))
     }
 
-    /// Lets a prompt's blocks age. With no `output_blocks` the engine never ran it, so they go.
+    /// Makes a prompt's blocks evictable. With no `output_blocks` it never ran, so new blocks go.
     pub fn unpin(&mut self, id: IndexId, pinned: Pinned, output_blocks: Option<usize>) {
         match (self.approximate.iter_mut().find(|(held, _)| *held == id), output_blocks) {
             (Some((_, cache)), Some(blocks)) => cache.release(pinned, blocks),
@@ -125,7 +125,7 @@ impl EndpointIndex {
         }
     }
 
-    /// Counts a prompt that was just sent as held for a while, if the config speculates.
+    /// Counts a prompt that was just sent as cached for a while, if speculative indexing is on.
     pub fn speculate(&mut self, spec: &IndexSpec, chain: &Chain, limit: usize, now: Instant) {
         let lifetime = spec.exact.as_ref().and_then(|exact| exact.speculation);
         if let Some((tokens, lifetime)) = chain.exact.as_ref().zip(lifetime) {
@@ -143,7 +143,7 @@ impl EndpointIndex {
         self.approximate.iter_mut().for_each(|(_, cache)| cache.resize(cache.capacity(), limit));
     }
 
-    /// A restarted engine has an empty cache. The exact index hears of that from the engine.
+    /// Clears the approximate indexes after a restart. The engine's events clear the exact index.
     pub fn note_restart(&mut self) {
         self.approximate.clear();
         self.confidence.note_restart();

@@ -62,13 +62,13 @@ impl Role {
     }
 }
 
-/// Hands a plugin the data that its parameters name, and so marks that data as needed.
+/// Resolves the indexes and load counters that a plugin's parameters name, and marks them as used.
 pub trait Inputs {
     fn prefix(&mut self, parameters: &mut Fields) -> IndexRef;
     fn load(&mut self, parameters: &mut Fields) -> LoadRef;
-    /// The exact index, or the usual one if there is none.
+    /// The exact index, or the default index if there is none.
     fn exact_prefix(&mut self, parameters: &mut Fields) -> IndexRef;
-    /// The named index, or else as `exact_prefix`. What it leaves out takes usher's default.
+    /// The named index, or else as `exact_prefix`. Settings left out take usher's defaults.
     fn backlog_prefix(&mut self, parameters: &mut Fields) -> IndexRef;
 }
 
@@ -128,12 +128,12 @@ pub fn find(name: &str) -> Option<&'static Kind> {
     CATALOGUE.iter().find(|kind| kind.names.contains(&name))
 }
 
-/// For a name that is a constant of this module.
+/// The catalogue entry for one of this module's name constants. Panics on an unknown name.
 pub fn kind_of(name: &str) -> &'static Kind {
     find(name).expect("the catalogue has it")
 }
 
-/// What a plugin's file needs.
+/// The imports and helpers that the plugins share.
 mod prelude {
     pub use std::{ops::RangeInclusive, sync::Arc};
 

@@ -34,14 +34,14 @@ pub const DECODING_ROLES: &[&str] = &["decode", "prefill-decode", "both", "encod
 
 pub type Labels = BTreeMap<String, String>;
 
-/// How an endpoint's scrapes fare, for the status page.
+/// The state of an endpoint's scrapes, for the status page.
 #[derive(Clone, Debug, Default)]
 pub struct Scraping {
     pub engine: Option<&'static str>,
     pub fault: Option<String>,
 }
 
-/// What makes an endpoint the same one.
+/// The identity of an endpoint.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Target {
     pub name: String,
@@ -50,7 +50,7 @@ pub struct Target {
 }
 
 impl Target {
-    /// A pod has one endpoint for each of its ranks.
+    /// The pod's name. A pod has one endpoint for each of its ranks.
     pub fn pod(&self) -> &str {
         self.name.rsplit_once("-rank-").map_or(&self.name, |(pod, _)| pod)
     }
@@ -66,7 +66,7 @@ pub struct Discovered {
     pub labels: Labels,
 }
 
-/// Never reused, so an endpoint that leaves and returns starts with clean counts.
+/// An endpoint's id. It is never reused, so one that leaves and returns starts with clean counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct EndpointId(u64);
 
@@ -75,7 +75,7 @@ pub struct Endpoint {
     pub id: EndpointId,
     pub target: Target,
     pub labels: ArcSwap<Labels>,
-    /// Only the scheduler writes this.
+    /// The number of our requests on the endpoint. Only the scheduler writes it.
     pub in_flight: AtomicU32,
     /// Picks by target model. They live here so that their series end with the endpoint.
     pub picks: Mutex<BTreeMap<Arc<str>, u64>>,
@@ -83,7 +83,7 @@ pub struct Endpoint {
     pub gauges_wanted: Signal,
     /// Asks for a scrape at once, whatever the interval: something may have gone wrong.
     pub scrape_now: Signal,
-    /// Only the endpoint's scraper writes these five.
+    /// Whether scrapes go unanswered. Only the scraper writes this field and the next four.
     pub is_silent: AtomicBool,
     pub is_refusing: AtomicBool,
     pub restarts: AtomicU32,
@@ -134,7 +134,7 @@ impl Endpoint {
         self.snapshot.load()
     }
 
-    /// Changes with each snapshot. Reading this is far cheaper than loading one.
+    /// The number of snapshots published. Reading it is far cheaper than loading a snapshot.
     pub fn publications(&self) -> u32 {
         self.publications.load(Acquire)
     }
@@ -166,20 +166,20 @@ impl Pool {
 
     pub fn find(&self, address: SocketAddr) -> Option<Arc<Endpoint>> {
         let members = self.members();
-        let position =
-            members.binary_search_by_key(&address, |member| member.target.address).ok()?;
-        Some(Arc::clone(&members[position]))
+        let position = members.binary_search_by_key(&address, |member| member.target.address);
+        Some(Arc::clone(&members[position.ok()?]))
     }
 
     /// A signal that is raised whenever an endpoint joins or leaves.
     pub fn changes(&self) -> Arc<Signal> {
-        let (signal, mut watchers) = (Arc::default(), self.watchers.lock());
+        let signal = Arc::default();
+        let mut watchers = self.watchers.lock();
         watchers.retain(|watcher| watcher.strong_count() > 0);
         watchers.push(Arc::downgrade(&signal));
         signal
     }
 
-    /// Makes `found` the pool. Those already in it keep their state. There is one writer.
+    /// Replaces the members with `found`. Those that stay keep their state. Assumes one writer.
     pub fn replace(&self, found: impl IntoIterator<Item = Discovered>) {
         let before = self.members.load_full();
         let mut known: HashMap<_, _> = before.iter().map(|old| (&old.target, old)).collect();
@@ -229,12 +229,8 @@ mod tests {
         for (waiting, running, external) in
             [(None, Some(1), Some(0)), (Some(3), Some(4), Some(5)), (None, None, None)]
         {
-            endpoint.publish(
-                Reading { waiting, running, ..Reading::default() },
-                2,
-                now,
-                Duration::ZERO,
-            );
+            let reading = Reading { waiting, running, ..Reading::default() };
+            endpoint.publish(reading, 2, now, Duration::ZERO);
             assert_eq!(endpoint.snapshot().external(now), external);
             assert_eq!(endpoint.snapshot().external(now + Duration::from_millis(1)), None);
         }

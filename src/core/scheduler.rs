@@ -51,7 +51,7 @@ use crate::core::{
     pool::{Endpoint, EndpointId, Members},
 };
 
-/// Without fading, one bad spell could starve an endpoint of the requests that would clear it.
+/// The half-life of learned statistics. Without decay, one bad spell could starve an endpoint.
 const EVIDENCE_HALF_LIFE_SECONDS: f64 = 60.0;
 
 #[derive(Clone, Copy, Debug)]
@@ -60,7 +60,7 @@ pub struct Settings {
     pub ejects: bool,
     /// How many endpoints to list after the chosen one, if the picker lists fewer.
     pub alternatives: usize,
-    /// Whether a placement carries every candidate's score.
+    /// Whether an assignment carries every candidate's score.
     pub keeps_scores: bool,
 }
 
@@ -70,7 +70,7 @@ impl Default for Settings {
     }
 }
 
-/// A request to place.
+/// A request that needs an endpoint.
 pub struct PickRequest<'a> {
     pub features: Arc<RequestFeatures>,
     pub flow: Flow,
@@ -93,7 +93,7 @@ pub enum Unassigned {
 
 #[derive(Debug)]
 pub struct Scheduler {
-    /// Hears of this replica's own requests.
+    /// The log of this replica's request events, for the other replicas.
     pub journal: Option<Arc<Journal>>,
     assignments_made: u64,
     members: Members,
@@ -122,7 +122,7 @@ impl Scheduler {
         }
     }
 
-    /// Forgets the endpoints that left, and starts afresh with those that came.
+    /// Drops the state of endpoints that left the pool, and creates state for those that joined.
     pub fn set_members(&mut self, members: &Members) {
         if Arc::ptr_eq(&self.members, members) {
             return;
@@ -138,7 +138,7 @@ impl Scheduler {
         self.fit_indexes();
     }
 
-    /// An index is kept as long as its name and block size are.
+    /// Sets the prefix indexes. One whose name and block size are unchanged keeps its contents.
     pub fn set_indexes(&mut self, specs: &[IndexSpec]) {
         let mut indexes = Vec::new();
         for spec in specs {
@@ -196,12 +196,11 @@ impl Scheduler {
     }
 
     fn sync_with_scrapes(&mut self, now: Instant) {
-        self.endpoints
-            .iter_mut()
-            .for_each(|state| state.sync_with_scrapes(self.settings.ejects, now));
+        let ejects = self.settings.ejects;
+        self.endpoints.iter_mut().for_each(|state| state.sync_with_scrapes(ejects, now));
     }
 
-    /// At most once a second.
+    /// Decays the learned statistics, at most once a second.
     fn age_evidence(&mut self, now: Instant) {
         let seconds = now.saturating_duration_since(self.faded_at).as_secs_f64();
         if seconds < 1.0 {
@@ -213,8 +212,8 @@ impl Scheduler {
     }
 
     fn fit_indexes(&mut self) {
-        let (limit, is_wanted) =
-            (self.block_share(), |id| self.indexes.iter().any(|(kept, _)| *kept == id));
+        let limit = self.block_share();
+        let is_wanted = |id| self.indexes.iter().any(|(kept, _)| *kept == id);
         self.endpoints.iter_mut().for_each(|state| state.index.fit(is_wanted, limit));
     }
 

@@ -1,4 +1,4 @@
-//! The requests of one priority.
+//! A priority band: the queued requests of one priority, grouped by tenant.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -9,11 +9,11 @@ use std::{
 
 use super::{BandRules, Fairness, Item, Load, Ordering, Programs, ServiceRule};
 
-/// The lowest goes first: those with a deadline, by that, and then by number.
+/// A request's sort key, lowest first: whether it lacks a deadline, the deadline, arrival number.
 type Rank = (bool, Option<Instant>, u64);
 
 #[derive(Debug, Default)]
-struct Line {
+struct TenantQueue {
     ranks: BTreeSet<Rank>,
     load: Load,
 }
@@ -22,17 +22,17 @@ struct Line {
 pub struct Band<T> {
     pub load: Load,
     rules: BandRules,
-    /// By number, which is the order of arrival.
+    /// The queued requests, by arrival number.
     items: BTreeMap<u64, (Rank, Item<T>)>,
-    /// Only those with requests.
-    lines: BTreeMap<Arc<str>, Line>,
+    /// The queues of the tenants that have requests waiting.
+    queues: BTreeMap<Arc<str>, TenantQueue>,
     last_served: Arc<str>,
 }
 
 impl<T> Band<T> {
     pub fn new(rules: BandRules) -> Self {
-        let (items, lines, load, last_served) = Default::default();
-        Self { load, rules, items, lines, last_served }
+        let (items, queues, load, last_served) = Default::default();
+        Self { load, rules, items, queues, last_served }
     }
 
     pub fn set_rules(&mut self, rules: BandRules) {
@@ -42,10 +42,10 @@ impl<T> Band<T> {
     }
 
     pub fn load_of(&self, tenant: &str) -> Load {
-        self.lines.get(tenant).map(|line| line.load).unwrap_or_default()
+        self.queues.get(tenant).map(|queue| queue.load).unwrap_or_default()
     }
 
-    /// Each with its number, oldest first.
+    /// The queued requests with their arrival numbers, oldest first.
     pub fn items(&self) -> impl Iterator<Item = (u64, &Item<T>)> {
         self.items.iter().map(|(&number, (_, item))| (number, item))
     }
@@ -61,61 +61,62 @@ impl<T> Band<T> {
             Ordering::SloDeadline => item.due_at,
         };
         let rank = (deadline.is_none(), deadline, number);
-        let line = self.lines.entry(Arc::clone(&item.flow.fairness_id)).or_default();
-        line.ranks.insert(rank);
-        line.load.add(item.bytes);
+        let queue = self.queues.entry(Arc::clone(&item.flow.fairness_id)).or_default();
+        queue.ranks.insert(rank);
+        queue.load.add(item.bytes);
         self.load.add(item.bytes);
         self.items.insert(number, (rank, item));
     }
 
     pub fn remove(&mut self, number: u64) -> Option<Item<T>> {
         let (rank, item) = self.items.remove(&number)?;
-        let line = self.lines.get_mut(&item.flow.fairness_id)?;
-        line.ranks.remove(&rank);
-        line.load.remove(item.bytes);
-        if line.ranks.is_empty() {
-            self.lines.remove(&item.flow.fairness_id);
+        let queue = self.queues.get_mut(&item.flow.fairness_id)?;
+        queue.ranks.remove(&rank);
+        queue.load.remove(item.bytes);
+        if queue.ranks.is_empty() {
+            self.queues.remove(&item.flow.fairness_id);
         }
         self.load.remove(item.bytes);
         Some(item)
     }
 
-    /// The number of the request whose turn it is.
+    /// Chooses the next request by the fairness policy, and returns its arrival number.
     pub fn take_turn(&mut self, programs: &Programs, now: Instant) -> Option<u64> {
-        let (tenant, line) = match self.rules.fairness {
-            Fairness::Global => self.lines.iter().min_by_key(|(_, line)| line.ranks.first()),
+        let (tenant, queue) = match self.rules.fairness {
+            Fairness::Global => self.queues.iter().min_by_key(|(_, queue)| queue.ranks.first()),
             Fairness::RoundRobin => {
                 let mut later =
-                    self.lines.range::<str, _>((Excluded(&*self.last_served), Unbounded));
-                later.next().or(self.lines.first_key_value())
+                    self.queues.range::<str, _>((Excluded(&*self.last_served), Unbounded));
+                later.next().or(self.queues.first_key_value())
             }
             Fairness::ProgramAware(rule) => self.least_served(rule, programs, now),
         }?;
-        let number = line.ranks.first()?.2;
+        let number = queue.ranks.first()?.2;
         self.last_served = Arc::clone(tenant);
         Some(number)
     }
 
-    /// Little service and a long wait both count, each scaled to its range among the tenants.
+    /// The tenant that scores best on low service and long wait, each scaled to its range.
     fn least_served(
         &self,
         rule: ServiceRule,
         programs: &Programs,
         now: Instant,
-    ) -> Option<(&Arc<str>, &Line)> {
-        let claim = |(tenant, line): (&Arc<str>, &Line)| {
-            let head = line.ranks.first().and_then(|rank| self.items.get(&rank.2));
+    ) -> Option<(&Arc<str>, &TenantQueue)> {
+        let terms = |(tenant, queue): (&Arc<str>, &TenantQueue)| {
+            let head = queue.ranks.first().and_then(|rank| self.items.get(&rank.2));
             let wait = head.map_or(0.0, |(_, item)| (now - item.enqueued_at).as_secs_f64());
             [-programs.service_of(tenant, now), wait]
         };
-        let claims: Vec<_> = self.lines.iter().map(claim).collect();
+        let all_terms: Vec<_> = self.queues.iter().map(terms).collect();
         let scales = [(0, rule.service_weight), (1, rule.wait_weight)].map(|(term, weight)| {
-            let values = claims.iter().map(|claim| claim[term]);
+            let values = all_terms.iter().map(|terms| terms[term]);
             let range = values.clone().fold(f64::MIN, f64::max) - values.fold(f64::MAX, f64::min);
             if range > 0.0 { weight / range } else { 0.0 }
         });
-        let score = |claim: &[f64; 2]| claim[0] * scales[0] + claim[1] * scales[1];
-        let best = self.lines.iter().zip(&claims).max_by(|a, b| score(a.1).total_cmp(&score(b.1)));
-        best.map(|(line, _)| line)
+        let score = |terms: &[f64; 2]| terms[0] * scales[0] + terms[1] * scales[1];
+        let best =
+            self.queues.iter().zip(&all_terms).max_by(|a, b| score(a.1).total_cmp(&score(b.1)));
+        best.map(|(queue, _)| queue)
     }
 }

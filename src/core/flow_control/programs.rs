@@ -1,4 +1,4 @@
-//! The service that each tenant has had lately, for program-aware fairness.
+//! The tokens recently served to each tenant (a "program"), for program-aware fairness.
 
 use std::{
     num::NonZeroUsize,
@@ -54,7 +54,7 @@ impl Default for Programs {
 }
 
 impl Programs {
-    /// The prompt counts at once, so that a burst of free room does not all go to one tenant.
+    /// Charges the prompt at dispatch, so that a burst of free capacity is shared among tenants.
     pub fn note_dispatch(
         &mut self,
         id: &Arc<str>,
@@ -85,7 +85,7 @@ impl Programs {
         self.0.peek(id).filter(|p| p.is_remembered(now)).map_or(0.0, |p| p.service(now))
     }
 
-    /// The most recently served come first.
+    /// A report for each remembered program, most recently served first.
     pub fn reports(&self, now: Instant) -> impl Iterator<Item = ProgramReport> {
         self.0.iter().filter(move |(_, p)| p.is_remembered(now)).map(move |(id, p)| ProgramReport {
             id: Arc::clone(id),

@@ -1,4 +1,4 @@
-//! What a config says of the queue.
+//! The flow control settings from the config.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -9,10 +9,10 @@ pub struct Rules {
     pub limits: Limits,
     /// Requests wait while saturation is this high.
     pub ceiling: f64,
-    /// Takes the place of the bands' own while the pool is empty.
+    /// The TTL that replaces each band's own while the pool is empty.
     pub no_endpoint_ttl: Option<Duration>,
     pub bands: BTreeMap<i32, BandRules>,
-    /// For the priorities that are not listed.
+    /// The rules for priorities missing from `bands`. Those below zero use `negative_band`.
     pub usual_band: BandRules,
     pub negative_band: BandRules,
 }
@@ -28,7 +28,7 @@ impl Rules {
 pub struct BandRules {
     pub limits: Limits,
     pub flow_limits: Limits,
-    /// Zero is for ever.
+    /// The longest wait in the queue. Zero means no limit.
     pub ttl: Duration,
     pub fairness: Fairness,
     pub ordering: Ordering,
@@ -41,13 +41,13 @@ pub struct Limits {
 }
 
 impl Limits {
-    pub(super) fn take(self, load: Load, bytes: u64) -> bool {
-        self.requests.is_none_or(|most| load.requests < most)
-            && self.bytes.is_none_or(|most| load.bytes + bytes <= most)
+    pub(super) fn admit(self, load: Load, bytes: u64) -> bool {
+        self.requests.is_none_or(|max| load.requests < max)
+            && self.bytes.is_none_or(|max| load.bytes + bytes <= max)
     }
 }
 
-/// Which tenant goes next.
+/// The policy that chooses which tenant goes next.
 #[derive(Clone, Copy, Debug, Default)]
 pub enum Fairness {
     #[default]
@@ -60,12 +60,12 @@ pub enum Fairness {
 pub struct ServiceRule {
     pub service_weight: f64,
     pub wait_weight: f64,
-    /// Zero is for ever, in both.
+    /// The half-life of past service. Zero turns decay off, as a zero `memory` turns expiry off.
     pub half_life: Duration,
     pub memory: Duration,
 }
 
-/// Which of a tenant's requests goes next.
+/// The policy that chooses which of a tenant's requests goes next.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Ordering {
     #[default]

@@ -5,7 +5,7 @@ use crate::testing::{policy, seeded};
 
 const SECOND: Duration = Duration::from_secs(1);
 
-struct Rig {
+struct Fixture {
     queue: Queue<&'static str>,
     programs: Programs,
     now: Instant,
@@ -21,20 +21,15 @@ fn band_with(kind: &str, key: &str) -> Arc<Rules> {
     rules(&format!("{{type: {kind}}}"), &format!("defaultPriorityBand: {{{key}: {kind}}}"))
 }
 
-impl Rig {
+impl Fixture {
     fn new(rules: Arc<Rules>) -> Self {
         let (mut queue, now) = (Queue::new(rules), Instant::now());
         queue.note_endpoints(true, now);
         Self { queue, programs: Programs::default(), now }
     }
 
-    /// A name's first letter is its tenant.
-    fn offer(
-        &mut self,
-        name: &'static str,
-        priority: i32,
-        due_in: Option<u32>,
-    ) -> Option<QueueKey> {
+    /// Queues a request if there is room. The first letter of `name` is its tenant.
+    fn push(&mut self, name: &'static str, priority: i32, due_in: Option<u32>) -> Option<QueueKey> {
         self.now += Duration::from_millis(1);
         let flow = Flow { fairness_id: name[..1].into(), priority };
         let due_at = due_in.map(|seconds| self.now + seconds * SECOND);
@@ -43,8 +38,8 @@ impl Rig {
         self.queue.has_room(&item.flow, item.bytes).then(|| self.queue.push(item))
     }
 
-    fn offer_all(&mut self, names: &'static str) -> usize {
-        names.split(' ').filter_map(|name| self.offer(name, 0, None)).count()
+    fn push_all(&mut self, names: &'static str) -> usize {
+        names.split(' ').filter_map(|name| self.push(name, 0, None)).count()
     }
 
     fn drain(&mut self) -> String {
@@ -60,51 +55,50 @@ impl Rig {
 
 #[test]
 fn priority_comes_before_arrival() {
-    let mut rig = Rig::new(rules("", ""));
+    let mut fixture = Fixture::new(rules("", ""));
     for (name, priority) in [("a1", -1), ("b1", 0), ("a2", 0), ("c1", 7), ("b2", 0)] {
-        rig.offer(name, priority, None);
+        fixture.push(name, priority, None);
     }
-    assert_eq!(rig.drain(), "c1 b1 a2 b2 a1");
+    assert_eq!(fixture.drain(), "c1 b1 a2 b2 a1");
 }
 
 #[test]
 fn tenants_take_turns() {
-    let mut rig = Rig::new(band_with("round-robin-fairness-policy", "fairnessPolicyRef"));
-    rig.offer_all("a1 a2 a3 a4 b1 c1 b2");
-    assert_eq!(rig.drain(), "a1 b1 c1 a2 b2 a3 a4");
+    let mut fixture = Fixture::new(band_with("round-robin-fairness-policy", "fairnessPolicyRef"));
+    fixture.push_all("a1 a2 a3 a4 b1 c1 b2");
+    assert_eq!(fixture.drain(), "a1 b1 c1 a2 b2 a3 a4");
 }
 
 #[test]
 fn the_least_served_program_goes_first_until_service_fades() {
     let rules = band_with("program-aware-fairness", "fairnessPolicyRef");
     let Fairness::ProgramAware(rule) = rules.band(0).fairness else { panic!() };
-    let mut rig = Rig::new(rules);
-    let serve = |rig: &mut Rig, id: &str, tokens| {
-        rig.programs.note_dispatch(&id.into(), rule, tokens, SECOND, rig.now);
+    let mut fixture = Fixture::new(rules);
+    let serve = |fixture: &mut Fixture, id: &str, tokens| {
+        fixture.programs.note_dispatch(&id.into(), rule, tokens, SECOND, fixture.now);
     };
-    serve(&mut rig, "a", 100);
-    serve(&mut rig, "b", 200);
-    rig.programs.note_output("a", 100, rig.now);
-    rig.offer_all("a1 b1 c1");
-    assert_eq!(rig.drain(), "c1 b1 a1");
+    serve(&mut fixture, "a", 100);
+    serve(&mut fixture, "b", 200);
+    fixture.programs.note_output("a", 100, fixture.now);
+    fixture.push_all("a1 b1 c1");
+    assert_eq!(fixture.drain(), "c1 b1 a1");
 
-    rig.now += 60 * SECOND;
-    assert_eq!(rig.programs.service_of("a", rig.now).round(), 150.0);
-    rig.now += 3600 * SECOND;
-    assert_eq!(rig.programs.reports(rig.now).count(), 0);
+    fixture.now += 60 * SECOND;
+    assert_eq!(fixture.programs.service_of("a", fixture.now).round(), 150.0);
+    fixture.now += 3600 * SECOND;
+    assert_eq!(fixture.programs.reports(fixture.now).count(), 0);
 }
 
 #[test]
 fn a_reload_orders_those_that_wait_anew() {
-    for (kind, expected) in
-        [("slo-deadline-ordering-policy", "b1 a2 a1"), ("edf-ordering-policy", "a1 a2 b1")]
-    {
-        let mut rig = Rig::new(rules("", ""));
+    let cases = [("slo-deadline-ordering-policy", "b1 a2 a1"), ("edf-ordering-policy", "a1 a2 b1")];
+    for (kind, expected) in cases {
+        let mut fixture = Fixture::new(rules("", ""));
         for (name, due_in) in [("a1", None), ("a2", Some(9)), ("b1", Some(2))] {
-            rig.offer(name, 0, due_in);
+            fixture.push(name, 0, due_in);
         }
-        rig.queue.set_rules(band_with(kind, "orderingPolicyRef"));
-        assert_eq!(rig.drain(), expected);
+        fixture.queue.set_rules(band_with(kind, "orderingPolicyRef"));
+        assert_eq!(fixture.drain(), expected);
     }
 }
 
@@ -121,25 +115,29 @@ fn each_limit_holds() {
         ("defaultPriorityBand: {maxRequestsPerFlow: 2}", 4),
         ("defaultPriorityBand: {maxBytesPerFlow: 400}", 2),
     ] {
-        assert_eq!(Rig::new(rules("", block)).offer_all("a1 a2 a3 b1 b2 b3"), expected, "{block}");
+        assert_eq!(
+            Fixture::new(rules("", block)).push_all("a1 a2 a3 b1 b2 b3"),
+            expected,
+            "{block}"
+        );
     }
 }
 
 #[test]
 fn an_empty_pool_has_its_own_expiry_and_a_new_endpoint_a_fresh_one() {
-    let mut rig = Rig::new(rules("", "defaultRequestTTL: 10s, noEndpointRequestTTL: 5m"));
-    rig.queue.note_endpoints(false, rig.now);
-    rig.offer_all("a1");
-    assert!(!rig.expires_after(299) && rig.expires_after(1));
+    let mut fixture = Fixture::new(rules("", "defaultRequestTTL: 10s, noEndpointRequestTTL: 5m"));
+    fixture.queue.note_endpoints(false, fixture.now);
+    fixture.push_all("a1");
+    assert!(!fixture.expires_after(299) && fixture.expires_after(1));
 
-    rig.offer_all("a2");
-    assert!(!rig.expires_after(200));
-    rig.queue.note_endpoints(true, rig.now);
-    assert!(!rig.expires_after(9) && rig.expires_after(1));
+    fixture.push_all("a2");
+    assert!(!fixture.expires_after(200));
+    fixture.queue.note_endpoints(true, fixture.now);
+    assert!(!fixture.expires_after(9) && fixture.expires_after(1));
 
-    let mut rig = Rig::new(rules("", "defaultRequestTTL: 0s"));
-    rig.offer_all("a1");
-    assert_eq!(rig.queue.next_expiry(), None);
+    let mut fixture = Fixture::new(rules("", "defaultRequestTTL: 0s"));
+    fixture.push_all("a1");
+    assert_eq!(fixture.queue.next_expiry(), None);
 }
 
 proptest! {
@@ -147,17 +145,17 @@ proptest! {
 
     #[test]
     fn every_request_leaves_once(steps in prop::collection::vec((0..4usize, -1..2, 0..3usize), 0..60)) {
-        let mut rig = Rig::new(band_with("round-robin-fairness-policy", "fairnessPolicyRef"));
-        let (mut spots, mut left) = (Vec::new(), 0);
+        let mut fixture = Fixture::new(band_with("round-robin-fairness-policy", "fairnessPolicyRef"));
+        let (mut keys, mut left) = (Vec::new(), 0);
         for (action, priority, which) in steps {
             match action {
-                0 => left += usize::from(rig.queue.pop(&rig.programs, rig.now).is_some()),
-                1 => left += spots.iter().rev().nth(which).and_then(|&s| rig.queue.remove(s)).iter().count(),
-                _ => spots.extend(rig.offer(["a", "b", "c"][which], priority, None)),
+                0 => left += usize::from(fixture.queue.pop(&fixture.programs, fixture.now).is_some()),
+                1 => left += keys.iter().rev().nth(which).and_then(|&s| fixture.queue.remove(s)).iter().count(),
+                _ => keys.extend(fixture.push(["a", "b", "c"][which], priority, None)),
             }
         }
-        prop_assert_eq!(left + rig.drain().split_whitespace().count(), spots.len());
-        prop_assert_eq!(rig.queue.load(), Load::default());
-        prop_assert!(rig.queue.bands.is_empty());
+        prop_assert_eq!(left + fixture.drain().split_whitespace().count(), keys.len());
+        prop_assert_eq!(fixture.queue.load(), Load::default());
+        prop_assert!(fixture.queue.bands.is_empty());
     }
 }

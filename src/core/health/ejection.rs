@@ -15,9 +15,9 @@ pub struct Failure {
     pub destination: EndpointId,
     /// The positions in the pool of the endpoints that worked on it.
     pub involved: Vec<usize>,
-    /// One more was involved, which has since left, restarted or become unreachable.
+    /// Whether an endpoint that worked on it has since left, restarted or become unreachable.
     pub has_lost_endpoint: bool,
-    /// Endpoints are compared only with those of their own role.
+    /// Whether the pool has roles. If so, an endpoint is compared only with those of its own role.
     pub has_roles: bool,
 }
 
@@ -38,21 +38,20 @@ pub fn record_failure(
             ids.iter().filter(|other| *other != id).for_each(|&other| record.share_failure(other));
         }
     }
-    failure
-        .involved
-        .iter()
-        .flat_map(|&position| maybe_eject(pool, position, &failure, now))
-        .collect()
+    let involved = failure.involved.iter();
+    involved.flat_map(|&position| maybe_eject(pool, position, &failure, now)).collect()
 }
 
-/// Compares one endpoint with those that do the same work, and restores any that fail no more than it.
+/// Ejects the endpoint at `position` if it fails far more than its peers, and restores any ejected
+/// peer that no longer stands out.
 fn maybe_eject(
     pool: &mut [&mut EndpointHealth],
     position: usize,
     failure: &Failure,
     now: Instant,
 ) -> HealthChanges {
-    let (suspect, mut changes) = (Arc::clone(&pool[position].endpoint), Vec::new());
+    let suspect = Arc::clone(&pool[position].endpoint);
+    let mut changes = Vec::new();
     let is_peer =
         |other: &EndpointHealth| !failure.has_roles || other.endpoint.has_role_of(&suspect);
     let peers = pool.iter().enumerate().filter(|(_, h)| h.endpoint.is_reachable() && is_peer(h));
@@ -68,14 +67,14 @@ fn maybe_eject(
 
     let is_helper = suspect.id != failure.destination;
     let failures_of =
-        |id| pool.iter().find(|h| h.endpoint.id == id).map_or(0, |h| h.record.failures());
+        |id| pool.iter().find(|h| h.endpoint.id == id).map_or(0, |h| h.record.failures);
     if pool[position].record.is_explained_by_partners(failures_of, is_helper) {
         return changes;
     }
-    // A lone helper has an alternative too: the destination can do its work.
-    let peers = if is_helper { peers.or_clean_one(position) } else { peers };
+    // A helper with no peers can still be ejected, because the destination can do its work.
+    let peers = if is_helper { peers.or_healthy_peer(position) } else { peers };
     if pool[position].record.eject_if_to_blame(position, &peers, now) {
-        pool.iter_mut().for_each(|health| health.record.forgive(suspect.id));
+        pool.iter_mut().for_each(|health| health.record.discount_shared_with(suspect.id));
         changes.push((suspect, Change::Ejected));
     }
     changes

@@ -1,7 +1,7 @@
-//! Tells an endpoint that fails from requests that fail anywhere, and says who may be picked.
+//! One endpoint's failure history, which tells a broken endpoint from requests that fail anywhere.
 //!
-//! A failed reply is a strike, and a success clears them. An endpoint is ejected when its strikes
-//! are too many to be chance, given how the others fare.
+//! Each failed reply adds to a run of failures, and a success ends the run. An endpoint is ejected
+//! when its run is too long to be chance, given the failure rate of its peers.
 
 use std::{
     collections::VecDeque,
@@ -15,11 +15,11 @@ use crate::core::pool::EndpointId;
 
 const MIN_FAILURES: f64 = 3.0;
 const MAX_FAILURES: f64 = 30.0;
-/// How likely a run of strikes may be at the others' rate of failures, and still eject.
-const CHANCE: f64 = 1e-5;
-/// A peer's strikes excuse an endpoint's only while they are this recent.
+/// A run of failures ejects if its probability, at the peers' failure rate, is at most this.
+const SIGNIFICANCE: f64 = 1e-5;
+/// How long a peer's failures count as evidence that the requests are at fault.
 const PEER_MEMORY: Duration = Duration::from_secs(3);
-/// Strikes lapse after this long, and a request that failed may try the same endpoint again.
+/// How long failures count, and how long a retry avoids the endpoint that failed it.
 const OWN_MEMORY: Duration = Duration::from_secs(10);
 const REMEMBERED_REQUESTS: usize = 16;
 const REMEMBERED_PARTNERS: usize = 64;
@@ -31,47 +31,45 @@ const RAMP: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 enum State {
+    /// In full use.
     #[default]
     Healthy,
-    Ejected {
-        since: Instant,
-        probe_at: Instant,
-    },
-    Returning {
-        since: Instant,
-    },
+    /// Out of use, except for one probe request at `probe_at`.
+    Ejected { since: Instant, probe_at: Instant },
+    /// A probe succeeded, and the endpoint's share of the traffic is ramping up.
+    Returning { since: Instant },
 }
 
 #[derive(Debug, Default)]
 pub struct FailureRecord {
     state: State,
-    failures: u32,
-    /// How many of them each other endpoint was involved in.
+    pub(super) failures: u32,
+    /// For each other endpoint, the number of these failures that it was also involved in.
     shared: Vec<(EndpointId, u32)>,
-    /// The last one involved none.
+    /// Whether the latest failure involved no other endpoint.
     has_failed_alone: bool,
     /// The fingerprints of the requests that failed lately, newest last.
     failed: VecDeque<(u64, Instant)>,
-    /// Ejections and probes since it was last sound.
-    relapses: u32,
-    /// It reported a fault itself, so no peer's failure excuses it.
+    /// The ejections and probes since the endpoint was last healthy. Each doubles the backoff.
+    backoff_steps: u32,
+    /// Whether the engine reported a lost device. If so, failures of its peers do not restore it.
     reported_device_loss: bool,
     replies: ReplyCounts,
 }
 
-/// Replies of an endpoint that worked. The failures among them were the requests' own.
+/// Decaying counts of a working endpoint's replies. These failures are blamed on the requests.
 #[derive(Clone, Copy, Debug, Default)]
 struct ReplyCounts {
     failures: f64,
     successes: f64,
 }
 
-/// What the endpoints that are in use say of the requests.
+/// The failure statistics of the endpoints in use, against which a suspect is compared.
 #[derive(Debug, Default)]
 pub struct Peers {
     replies: ReplyCounts,
-    /// The two lowest counts of recent strikes, with their endpoints' places.
-    cleanest: Vec<(u32, usize)>,
+    /// The two lowest counts of recent failures, with their endpoints' positions in the pool.
+    healthiest: Vec<(u32, usize)>,
 }
 
 impl Peers {
@@ -81,30 +79,30 @@ impl Peers {
             peers.replies.failures += health.replies.failures;
             peers.replies.successes += health.replies.successes;
             let is_recent = health.has_failed_within(PEER_MEMORY, now);
-            peers.cleanest.push((if is_recent { health.failures } else { 0 }, position));
-            peers.cleanest.sort_unstable();
-            peers.cleanest.truncate(2);
+            peers.healthiest.push((if is_recent { health.failures } else { 0 }, position));
+            peers.healthiest.sort_unstable();
+            peers.healthiest.truncate(2);
         }
         peers
     }
 
-    /// Stands in a peer that has not failed, if the endpoint at `position` has none.
-    pub fn or_clean_one(mut self, position: usize) -> Self {
-        if self.cleanest.iter().all(|&(_, other)| other == position) {
-            self.cleanest.push((0, usize::MAX));
+    /// Adds an imaginary peer with no failures, if the endpoint at `position` has no peer.
+    pub fn or_healthy_peer(mut self, position: usize) -> Self {
+        if self.healthiest.iter().all(|&(_, other)| other == position) {
+            self.healthiest.push((0, usize::MAX));
         }
         self
     }
 
-    /// With no other endpoint to compare it with, none is to blame.
+    /// Whether the endpoint's run of failures is too long to be chance. False if it has no peer.
     fn blame(&self, position: usize, health: &FailureRecord) -> bool {
-        let Some((least, _)) = self.cleanest.iter().find(|(_, other)| *other != position) else {
+        let Some((least, _)) = self.healthiest.iter().find(|(_, other)| *other != position) else {
             return false;
         };
         let own = if health.is_ejected() { ReplyCounts::default() } else { health.replies };
         let failures = (self.replies.failures - own.failures).max(0.0);
         let rate = failures / (failures + (self.replies.successes - own.successes).max(0.0) + 1.0);
-        let unlikely_run = (CHANCE.ln() / rate.ln()).clamp(MIN_FAILURES, MAX_FAILURES);
+        let unlikely_run = (SIGNIFICANCE.ln() / rate.ln()).clamp(MIN_FAILURES, MAX_FAILURES);
         f64::from(health.failures) >= unlikely_run + 2.0 * f64::from(*least)
     }
 }
@@ -114,7 +112,7 @@ impl FailureRecord {
         matches!(self.state, State::Ejected { .. })
     }
 
-    /// Its state and the reason for it, unless it is sound.
+    /// The name of the unhealthy state and the reason for it; `None` if the endpoint is healthy.
     pub fn problem(&self, now: Instant) -> Option<(&'static str, String)> {
         match self.state {
             State::Ejected { .. } if self.reported_device_loss => {
@@ -131,7 +129,7 @@ impl FailureRecord {
         }
     }
 
-    /// Only a request with a `fingerprint` has a reply that is judged, so only it can be a probe.
+    /// The tier for one request. A probe needs a `fingerprint`, or its reply would go unrecorded.
     pub fn tier(&self, fingerprint: Option<u64>, now: Instant, random: &mut Rng) -> HealthTier {
         let is_repeat = fingerprint.is_some_and(|request| self.remembers(request, now));
         match self.state {
@@ -146,17 +144,17 @@ impl FailureRecord {
         }
     }
 
-    /// A probe has gone out, so the next one must wait longer, whether or not this is answered.
+    /// Records a dispatch. If it is a probe, the next probe waits longer, even if no reply comes.
     pub fn note_dispatch(&mut self, now: Instant) {
         if let State::Ejected { since, probe_at } = self.state
             && probe_at <= now
         {
-            self.relapses += 1;
+            self.backoff_steps += 1;
             self.state = State::Ejected { since, probe_at: now + self.backoff() };
         }
     }
 
-    /// True if this ends an ejection.
+    /// Records a successful reply, and returns whether it ends an ejection.
     pub fn note_success(&mut self, dispatched_at: Instant, now: Instant) -> bool {
         let was_ejected = self.is_ejected();
         match self.state {
@@ -165,7 +163,7 @@ impl FailureRecord {
             State::Returning { since } if now - since < RAMP => {}
             _ => {
                 self.replies.failures += f64::from(self.failures);
-                (self.state, self.relapses) = (State::Healthy, 0);
+                (self.state, self.backoff_steps) = (State::Healthy, 0);
             }
         }
         self.replies.successes += 1.0;
@@ -174,7 +172,7 @@ impl FailureRecord {
         was_ejected
     }
 
-    /// True if this is a strike: a client's retries of one request are only one.
+    /// Records a failed reply, and returns whether it counts. Retries of one request count once.
     pub fn note_failure(&mut self, fingerprint: u64, dispatched_at: Instant, now: Instant) -> bool {
         match self.state {
             State::Ejected { since, .. } if dispatched_at < since => return false,
@@ -194,11 +192,7 @@ impl FailureRecord {
         is_new
     }
 
-    pub fn failures(&self) -> u32 {
-        self.failures
-    }
-
-    /// `other` was involved in the last strike.
+    /// Records that `other` was also involved in the latest failure.
     pub fn share_failure(&mut self, other: EndpointId) {
         self.has_failed_alone = false;
         match self.shared.iter().position(|&(id, _)| id == other) {
@@ -208,19 +202,19 @@ impl FailureRecord {
         }
     }
 
-    /// Whether others that have not succeeded since can account for all of its failures.
+    /// Whether partners that have not succeeded since can account for all of these failures.
     pub fn is_explained_by_partners(
         &self,
         failures_of: impl Fn(EndpointId) -> u32,
         is_helper: bool,
     ) -> bool {
         let accounted = self.shared.iter().map(|&(id, count)| count.min(failures_of(id)));
-        // A destination can be tried alone, so several helpers together may excuse it.
+        // A destination can be tried alone, so its failures may be spread over several helpers.
         let accounted = if is_helper { accounted.max().unwrap_or(0) } else { accounted.sum() };
         !self.has_failed_alone && accounted >= self.failures
     }
 
-    /// Only a request with no helpers can show whose the failures are.
+    /// Whether the next request must run without helpers, to show which endpoint is failing.
     pub fn must_try_alone(&self, now: Instant) -> bool {
         f64::from(self.failures) >= MIN_FAILURES
             && !self.has_failed_alone
@@ -233,15 +227,15 @@ impl FailureRecord {
             && self.has_failed_within(OWN_MEMORY, now)
     }
 
-    /// Takes back the strikes that `culprit` was involved in.
-    pub fn forgive(&mut self, culprit: EndpointId) {
+    /// Removes the failures that `culprit` was involved in.
+    pub fn discount_shared_with(&mut self, culprit: EndpointId) {
         if let Some(position) = self.shared.iter().position(|&(id, _)| id == culprit) {
             self.failures = self.failures.saturating_sub(self.shared.swap_remove(position).1);
             self.shared.iter_mut().for_each(|(_, count)| *count = self.failures.min(*count));
         }
     }
 
-    /// True if this ejects it.
+    /// Ejects the endpoint if it fails far more than its peers, and returns whether it did.
     pub fn eject_if_to_blame(&mut self, position: usize, peers: &Peers, now: Instant) -> bool {
         let ejects = !self.is_ejected() && peers.blame(position, self);
         if ejects {
@@ -250,13 +244,13 @@ impl FailureRecord {
         ejects
     }
 
-    /// Failures that moved on to the others, once this one was out, were the requests' own.
-    /// True if this ends an ejection.
+    /// Ends an ejection if the failures have moved on to the peers, which shows that the requests
+    /// were at fault. Returns whether it did.
     pub fn restore_if_peers_fail_too(&mut self, position: usize, peers: &Peers) -> bool {
-        let is_accused = self.is_ejected() && !self.reported_device_loss;
-        let restores = is_accused && !peers.cleanest.is_empty() && !peers.blame(position, self);
+        let may_restore = self.is_ejected() && !self.reported_device_loss;
+        let restores = may_restore && !peers.healthiest.is_empty() && !peers.blame(position, self);
         if restores {
-            (self.state, self.relapses) = (State::Healthy, 0);
+            (self.state, self.backoff_steps) = (State::Healthy, 0);
         }
         restores
     }
@@ -277,12 +271,12 @@ impl FailureRecord {
     }
 
     fn eject(&mut self, now: Instant) {
-        self.relapses += 1;
+        self.backoff_steps += 1;
         self.state = State::Ejected { since: now, probe_at: now + self.backoff() };
     }
 
     fn backoff(&self) -> Duration {
-        (FIRST_BACKOFF * (1 << self.relapses.saturating_sub(1).min(16))).min(LONGEST_BACKOFF)
+        (FIRST_BACKOFF * (1 << self.backoff_steps.saturating_sub(1).min(16))).min(LONGEST_BACKOFF)
     }
 
     fn remembers(&self, fingerprint: u64, now: Instant) -> bool {

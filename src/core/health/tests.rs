@@ -5,7 +5,7 @@ use crate::testing::target;
 
 const STOCK: &str = "[{type: queue-scorer}, {type: prefix-cache-scorer}]";
 
-/// Sends requests 10 ms apart, and tells where each went. `fails` is given the endpoint and request.
+/// Sends requests 10 ms apart, and returns their endpoints. `fails` takes an endpoint and request.
 fn serve(
     fixture: &mut Fixture,
     requests: impl IntoIterator<Item = u64>,
@@ -31,15 +31,14 @@ fn ejected(fixture: &mut Fixture) -> Vec<usize> {
     all.filter(|(_, endpoint)| endpoint.is_out_of_use).map(|(index, _)| index).collect()
 }
 
-/// The first endpoint looks the best of three, for good.
+/// Three endpoints, of which the first has the shortest queue. The readings stay fresh for an hour.
 fn with_a_favourite(plugins: &str) -> Fixture {
     let mut fixture = Fixture::new(plugins, 3);
     let now = fixture.now;
     fixture.now += Duration::from_secs(3600);
-    [0, 5, 5]
-        .into_iter()
-        .enumerate()
-        .for_each(|(index, queue)| fixture.report(index, waiting(queue)));
+    for (index, queue) in [0, 5, 5].into_iter().enumerate() {
+        fixture.report(index, waiting(queue));
+    }
     fixture.now = now;
     fixture
 }

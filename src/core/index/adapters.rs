@@ -6,7 +6,7 @@ use twox_hash::XxHash3_64;
 
 const MAX_ADAPTERS: usize = 10_000;
 
-/// Those that events have named. Any other name means the base model.
+/// The adapter names seen in KV events. Any other name means the base model.
 #[derive(Debug, Default)]
 pub struct Adapters(RwLock<HashSet<u64>>);
 

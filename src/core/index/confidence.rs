@@ -4,7 +4,7 @@ use std::mem;
 
 use crate::core::pool::Reading;
 
-/// Our token counts are estimates, so an engine may report this share of them and be believed.
+/// The share of the predicted hits that keeps full confidence. Our token counts are only estimates.
 const TOLERATED_SHARE: f64 = 0.6;
 /// Each endpoint starts with this much evidence that the index is right.
 const PRIOR_TOKENS: f64 = 10_000.0;
@@ -15,7 +15,7 @@ pub struct Prediction {
     pub prompt_tokens: f64,
 }
 
-/// A fading sum of hits, out of a fading total.
+/// A decaying sum of hits, out of a decaying total.
 #[derive(Clone, Copy, Debug, Default)]
 struct Hits {
     hits: f64,
@@ -34,13 +34,13 @@ impl Hits {
 
 #[derive(Debug, Default)]
 pub struct IndexConfidence {
-    /// The tokens that the engine found in its cache, out of those that the index promised.
+    /// The tokens that the engine found in its cache, out of those that the index predicted.
     confirmed: Hits,
     /// The engine's hits and queries at the last scrape.
     counters: Option<(u64, u64)>,
-    /// How far they have risen since the last update; `None` if the engine had none then.
+    /// The counters' increase since the last update; `None` if the engine had no counters then.
     rise: Option<Hits>,
-    /// Scrapes lag, so a prediction is checked only when the counters have risen twice since.
+    /// Predictions that await a check. Scrapes lag, so each waits until the counters rise twice.
     unchecked: [Prediction; 2],
     is_caching_off: bool,
     /// The hit rates on the status page.
@@ -91,9 +91,8 @@ impl IndexConfidence {
 
     /// Fades the evidence to the share `kept`, and adds what the counters have shown meanwhile.
     pub fn update(&mut self, reading: &Reading, kept: f64) {
-        for sum in
-            [&mut self.confirmed, &mut self.predicted, &mut self.by_replies, &mut self.by_counters]
-        {
+        let Self { confirmed, predicted, by_replies, by_counters, .. } = self;
+        for sum in [confirmed, predicted, by_replies, by_counters] {
             *sum = Hits { hits: sum.hits * kept, total: sum.total * kept };
         }
         self.is_caching_off = reading.is_prefix_caching_off;
@@ -101,7 +100,7 @@ impl IndexConfidence {
         if let Some(Hits { hits, total }) = rise.filter(|rise| rise.total > 0.0) {
             let [recent, due] = self.unchecked;
             self.unchecked = [Prediction::default(), recent];
-            // Old vLLMs count blocks, which spoils the first; other clients dilute the second.
+            // Raw hits are too low on old vLLMs, which count blocks; other clients dilute the rate.
             self.confirmed.add(hits.max(hits / total * due.prompt_tokens), due.cached_tokens);
         }
     }
@@ -122,7 +121,7 @@ mod tests {
         confidence.update(reading, 1.0);
     }
 
-    /// After 11 such requests, each followed by a scrape whose counters rose by this much.
+    /// The confidence after 11 requests, each followed by a scrape whose counters rose this much.
     fn share_after(hits: u64, queries: u64) -> f64 {
         let mut confidence = IndexConfidence::default();
         for step in 0..=11 {

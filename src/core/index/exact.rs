@@ -13,10 +13,10 @@ use super::lru::{BlockCache, Pinned};
 pub const MAX_TIERS: usize = 6;
 pub const CPU_TIER: usize = 1;
 
-/// How many copies each tier has.
+/// The number of copies of a block in each storage tier.
 pub type Copies = [u16; MAX_TIERS];
 
-/// A prompt as the exact index sees it.
+/// A prompt's keys in the exact index, computed from its real tokens.
 #[derive(Clone, Debug)]
 pub struct TokenKeys {
     pub block_tokens: u32,
@@ -32,9 +32,9 @@ pub struct KeyChange {
 
 #[derive(Debug)]
 pub struct ExactIndex {
-    /// The connected publishers. With none, the approximate index stands in.
+    /// The number of connected event publishers. With none, the approximate index is used.
     pub feeds: u32,
-    /// Those of whose blocks some are unknown, because events were lost.
+    /// The number of publishers that lost events, so that some of their blocks are unknown.
     pub partial_feeds: u32,
     /// How many keys make one of the engine's blocks, which it reuses only whole.
     pub keys_per_block: usize,
@@ -85,7 +85,7 @@ impl ExactIndex {
         }
     }
 
-    /// The leading blocks that are expected, and the worth of those that are held after them.
+    /// The leading blocks that are held speculatively, plus the weight of the held ones after them.
     pub(super) fn matched(
         &self,
         keys: &[u64],
@@ -96,8 +96,8 @@ impl ExactIndex {
         expected + self.held_run(&keys[expected..], stride, worth)
     }
 
-    /// The worth of the leading blocks, up to the first that has none. Of every `stride` blocks, only
-    /// the last is looked up unless it is missing.
+    /// The summed `worth` of the leading blocks, up to the first that has none. Of every `stride`
+    /// blocks, only the last is looked up unless it is missing.
     pub fn held_run(&self, keys: &[u64], stride: usize, worth: impl Fn(&Copies) -> f64) -> usize {
         let worth_of = |key: &u64| self.held.get(key).map(&worth).filter(|&worth| worth > 0.0);
         let (size, mut total) = (self.keys_per_block, 0.0);

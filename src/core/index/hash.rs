@@ -17,7 +17,8 @@ pub fn hash_blocks(
     block_tokens: u32,
     max_blocks: usize,
 ) -> Vec<u64> {
-    let (block_tokens, mut media_budget) = (block_tokens as usize, MAX_MEDIA_TOKENS);
+    let block_tokens = block_tokens as usize;
+    let mut media_budget = MAX_MEDIA_TOKENS;
     let mut chain = Chain {
         last: XxHash3_64::oneshot_with_seed(XxHash3_64::oneshot(model.as_bytes()), salt),
         block_bytes: block_tokens * BYTES_PER_TOKEN,
@@ -137,9 +138,7 @@ mod tests {
         let videos = |url, count| json!({"input": vec![json!({"video_url": url}); count]});
         let (cat, dog) = (blocks(videos("cat", 1), "m", ""), blocks(videos("dog", 1), "m", ""));
         assert_eq!((cat.len(), shared(&cat, &dog)), (4501_usize.div_ceil(64), 0));
-        assert_eq!(
-            blocks(videos("cat", 5000), "m", "").len(),
-            (MAX_MEDIA_TOKENS + 234).div_ceil(64)
-        );
+        let many = blocks(videos("cat", 5000), "m", "");
+        assert_eq!(many.len(), (MAX_MEDIA_TOKENS + 234).div_ceil(64));
     }
 }

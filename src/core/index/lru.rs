@@ -16,7 +16,7 @@ const ENDS: u32 = 0;
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Node {
-    /// For filler, the number of blocks that it stands for.
+    /// The block's hash or, for filler, the number of blocks that the node stands for.
     hash: u64,
     older: u32,
     newer: u32,
@@ -43,7 +43,7 @@ pub struct Pinned(Vec<u32>);
 #[derive(Debug)]
 pub struct BlockCache {
     by_hash: HashMap<u64, u32>,
-    /// A block that is held. For a hot prefix, this spares each endpoint two cache misses.
+    /// The held block that was last looked up. For a hot prefix, it saves two CPU cache misses.
     last_found: Cell<Option<u64>>,
     nodes: Vec<Node>,
     /// The first unused node; the rest follow through `newer`.
@@ -53,7 +53,7 @@ pub struct BlockCache {
     tentative_blocks: usize,
     capacity: usize,
     hard_limit: usize,
-    /// If this is set, each block that leaves is added to it.
+    /// If set, a log of the hashes of the blocks that leave the cache.
     pub departures: Option<Vec<u64>>,
 }
 
@@ -73,8 +73,8 @@ impl BlockCache {
         }
     }
 
-    /// Blocks count against `capacity` only once their request has run, so that one which the engine
-    /// refuses evicts nothing. All blocks count against `hard_limit`.
+    /// Sets the limits. Blocks count against `capacity` only once their request has run, so that a
+    /// refused request evicts nothing. All blocks count against `hard_limit`.
     pub fn resize(&mut self, capacity: usize, hard_limit: usize) {
         self.capacity = capacity.min(hard_limit);
         self.hard_limit = hard_limit;
@@ -88,7 +88,7 @@ impl BlockCache {
         self.capacity
     }
 
-    /// The blocks that can match.
+    /// The number of blocks that can match, which leaves out filler.
     pub fn len(&self) -> usize {
         self.by_hash.len()
     }
@@ -163,7 +163,7 @@ impl BlockCache {
         Pinned(pinned)
     }
 
-    /// The request ran: its blocks stay, behind `filler` blocks for what it generated.
+    /// Unpins a request that ran. Its blocks stay, and `filler` blocks stand for its output.
     pub fn release(&mut self, pinned: Pinned, filler: usize) {
         if filler > 0 {
             let hash = filler as u64;
@@ -178,7 +178,7 @@ impl BlockCache {
         self.withdraw(pinned);
     }
 
-    /// The request never ran: the blocks that only it brought are forgotten.
+    /// Unpins a request that never ran, and drops the blocks that no other request brought.
     pub fn withdraw(&mut self, pinned: Pinned) {
         for &index in pinned.0.iter().rev() {
             let node = &mut self.nodes[index as usize];

@@ -1,4 +1,4 @@
-//! What a config says of the prefix indexes, and of how load is counted.
+//! The prefix index settings from the config.
 
 use std::{sync::Arc, time::Duration};
 
@@ -9,7 +9,7 @@ use crate::core::pool::{Endpoint, Reading};
 pub const MIN_BLOCK_TOKENS: u32 = 64;
 pub const MAX_BLOCK_TOKENS: u32 = 1 << 16;
 
-/// One prefix index.
+/// The settings of one prefix index.
 #[derive(Clone, Debug, PartialEq)]
 pub struct IndexSpec {
     pub name: Arc<str>,
@@ -18,11 +18,11 @@ pub struct IndexSpec {
     pub follows_engine_capacity: bool,
     /// Matches count for less on an endpoint that reports far fewer hits than were predicted.
     pub follows_engine_hits: bool,
-    /// For each endpoint, where the engine's is not followed or not known.
+    /// The capacity per endpoint, used if the engine's own is unknown or not followed.
     pub capacity: Extent,
     /// How much of a prompt is hashed.
     pub reach: Option<Extent>,
-    /// With this, the rest describes what stands in where events or tokens are missing.
+    /// The exact index's settings. If set, the other fields describe its approximate fallback.
     pub exact: Option<Arc<ExactSpec>>,
 }
 
@@ -46,7 +46,7 @@ impl IndexSpec {
         self.exact.as_ref().map(|exact| exact.block_tokens)
     }
 
-    /// Whether blocks that were hashed for one can be found in the other.
+    /// Whether blocks that were hashed for one index can be found in the other.
     pub fn is_same_as(&self, other: &Self) -> bool {
         self.name == other.name && self.block_tokens == other.block_tokens
     }
@@ -68,8 +68,8 @@ impl IndexSpec {
 #[derive(Clone, Debug, PartialEq)]
 pub struct ExactSpec {
     pub block_tokens: u32,
-    /// Each with the worth of a block in it: `gpu`, `cpu`, and any others that the config names.
-    /// An unnamed one takes the last of [`MAX_TIERS`], and is worth 1.
+    /// The storage tiers and the weight of a block in each: `gpu`, `cpu`, then any in the config.
+    /// Any other tier takes the last of the [`MAX_TIERS`] slots, and has the weight 1.
     pub tiers: Vec<(String, f64)>,
     /// How long a dispatched prompt counts as held, before the engine confirms it.
     pub speculation: Option<Duration>,

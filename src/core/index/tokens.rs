@@ -9,7 +9,7 @@ const MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
 /// A cache salt or a media item: something other than tokens that tells two prefixes apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Mark {
-    /// The first token that it bears on.
+    /// The offset of the first token that the mark affects.
     pub offset: usize,
     hash: u64,
 }
@@ -20,26 +20,22 @@ impl Mark {
     }
 }
 
-/// The end of a prefix. It holds none of its tokens.
+/// The rolling hash state at the end of a prefix. It stores no tokens.
 #[derive(Clone, Copy, Debug)]
 pub struct Cursor {
     state: u64,
-    /// A sum, since an engine lists the salt after a block's media.
+    /// The marks' hashes, summed so that order is irrelevant: engines list the salt after media.
     marks: u64,
-    /// An engine repeats a media item in each block that it spans.
+    /// The last two marks, to skip repeats: an engine lists a media item in each block it spans.
     recent_marks: [u32; 2],
     tokens: u32,
 }
 
 impl Cursor {
-    /// `adapter` is empty for the base model.
+    /// The state of an empty prefix. `adapter` is empty for the base model.
     pub fn start(adapter: &str) -> Self {
-        Self {
-            state: XxHash3_64::oneshot(adapter.as_bytes()),
-            marks: 0,
-            recent_marks: [0; 2],
-            tokens: 0,
-        }
+        let state = XxHash3_64::oneshot(adapter.as_bytes());
+        Self { state, marks: 0, recent_marks: [0; 2], tokens: 0 }
     }
 
     /// Adds a key to `keys` at each multiple of `block_tokens`. `marks` are in order, with offsets

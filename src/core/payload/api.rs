@@ -18,7 +18,7 @@ pub enum Api {
     Unnamed,
 }
 
-/// A suffix comes before any shorter one that it ends with.
+/// Each API's path suffix. A suffix comes before any shorter one that it ends with.
 const SUFFIXES: &[(&str, Api)] = &[
     ("/chat/completions", Api::Chat),
     ("/completions", Api::Completions),
@@ -46,7 +46,7 @@ impl Parsers {
     pub const ALL: Self =
         Self { openai: true, anthropic: true, vllm_http: true, passthrough: true };
 
-    /// Matches whole trailing segments, since gateways mount the APIs under any prefix.
+    /// The API of a path, by its trailing segments, since gateways mount the APIs under any prefix.
     pub fn api_of(self, path: Option<&str>) -> Option<Api> {
         let Some(path) = path else {
             return (self.openai || self.anthropic || self.vllm_http).then_some(Api::Unnamed);
@@ -61,10 +61,8 @@ impl Parsers {
     }
 
     pub fn accepts(self, path: Option<&str>) -> bool {
-        self.passthrough
-            || self.api_of(path).is_some()
-            || path
-                .is_none_or(|path| self.anthropic && bare(path).ends_with("/messages/count_tokens"))
+        let counts_tokens = |path| self.anthropic && bare(path).ends_with("/messages/count_tokens");
+        self.passthrough || self.api_of(path).is_some() || path.is_none_or(counts_tokens)
     }
 }
 

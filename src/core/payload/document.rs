@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use super::{Rename, json::Cursor, usage::Tally};
+use super::{Rename, events::emit, json::Cursor, usage::Tally};
 
 /// A longer `usage`, `timings` or `model` value passes unread.
 const MAX_VALUE_BYTES: usize = 64 << 10;
@@ -13,7 +13,7 @@ enum Position {
     Key,
     Usage,
     Timings,
-    /// The only bytes that are ever held back.
+    /// The `model` value, which is the only part of a reply that is ever held back.
     Model,
     OtherValue,
 }
@@ -39,13 +39,13 @@ impl DocumentReader {
         let mut out = self.rename.as_ref().map(|_| Vec::with_capacity(chunk.len() + 32));
         let mut rest = chunk;
         while let Some(at) = self.find_separator(rest) {
-            self.take_in(&rest[..at], &mut out);
-            self.cross(rest[at], tally, &mut out);
+            self.consume(&rest[..at], &mut out);
+            self.pass_separator(rest[at], tally, &mut out);
             rest = &rest[at + 1..];
         }
-        self.take_in(rest, &mut out);
+        self.consume(rest, &mut out);
         if is_last {
-            self.give_up(&mut out);
+            self.flush(&mut out);
         }
         out
     }
@@ -85,27 +85,27 @@ impl DocumentReader {
         None
     }
 
-    fn take_in(&mut self, bytes: &[u8], out: &mut Option<Vec<u8>>) {
+    fn consume(&mut self, bytes: &[u8], out: &mut Option<Vec<u8>>) {
         let bytes_to_keep = match self.position {
             Position::Key if self.kept.is_empty() => bytes.trim_ascii_start(),
             _ => bytes,
         };
         let limit = if self.position == Position::Key { MAX_KEY_BYTES } else { MAX_VALUE_BYTES };
         if self.kept.len() + bytes_to_keep.len() > limit {
-            self.give_up(out);
+            self.flush(out);
         }
         if self.position != Position::OtherValue {
             self.kept.extend_from_slice(bytes_to_keep);
         }
-        if let Some(out) = out.as_mut().filter(|_| self.position != Position::Model) {
-            out.extend_from_slice(bytes);
+        if self.position != Position::Model {
+            emit(out, bytes);
         }
     }
 
-    fn cross(&mut self, separator: u8, tally: &mut Tally, out: &mut Option<Vec<u8>>) {
+    fn pass_separator(&mut self, separator: u8, tally: &mut Tally, out: &mut Option<Vec<u8>>) {
         let mut next =
             if matches!(separator, b'{' | b',') { Position::Key } else { Position::OtherValue };
-        // A value that is not JSON is the client's business.
+        // An invalid value is passed on for the client to deal with.
         match self.position {
             Position::Key if separator == b':' => {
                 next = match self.kept.trim_ascii() {
@@ -122,11 +122,9 @@ impl DocumentReader {
             Position::Model => self.restore_model(),
             Position::Key | Position::OtherValue => {}
         }
-        self.give_up(out);
+        self.flush(out);
         self.position = next;
-        if let Some(out) = out {
-            out.push(separator);
-        }
+        emit(out, &[separator]);
     }
 
     fn restore_model(&mut self) {
@@ -139,9 +137,9 @@ impl DocumentReader {
     }
 
     /// Stops keeping the current key or value, and releases it if it was held back.
-    fn give_up(&mut self, out: &mut Option<Vec<u8>>) {
-        if let Some(out) = out.as_mut().filter(|_| self.position == Position::Model) {
-            out.extend_from_slice(&self.kept);
+    fn flush(&mut self, out: &mut Option<Vec<u8>>) {
+        if self.position == Position::Model {
+            emit(out, &self.kept);
         }
         self.kept.clear();
         self.position = Position::OtherValue;

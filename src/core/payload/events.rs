@@ -37,8 +37,9 @@ impl EventReader {
 
     pub fn feed(&mut self, chunk: &[u8], is_last: bool, found: &mut Findings) -> Option<Vec<u8>> {
         let mut out = self.rename.as_ref().map(|_| Vec::with_capacity(chunk.len() + 32));
-        let (mut rest, limit) = (chunk, mem::replace(&mut self.next_limit, MAX_LINE_BYTES));
-        while let Some(end) = line_end(rest) {
+        let limit = mem::replace(&mut self.next_limit, MAX_LINE_BYTES);
+        let mut rest = chunk;
+        while let Some(end) = memchr::memchr2(b'\n', b'\r', rest) {
             let (tail, after) = rest.split_at(end + 1);
             self.end_line(tail, found, &mut out);
             rest = after;
@@ -76,7 +77,7 @@ impl EventReader {
         if data.trim_ascii() == b"[DONE]" {
             event.found.has_last_event = true;
         } else if !event.found.has_output || event.rename.is_some() || may_hold_usage(data) {
-            // An event that is not JSON is the client's business.
+            // An invalid event is passed on for the client to deal with.
             let _ = Cursor::document(data, |cursor| event.read(cursor));
         }
         match (event.renamed, event.rename) {
@@ -90,17 +91,13 @@ impl EventReader {
     }
 }
 
-fn line_end(bytes: &[u8]) -> Option<usize> {
-    memchr::memchr2(b'\n', b'\r', bytes)
-}
-
-fn emit(out: &mut Option<Vec<u8>>, bytes: &[u8]) {
+pub(super) fn emit(out: &mut Option<Vec<u8>>, bytes: &[u8]) {
     if let Some(out) = out {
         out.extend_from_slice(bytes);
     }
 }
 
-/// Spares ordinary tokens a parse, those with `"usage":null` included.
+/// A cheap test that saves parsing ordinary token events, including those with `"usage":null`.
 fn may_hold_usage(data: &[u8]) -> bool {
     USAGE_KEYS.iter().any(|key| {
         key.find_iter(data).any(|at| {
@@ -127,14 +124,9 @@ impl Event<'_> {
     }
 
     fn note_type(&mut self, kind: &[u8]) {
-        match kind {
-            b"response.completed" | b"response.incomplete" | b"message_delta" => {
-                self.found.has_last_event = true;
-            }
-            _ => {
-                self.found.has_output |= kind == b"content_block_delta" || kind.ends_with(b".delta")
-            }
-        }
+        self.found.has_last_event |=
+            matches!(kind, b"response.completed" | b"response.incomplete" | b"message_delta");
+        self.found.has_output |= kind == b"content_block_delta" || kind.ends_with(b".delta");
     }
 
     fn read_summary(&mut self, cursor: &mut Cursor, key: &[u8]) -> json::Result<()> {

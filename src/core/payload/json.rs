@@ -1,7 +1,7 @@
 //! A validating JSON cursor that reads a document once and builds no tree.
 //!
-//! Each reader consumes exactly one value. One that meets another type than it wants skips
-//! the value, because the engine, not the picker, judges whether a request makes sense.
+//! Each reader consumes exactly one value. It skips a value of an unexpected type, because the
+//! engine, not the picker, decides whether a request makes sense.
 
 use std::{borrow::Cow, fmt, ops::Range};
 
@@ -93,7 +93,7 @@ impl<'a> Cursor<'a> {
         })
     }
 
-    /// Calls `element` for each one; it must consume the value.
+    /// Calls `element` for each element of an array; it must consume the value.
     pub fn array(&mut self, element: impl FnMut(&mut Self) -> Result<()>) -> Result<()> {
         if self.peek()? != Kind::Array {
             return self.skip();
@@ -218,7 +218,7 @@ impl<'a> Cursor<'a> {
         }
     }
 
-    /// Half a surrogate pair is valid JSON, which clients produce by cutting strings.
+    /// Decodes a `\u` escape. Half a surrogate pair is valid JSON, which comes from cut strings.
     fn unicode_escape(&mut self) -> Result<char> {
         let first = self.code_unit().ok_or_else(|| self.error("invalid \\u escape"))?;
         self.at += 6;
@@ -276,7 +276,7 @@ impl<'a> Cursor<'a> {
         found
     }
 
-    /// Moves past white space.
+    /// Skips white space, and returns the next byte without consuming it.
     fn next_byte(&mut self) -> Option<u8> {
         loop {
             match *self.bytes.get(self.at)? {

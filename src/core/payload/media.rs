@@ -10,7 +10,7 @@ const HEADER_CHARS: usize = 128 * 1024;
 /// Engines scale larger media down, and a header can claim any size.
 const MAX_IMAGE_TOKENS: u64 = 1 << 15;
 const MAX_VIDEO_TOKENS: u64 = 1 << 18;
-/// For audio and documents, whose length cannot be told without decoding: half a minute of audio.
+/// The cost of audio and documents, whose length is unknown without decoding: 30 s of audio.
 const OTHER_TOKENS: u64 = 750;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,7 +34,7 @@ impl Modalities {
         self.0 == 0
     }
 
-    /// As the Go picker writes them in a label, where documents do not count.
+    /// The metric label, as the Go picker writes it. Documents are left out.
     pub fn label(self) -> &'static str {
         [
             "none",
@@ -86,9 +86,8 @@ pub struct FrameCost {
 
 impl FrameCost {
     fn tokens(&self, pixels: Option<u64>) -> u64 {
-        self.fixed_tokens
-            .unwrap_or(pixels.unwrap_or(self.default_pixels) / self.pixels_per_token)
-            .max(1)
+        let by_size = pixels.unwrap_or(self.default_pixels) / self.pixels_per_token;
+        self.fixed_tokens.unwrap_or(by_size).max(1)
     }
 }
 
@@ -112,7 +111,7 @@ pub struct VideoCost {
     pub max_tokens: u64,
 }
 
-/// What a client says of the videos in its request.
+/// The properties that a client declares for the videos in its request.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct VideoHints {
     pub seconds: Option<f64>,
@@ -136,7 +135,7 @@ impl VideoCost {
     }
 }
 
-/// What each kind of media is taken to cost.
+/// The settings for estimating the tokens of each kind of media.
 #[derive(Clone, Copy, Debug)]
 pub struct MediaCosts {
     pub image: FrameCost,
@@ -161,7 +160,7 @@ impl Default for MediaCosts {
 }
 
 impl MediaCosts {
-    /// For an image and a video of which nothing is known.
+    /// The estimated tokens of an image and of a video whose sizes are unknown.
     pub fn usual_tokens(&self) -> (u32, u32) {
         [Modality::Image, Modality::Video].map(|kind| self.tokens(Media::new(kind, b""))).into()
     }

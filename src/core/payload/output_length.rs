@@ -6,7 +6,7 @@ use super::{
 };
 
 const LONG_THINKING_BUDGET: u32 = 4000;
-/// A limit on the reply below these makes it short, or at least not long.
+/// An output limit below this makes a reply short. One below `LONG_FROM` rules out a long reply.
 const SHORT_BELOW: u32 = 500;
 const LONG_FROM: u32 = 2000;
 
@@ -34,7 +34,7 @@ pub(super) struct LengthSignals {
     /// Whether `tool_choice` forces a call or forbids one.
     calls_tool: Option<bool>,
     continues_message: bool,
-    /// Each pair has two ways in which templates say the same. The first wins.
+    /// Chat templates spell this option and the next in two ways each. The first spelling wins.
     thinks: [Option<bool>; 2],
     thinking_budget: [Option<u32>; 2],
     has_reasoning_effort: Option<bool>,
@@ -105,7 +105,7 @@ impl LengthSignals {
     }
 }
 
-/// `None` if the value is neither string.
+/// Reads a string as true for `yes`, false for `no`, and otherwise `None`.
 fn either(cursor: &mut Cursor, yes: &[u8], no: &[u8]) -> json::Result<Option<bool>> {
     let text = cursor.string()?.unwrap_or_default();
     Ok((*text == *yes || *text == *no).then(|| *text == *yes))
@@ -126,6 +126,8 @@ mod tests {
     #[test]
     fn thinking_is_long_a_tool_call_is_short_and_a_limit_has_the_last_word() {
         let thinking = r#""chat_template_kwargs":{"enable_thinking":"true"}"#;
+        let unused_budget =
+            r#""chat_template_kwargs":{"thinking_budget":9000,"enable_thinking":0}"#;
         for (api, fields, expected) in [
             (Api::Chat, r#""tools":[]"#, Unknown),
             (Api::Chat, r#""tools":[{}]"#, Short),
@@ -139,11 +141,7 @@ mod tests {
             (Api::Chat, &format!(r#"{thinking},"max_tokens":0"#), Long),
             (Api::Chat, r#""chat_template_kwargs":{"thinking":{"type":"enabled"}}"#, Long),
             (Api::Chat, r#""chat_template_kwargs":{"reasoning_budget":4001}"#, Long),
-            (
-                Api::Chat,
-                r#""chat_template_kwargs":{"thinking_budget":9000,"enable_thinking":0}"#,
-                Unknown,
-            ),
+            (Api::Chat, unused_budget, Unknown),
             (Api::Responses, r#""reasoning":{"effort":"low"}"#, Long),
             (Api::Responses, r#""reasoning":{"effort":"none"},"tools":[{}]"#, Short),
         ] {

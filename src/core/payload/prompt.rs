@@ -42,7 +42,7 @@ pub struct Prompt {
     text: Vec<u8>,
     pieces: Vec<(Section, Stored)>,
     pub modalities: Modalities,
-    /// Parsing leaves the defaults here. Set the policy's before counting or hashing.
+    /// The media cost settings. Replace the defaults with the policy's before counting or hashing.
     pub media_costs: MediaCosts,
 }
 
@@ -60,7 +60,7 @@ impl Prompt {
         self.pieces().any(|piece| matches!(piece, Piece::Media { .. }))
     }
 
-    /// An estimate, made with no tokenizer.
+    /// An estimate of the prompt's tokens, made with no tokenizer.
     pub fn tokens(&self) -> u32 {
         let text_tokens = self.text.len().div_ceil(BYTES_PER_TOKEN);
         let text_tokens = u32::try_from(text_tokens).unwrap_or(u32::MAX);
@@ -73,7 +73,6 @@ impl Prompt {
 
 pub(super) struct PromptBuilder {
     prompt: Prompt,
-
     section: Section,
     /// Where the text that is not yet a piece begins.
     open_from: usize,
@@ -85,7 +84,7 @@ impl PromptBuilder {
         Self { prompt, section: Section::Turns, open_from: 0 }
     }
 
-    /// True if the value added anything to the prompt.
+    /// Reads a value into `section`, and returns whether it added anything to the prompt.
     pub fn read(&mut self, section: Section, cursor: &mut Cursor) -> json::Result<bool> {
         self.section = section;
         let pieces_before = self.prompt.pieces.len();
@@ -103,7 +102,7 @@ impl PromptBuilder {
         self.prompt
     }
 
-    /// A message opens with one token for its role, wherever the role stands among its fields.
+    /// Reads a message. Its role becomes its first token, wherever the role is among its fields.
     fn turn(&mut self, cursor: &mut Cursor) -> json::Result<()> {
         if cursor.peek()? != Kind::Object {
             return self.content(cursor);
@@ -138,7 +137,7 @@ impl PromptBuilder {
         Ok(())
     }
 
-    /// Fields are known by name, not by their part's `type`, so that new types need no change.
+    /// Reads a field by its name, not by its part's `type`, so that new types need no change.
     fn field(&mut self, cursor: &mut Cursor, key: &[u8]) -> json::Result<()> {
         match key {
             b"content" | b"text" | b"thinking" | b"reasoning" | b"reasoning_content"

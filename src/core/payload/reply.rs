@@ -17,7 +17,7 @@ pub enum Framing {
 }
 
 impl Framing {
-    /// `None` if the type does not tell.
+    /// The framing that a content type implies, if any.
     pub fn of_content_type(content_type: &str) -> Option<Self> {
         let content_type = content_type.to_ascii_lowercase();
         if content_type.contains("text/event-stream") {
@@ -81,12 +81,12 @@ impl ReplyReader {
         }
     }
 
-    /// Of an unfinished event line. A document's reader keeps too little to count.
+    /// The buffered bytes of an unfinished event line. A document buffers too little to count.
     pub fn held_bytes(&self) -> usize {
         if let Reader::Events(reader) = &self.reader { reader.held_bytes() } else { 0 }
     }
 
-    /// A line that the next chunk leaves unfinished passes unread.
+    /// Turns buffering off for the next chunk, so a line that it leaves unfinished passes unread.
     pub fn hold_nothing_once(&mut self) {
         if let Reader::Events(reader) = &mut self.reader {
             reader.next_limit = 0;

@@ -11,7 +11,7 @@ use super::{
 
 #[derive(Debug, Default)]
 pub struct Request {
-    /// The one that was given, or the one that the body's fields suggest.
+    /// The API of the path or, with no path, the API that the body's fields suggest.
     pub api: Api,
     /// Empty if the body names none.
     pub model: String,
@@ -25,19 +25,17 @@ pub struct Request {
 
 #[derive(Debug, Default)]
 enum ModelSpan {
+    /// The bytes of the top-level `model` value.
     Value(Range<usize>),
     /// The object has no `model`; one can go in at this offset.
-    Missing {
-        after_brace: usize,
-        has_members: bool,
-    },
+    Missing { after_brace: usize, has_members: bool },
     /// The body is not an object.
     #[default]
     Nowhere,
 }
 
 impl Request {
-    /// Where a key is repeated the last one counts, as it does in the engines.
+    /// Parses a request body. If a key is repeated the last one counts, as it does in the engines.
     pub fn scan(api: Api, body: &[u8]) -> json::Result<Self> {
         let mut request = Self { api, ..Self::default() };
         let mut signals = LengthSignals::default();

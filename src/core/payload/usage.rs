@@ -14,7 +14,7 @@ pub struct Usage {
 #[derive(Debug, Default)]
 pub(super) struct Tally {
     reported: Usage,
-    /// Anthropic's `input_tokens` leaves these two out.
+    /// Tokens read from and written to the cache, which Anthropic's `input_tokens` leaves out.
     cache_read: Option<u32>,
     cache_written: Option<u32>,
     /// llama.cpp's `timings`, whose `input` leaves out the cached tokens.
@@ -62,7 +62,7 @@ impl Tally {
     }
 }
 
-/// A later zero is a placeholder, so it does not replace a count.
+/// Reads a count. A later zero is a placeholder, so it does not replace an earlier count.
 fn update(count: &mut Option<u32>, cursor: &mut Cursor) -> json::Result<()> {
     match cursor.count()? {
         Some(0) => *count = count.or(Some(0)),

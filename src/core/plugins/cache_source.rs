@@ -5,14 +5,14 @@ use super::prelude::*;
 #[derive(Debug)]
 struct BestPeer {
     index: IndexRef,
-    least_gain: u64,
+    min_gain: u64,
     prefill_profile: String,
 }
 
 pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Arc<dyn CacheSource> {
     Arc::new(BestPeer {
         index: inputs.prefix(parameters),
-        least_gain: parameters.positive_or("minCachedTokenDelta", 1),
+        min_gain: parameters.positive_or("minCachedTokenDelta", 1),
         prefill_profile: parameters.text_or("prefillProfileName", "prefill"),
     })
 }
@@ -28,17 +28,15 @@ impl CacheSource for BestPeer {
         random: &mut Rng,
     ) -> Option<Candidate<'c>> {
         let stage = ctx.features.policy.helper_stage(&self.prefill_profile);
-        let (puller, _) = participants[1..]
-            .iter()
-            .find(|(_, does)| Some(*does) == stage)
-            .unwrap_or(&participants[0]);
-        let needed = puller.held_tokens(ctx, self.index, false, all.len()) + self.least_gain;
+        let prefiller = participants[1..].iter().find(|(_, does)| Some(*does) == stage);
+        let (puller, _) = prefiller.unwrap_or(&participants[0]);
+        let needed = puller.held_tokens(ctx, self.index, false, all.len()) + self.min_gain;
         let peers = all.iter().filter(|c| c.is_in_use() && c.endpoint().id != puller.endpoint().id);
         let offers: Vec<_> =
             peers.map(|peer| (peer, peer.held_tokens(ctx, self.index, true, all.len()))).collect();
         let most = offers.iter().map(|&(_, tokens)| tokens).max()?;
 
-        // Those within a block of the best share the pulls, by how short their queues are.
+        // Peers within a block of the best are drawn at random, weighted towards short queues.
         let least =
             needed.max(most.saturating_sub(ctx.features.chains[self.index.0].unit_tokens().into()));
         let draw = |&(peer, _): &(&Candidate<'c>, u64)| {

@@ -4,14 +4,12 @@ use super::prelude::*;
 
 #[derive(Debug)]
 enum Split {
+    /// Splits every request.
     Always,
+    /// Splits the requests that carry media.
     WithMedia,
-    /// With no least number of uncached tokens, it never splits.
-    ByPrefix {
-        index: IndexRef,
-        uncached_tokens: Option<u64>,
-        prompt_tokens: u64,
-    },
+    /// Splits the prompts that reach both minimums, or none if `uncached_tokens` is `None`.
+    ByPrefix { index: IndexRef, uncached_tokens: Option<u64>, prompt_tokens: u64 },
 }
 
 pub fn build_always(_: &mut Fields, _: &mut dyn Inputs) -> Arc<dyn Decider> {

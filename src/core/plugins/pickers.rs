@@ -5,7 +5,7 @@ use super::prelude::*;
 #[derive(Debug)]
 struct ByKey {
     count: usize,
-    /// The highest comes first.
+    /// Turns a score into a sort key. The highest key comes first.
     key: fn(f64, &mut Rng) -> f64,
 }
 
@@ -20,10 +20,8 @@ pub fn build_max_score(parameters: &mut Fields, _: &mut dyn Inputs) -> Arc<dyn P
 /// Each candidate comes first in proportion to its score. The key is the logarithm of
 /// `U^(1/score)`, which itself would round to zero for small scores.
 pub fn build_weighted_random(parameters: &mut Fields, _: &mut dyn Inputs) -> Arc<dyn Picker> {
-    build(
-        parameters,
-        |score, random| if score > 0.0 { random.f64().ln() / score } else { f64::MIN },
-    )
+    let key = |score, rng: &mut Rng| if score > 0.0 { rng.f64().ln() / score } else { f64::MIN };
+    build(parameters, key)
 }
 
 pub fn build_random(parameters: &mut Fields, _: &mut dyn Inputs) -> Arc<dyn Picker> {

@@ -8,10 +8,7 @@ use std::{
 use kube::core::{Selector, SelectorExt as _};
 
 use super::{label_query, prelude::*};
-use crate::core::{
-    pool::Endpoint,
-    scheduler::{Assignment, PluginMetric},
-};
+use crate::core::pool::Endpoint;
 
 const REVISION_HEADER: &str = "x-llm-d-disagg-revision";
 
@@ -86,19 +83,12 @@ fn read_gating(fields: &mut Fields, scope: Option<Selector>, revision_key: &str)
 
 fn read_selector(fields: &mut Fields) -> Option<HeaderSelector> {
     ["headerName", "mode"].into_iter().for_each(|key| fields.require(key));
-    let (name, label) = (fields.required_text("name"), fields.required_text("labelKey"));
-    let (header, is_strict) = (
-        fields.header_name("headerName"),
-        fields.choice("mode", &[("strict", true), ("prefer", false)]),
-    );
+    let name = fields.required_text("name");
+    let label = fields.required_text("labelKey");
+    let header = fields.header_name("headerName");
+    let is_strict = fields.choice("mode", &[("strict", true), ("prefer", false)])?;
     let misses = AtomicU64::new(0);
-    Some(HeaderSelector {
-        name: name?,
-        header: header?,
-        label: label?,
-        is_strict: is_strict?,
-        misses,
-    })
+    Some(HeaderSelector { name: name?, header: header?, label: label?, is_strict, misses })
 }
 
 impl Gating {
@@ -193,9 +183,7 @@ impl Observer for Screener {
             help: "Requests for a revision that has no endpoint.",
             labels: Vec::new(),
             has_type_label: true,
-            value: MetricValue::Counter(
-                by_revision.map(|selector| selector.misses.load(Relaxed)).sum(),
-            ),
+            value: MetricValue::Counter(by_revision.map(|s| s.misses.load(Relaxed)).sum()),
         });
         let Some(gating) = &self.gating else { return metrics };
         let weights = gating.weights(members.iter().map(|member| &**member));

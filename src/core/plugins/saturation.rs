@@ -32,10 +32,10 @@ impl Utilization {
         }
     }
 
-    /// 1 at either limit. Where the queue is unknown, our own count stands in for it.
+    /// The endpoint's utilization: 1 at either limit. An unknown queue is replaced by our count.
     fn of(&self, ctx: PluginContext, candidate: &Candidate) -> f64 {
         let reading = candidate.reading_within(self.staleness, ctx);
-        // Otherwise flow control would let its whole queue go between two scrapes.
+        // Count requests sent since the scrape, or flow control would release its whole queue.
         let unseen = if ctx.features.policy.queueing.is_some() { candidate.growth() } else { 0 };
         let waiting = reading.and_then(|r| r.waiting).map(|n| n.saturating_add_signed(unseen));
         let queue = waiting.unwrap_or(candidate.in_flight().into());
@@ -91,7 +91,7 @@ impl Admitter for Probabilistic {
 #[derive(Debug)]
 struct Concurrency {
     load: LoadRef,
-    /// Infinite where the mode leaves them out.
+    /// The limits per endpoint. One that the mode does not use is infinite.
     request_limit: f64,
     token_limit: f64,
     headroom: f64,
@@ -148,10 +148,7 @@ fn mean(candidates: &[Candidate], value: impl Fn(&Candidate) -> f64) -> f64 {
 mod tests {
     use std::time::Duration;
 
-    use crate::core::{
-        pool::Reading,
-        scheduler::{Unassigned, test_support::*},
-    };
+    use crate::core::scheduler::test_support::*;
     use crate::testing::policy;
 
     fn is_shed(fixture: &mut Fixture, priority: i32) -> bool {
@@ -208,10 +205,8 @@ mod tests {
             let mut fixture =
                 filtering(&format!("type: concurrency-detector, parameters: {{{limits}}}"), 3);
             fixture.occupy(&[1, 2, 3]);
-            assert_eq!(
-                (&fixture.kept(prompt(1, 0, 0))[..], is_shed(&mut fixture, -1)),
-                (kept, is_saturated)
-            );
+            assert_eq!(fixture.kept(prompt(1, 0, 0)), kept);
+            assert_eq!(is_shed(&mut fixture, -1), is_saturated);
         }
     }
 }

@@ -1,7 +1,6 @@
 //! Echoes the gateway's served-endpoint report, for the conformance suite.
 
 use super::prelude::*;
-use crate::core::scheduler::Assignment;
 
 #[derive(Debug)]
 struct ServedVerifier;

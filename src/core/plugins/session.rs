@@ -12,10 +12,7 @@ use parking_lot::Mutex;
 use twox_hash::XxHash3_64;
 
 use super::prelude::*;
-use crate::core::{
-    pool::{EndpointId, Target},
-    scheduler::{Assignment, RequestFeatures, Stage},
-};
+use crate::core::pool::{EndpointId, Target};
 
 /// Clients choose the ids, so only their hashes are kept, and only this many.
 const MAX_SESSIONS: NonZeroUsize = NonZeroUsize::new(200_000).unwrap();
@@ -23,7 +20,7 @@ const MAX_SESSIONS: NonZeroUsize = NonZeroUsize::new(200_000).unwrap();
 #[derive(Debug)]
 struct Session {
     strategy: Strategy,
-    /// The profile whose picks it follows, if that is not the one that picks the destination.
+    /// The profile whose picks the session follows, if not the one that picks the destination.
     profile: Option<String>,
 }
 
@@ -37,7 +34,6 @@ enum Strategy {
 struct Bindings {
     headers: Vec<String>,
     lifetime: Duration,
-
     bound: Mutex<LruCache<u64, (EndpointId, Instant)>>,
 }
 
@@ -50,10 +46,8 @@ pub fn build_scorer(parameters: &mut Fields, _: &mut dyn Inputs) -> Arc<dyn Scor
 }
 
 fn build(parameters: &mut Fields) -> Arc<Session> {
-    Arc::new(Session {
-        profile: parameters.text("profileName"),
-        strategy: read_strategy(parameters),
-    })
+    let profile = parameters.text("profileName");
+    Arc::new(Session { profile, strategy: read_strategy(parameters) })
 }
 
 fn read_strategy(parameters: &mut Fields) -> Strategy {
@@ -79,14 +73,9 @@ fn read_bindings(config: &mut Fields) -> Bindings {
         headers.push("x-session-id".into());
     }
     config.no_effect("evictionSweepSeconds", "a session expires at exactly its lifetime");
-    let seconds =
-        config.number("evictionTtlSeconds", 0.0..=1e9).filter(|&s| s > 0.0).unwrap_or(300.0);
-    Bindings {
-        headers,
-        lifetime: Duration::from_secs_f64(seconds),
-
-        bound: Mutex::new(LruCache::sparse(MAX_SESSIONS)),
-    }
+    let seconds = config.number("evictionTtlSeconds", 0.0..=1e9).filter(|&s| s > 0.0);
+    let lifetime = Duration::from_secs_f64(seconds.unwrap_or(300.0));
+    Bindings { headers, lifetime, bound: Mutex::new(LruCache::sparse(MAX_SESSIONS)) }
 }
 
 impl Bindings {
@@ -102,13 +91,12 @@ impl Session {
     }
 
     /// The session's endpoint, if it is among the candidates.
-    fn home(&self, ctx: PluginContext, candidates: &[Candidate]) -> Option<EndpointId> {
+    fn bound_endpoint(&self, ctx: PluginContext, candidates: &[Candidate]) -> Option<EndpointId> {
         let mut endpoints = candidates.iter().map(Candidate::endpoint);
         let found = match &self.strategy {
             Strategy::Token { header } => {
-                let token =
-                    String::from_utf8(BASE64.decode(&*ctx.headers.header(header)?).ok()?).ok()?;
-                let (namespace, name) = token.split_once('/')?;
+                let token = BASE64.decode(&*ctx.headers.header(header)?).ok()?;
+                let (namespace, name) = str::from_utf8(&token).ok()?.split_once('/')?;
                 endpoints.find(|e| e.target.name == name && e.target.namespace == namespace)
             }
             Strategy::Id(bindings) => {
@@ -122,7 +110,7 @@ impl Session {
 
 impl Filter for Session {
     fn filter(&self, ctx: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {
-        if let Some(home) = self.home(ctx, candidates) {
+        if let Some(home) = self.bound_endpoint(ctx, candidates) {
             candidates.retain(|candidate| candidate.endpoint().id == home);
         }
     }
@@ -130,20 +118,20 @@ impl Filter for Session {
 
 impl Scorer for Session {
     fn score(&self, ctx: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
-        let home = self.home(ctx, candidates);
+        let home = self.bound_endpoint(ctx, candidates);
         score_each(candidates, scores, |c| Some(f64::from(Some(c.endpoint().id) == home)));
     }
 }
 
 impl Observer for Session {
-    /// A session that another scorer outvoted keeps its home. One whose home has gone moves.
+    /// Binds or renews a session. It moves only if its endpoint is gone, not if it was outscored.
     fn picked(&self, ctx: PluginContext, candidates: &[Candidate], chosen: &Candidate) {
         let chosen = chosen.endpoint().id;
         let follows = self.helper_stage(ctx.features);
         if let Strategy::Id(bindings) = &self.strategy
             && follows == ctx.features.policy.helper_stage(&ctx.profile.name)
             && let Some(key) = bindings.key(ctx)
-            && self.home(ctx, candidates).is_none_or(|home| home == chosen)
+            && self.bound_endpoint(ctx, candidates).is_none_or(|home| home == chosen)
         {
             bindings.bound.lock().put(key, (chosen, ctx.now));
         }
@@ -187,10 +175,8 @@ mod tests {
 
     #[test]
     fn an_id_is_bound_until_its_endpoint_leaves_or_it_expires() {
-        let mut fixture = Fixture::new(
-            "[{type: session-affinity-filter, parameters: {strategy: session_id}}]",
-            3,
-        );
+        let plugins = "[{type: session-affinity-filter, parameters: {strategy: session_id}}]";
+        let mut fixture = Fixture::new(plugins, 3);
         fixture.headers = vec![("x-session-id", "s")];
         let home = fixture.serve(prompt(1, 0, 0));
         assert_eq!(fixture.kept(prompt(1, 0, 0)), [home]);

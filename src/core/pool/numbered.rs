@@ -1,10 +1,10 @@
-//! Endpoints that stand for no server, for simulations and tests.
+//! Numbered endpoints with no server behind them, for simulations and tests.
 
 use std::net::SocketAddr;
 
 use super::{Discovered, Labels, ROLE, Target};
 
-/// They are at this port of loopback and those after it.
+/// The loopback port of endpoint 0. The other endpoints take the ports after it.
 pub const FIRST_NUMBERED_PORT: u16 = 8000;
 
 impl Discovered {

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-/// What a model server says of itself. `None` is unknown, which is not zero.
+/// The metrics from one scrape of a model server. `None` is unknown, which is not zero.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Reading {
     pub waiting: Option<u64>,
@@ -18,7 +18,7 @@ pub struct Reading {
     pub prefix_queries: Option<u64>,
     #[serde(skip)]
     pub is_prefix_caching_off: bool,
-    /// In seconds since 1970.
+    /// The server's start time, in seconds since 1970.
     #[serde(skip)]
     pub started_at: Option<u64>,
     #[serde(skip)]
@@ -36,9 +36,9 @@ pub struct LoraSlots {
 #[derive(Debug, Default)]
 pub struct Snapshot {
     pub reading: Reading,
-    /// Requests on the server that are not ours, when it last gave a load gauge.
+    /// The number of other clients' requests on the server, when it last gave a load gauge.
     pub last_external: Option<u64>,
-    /// Those that were ours.
+    /// The number of our own requests on the server during the scrape.
     pub ours: u32,
     /// When the next reading is due; `None` until the first scrape.
     pub(super) due_at: Option<Instant>,
@@ -50,7 +50,7 @@ impl Snapshot {
         (Some(now) <= self.stale_at).then_some(&self.reading)
     }
 
-    /// Counted from when the next reading is due, so that slow scraping makes nothing stale.
+    /// The reading, unless the next is overdue by more than `tolerance`, whatever the interval.
     pub fn within(&self, tolerance: Duration, now: Instant) -> Option<&Reading> {
         self.due_at.is_some_and(|due_at| now <= due_at + tolerance).then_some(&self.reading)
     }

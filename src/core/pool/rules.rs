@@ -1,10 +1,10 @@
-//! What a pool's objectives and rewrites say about requests.
+//! A pool's request rules: priorities from its objectives, and model rewrites.
 
 use std::{collections::HashMap, sync::Arc};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rewrite {
-    /// The object that the rule is in.
+    /// The name of the object that declares the rule.
     pub source: Arc<str>,
     /// Each target model with its weight. At least one weight is above zero.
     pub targets: Vec<(String, u32)>,
@@ -26,7 +26,7 @@ impl Rewrite {
 
 #[derive(Debug, Default)]
 pub struct Rules {
-    /// By the objective's name.
+    /// Each objective's priority, by name.
     pub priorities: HashMap<String, i32>,
     pub exact: HashMap<String, Rewrite>,
     pub catch_all: Option<Rewrite>,
@@ -45,8 +45,8 @@ mod tests {
     #[test]
     fn targets_are_drawn_by_weight() {
         let targets = vec![("never".into(), 0), ("rare".into(), 1), ("usual".into(), 9)];
-        let (rewrite, mut random) =
-            (Rewrite { source: "r".into(), targets }, fastrand::Rng::with_seed(1));
+        let rewrite = Rewrite { source: "r".into(), targets };
+        let mut random = fastrand::Rng::with_seed(1);
         let drawn: Vec<_> = (0..2000).map(|_| rewrite.draw(&mut random)).collect();
         let count = |model| drawn.iter().filter(|&&name| name == model).count();
         assert_eq!((count("never"), count("rare") + count("usual")), (0, 2000));

@@ -27,11 +27,11 @@ pub struct Assignment {
     pub fallbacks: Vec<SocketAddr>,
     /// A peer that holds more of the prompt, for the engine to pull from.
     pub cache_source: Option<SocketAddr>,
-    /// Why it was chosen, and then its helpers.
+    /// Why the endpoint was chosen, followed by the same for each helper stage.
     pub reasoning: Vec<Reasoning>,
-    /// Only if the settings ask for them.
+    /// Every candidate's score, if [`Settings::keeps_scores`](super::Settings) is set.
     pub scores: Scores,
-    /// One for each index, if this replica chose the endpoint.
+    /// The best match in each index; empty unless this replica chose the endpoint.
     pub best_matches: Vec<BestMatch>,
     pub stage: Stage,
     /// The stages that this endpoint hands to others. They count until the first token.
@@ -44,15 +44,15 @@ pub struct Assignment {
     number: u64,
     charge: Charge,
     pins: Vec<Option<(IndexId, Pinned)>>,
-    /// The endpoint's restarts at dispatch. A later one takes the pinned blocks with it.
+    /// The endpoint's restart count at dispatch. A later restart invalidates `pins`.
     restarts: u32,
-    /// What the index held, before any correction.
+    /// The cache hit that the index predicted, before scaling by its confidence.
     prediction: Prediction,
     is_late: bool,
 }
 
 impl Assignment {
-    /// This one, then its helpers.
+    /// This assignment, followed by those of its helpers.
     pub fn parts(&self) -> impl Iterator<Item = &Self> {
         std::iter::once(self).chain(&self.helpers)
     }
@@ -63,7 +63,7 @@ impl Assignment {
         (address.ip(), self.features.policy.handler.primary_port.unwrap_or(address.port())).into()
     }
 
-    /// It is heard of too late to say anything of its engine's speed or hits.
+    /// Marks a request that was reported too late to measure its engine's speed or cache hits.
     pub fn mark_late(&mut self) {
         (self.prediction, self.is_late) = (Prediction::default(), true);
     }
@@ -71,12 +71,9 @@ impl Assignment {
 
 #[derive(Clone, Copy, Debug)]
 pub enum Outcome {
-    /// The engine worked on it, or may have.
-    Ran {
-        output_tokens: u32,
-        /// As its reply gave them.
-        cached_tokens: Option<u32>,
-    },
+    /// The engine worked on the request, or may have. `cached_tokens` is from the reply's usage.
+    Ran { output_tokens: u32, cached_tokens: Option<u32> },
+    /// The engine never ran the request, so its prompt is not cached.
     Refused,
 }
 
@@ -87,7 +84,7 @@ impl Outcome {
 }
 
 impl Scheduler {
-    /// Counts a request on the endpoint at `position`, and adds its prompt to that endpoint's index.
+    /// Counts a request on the endpoint at `position`, and adds its prompt to the indexes there.
     pub(super) fn assign(
         &mut self,
         position: usize,
@@ -97,7 +94,8 @@ impl Scheduler {
         now: Instant,
     ) -> Assignment {
         self.assignments_made += 1;
-        let (limit, pool_size) = (self.block_share(), self.endpoints.len());
+        let limit = self.block_share();
+        let pool_size = self.endpoints.len();
         let (mut matched, mut pins, mut prediction) = <(Vec<_>, Vec<_>, _)>::default();
         for (spec, chain) in features.policy.indexes.iter().zip(&features.chains) {
             let holds_prompt = !chain.hashes.is_empty() && stage != Stage::Encode;
@@ -180,20 +178,15 @@ impl Scheduler {
         has_failed: bool,
         now: Instant,
     ) -> HealthChanges {
-        self.record_health(&Vec::from_iter(assignment.parts()), has_failed, now)
+        self.note_health(&Vec::from_iter(assignment.parts()), has_failed, now)
     }
 
-    /// Records that the gateway got no reply from the destination, which therefore called no helper.
+    /// Records that the gateway got no reply from the destination. Its helpers are not blamed.
     pub fn record_no_response(&mut self, assignment: &Assignment, now: Instant) -> HealthChanges {
-        self.record_health(&[assignment], true, now)
+        self.note_health(&[assignment], true, now)
     }
 
-    fn record_health(
-        &mut self,
-        parts: &[&Assignment],
-        has_failed: bool,
-        now: Instant,
-    ) -> HealthChanges {
+    fn note_health(&mut self, parts: &[&Assignment], failed: bool, now: Instant) -> HealthChanges {
         let Assignment { endpoint, features, dispatched_at, .. } = parts[0];
         let Some(fingerprint) = features.fingerprint.filter(|_| self.settings.ejects) else {
             return Vec::new();
@@ -209,7 +202,7 @@ impl Scheduler {
             has_lost_endpoint |= position.is_none();
             involved.extend(position.filter(|position| !involved.contains(position)));
         }
-        if !has_failed {
+        if !failed {
             let succeed = |at: usize| self.endpoints[at].health.record_success(*dispatched_at, now);
             return involved.into_iter().filter_map(succeed).collect();
         }
@@ -248,11 +241,8 @@ impl Scheduler {
         assignment.endpoint.in_flight.fetch_sub(1, Relaxed);
         self.announce(&assignment, || Event::Finish(outcome));
         if assignment.charge.flow.is_some() {
-            assignment
-                .features
-                .policy
-                .observers()
-                .for_each(|plugin| plugin.finished(&assignment, outcome));
+            let observers = assignment.features.policy.observers();
+            observers.for_each(|plugin| plugin.finished(&assignment, outcome));
         }
         let Assignment { endpoint, features, charge, matched, pins, .. } = assignment;
         let Some(state) = self.state_of(&endpoint) else { return };
@@ -263,20 +253,18 @@ impl Scheduler {
         let mut output = None;
         if let Outcome::Ran { output_tokens, cached_tokens } = outcome {
             output = Some(output_tokens);
-            let (confidence, predicted) =
-                (&mut state.index.confidence, features.reported_match(&matched));
-            confidence.check(assignment.prediction, cached_tokens);
-            confidence.count_hits(features.prompt_tokens, predicted, cached_tokens);
+            let predicted = features.reported_match(&matched);
+            state.index.confidence.check(assignment.prediction, cached_tokens);
+            state.index.confidence.count_hits(features.prompt_tokens, predicted, cached_tokens);
         }
         for (chain, pin) in features.chains.iter().zip(pins) {
             let Some((id, pinned)) = pin else { continue };
-            let blocks =
-                |tokens: u32| tokens.saturating_add(chain.block_tokens / 2) / chain.block_tokens;
+            let blocks = |n: u32| n.saturating_add(chain.block_tokens / 2) / chain.block_tokens;
             state.index.unpin(id, pinned, output.map(|tokens| blocks(tokens) as usize));
         }
     }
 
-    /// Tells the other replicas of an event, and asks for the gauges that it will have moved.
+    /// Journals an event for the other replicas, and asks for a scrape if the policy needs gauges.
     fn announce(&self, assignment: &Assignment, event: impl FnOnce() -> Event) {
         if assignment.features.policy.needs_live_gauges() {
             assignment.endpoint.gauges_wanted.notify_one();

@@ -20,11 +20,11 @@ use crate::core::{
 /// known, so that it ranks behind its peers without being starved.
 const UNKNOWN_LOAD_MARGIN: u64 = 2;
 
-/// A policy's prefix index, by its place in [`Policy::indexes`](super::Policy::indexes).
+/// A prefix index, by its position in [`Policy::indexes`](super::Policy::indexes).
 #[derive(Clone, Copy, Debug)]
 pub struct IndexRef(pub usize);
 
-/// A policy's count of tokens in flight, by its place in [`Policy::loads`](super::Policy::loads).
+/// A counter of tokens in flight, by its position in [`Policy::loads`](super::Policy::loads).
 #[derive(Clone, Copy, Debug)]
 pub struct LoadRef(pub usize);
 
@@ -55,15 +55,15 @@ impl<'a> Candidate<'a> {
 
     /// Uncached tokens of our requests that have no first token yet.
     pub fn backlog_tokens(&self) -> u64 {
-        self.state.load.backlog_tokens()
+        self.state.load.backlog_tokens
     }
 
-    /// The prompts of our requests in flight.
+    /// The prompt tokens of our requests in flight.
     pub fn context_tokens(&self) -> u64 {
-        self.state.load.context_tokens()
+        self.state.load.context_tokens
     }
 
-    /// How many more of our requests it has than when it was last scraped.
+    /// The change in the number of our requests on the endpoint since its last scrape.
     pub fn growth(&self) -> i64 {
         i64::from(self.in_flight()) - i64::from(self.state.snapshot.ours)
     }
@@ -81,8 +81,8 @@ impl<'a> Candidate<'a> {
         ctx.features.tokens_in(index, self.matched[index]).into()
     }
 
-    /// Whatever their tier is worth. A peer can pull only what is `offloaded`. This is asked `among`
-    /// so many endpoints.
+    /// The prompt tokens that the endpoint holds, unweighted by tier. `offloaded` counts only CPU
+    /// memory, from which a peer can pull. `among` is the number of endpoints being looked up.
     pub fn held_tokens(
         &self,
         ctx: PluginContext,
@@ -98,7 +98,7 @@ impl<'a> Candidate<'a> {
         ctx.features.tokens_in(index, blocks).into()
     }
 
-    /// 0 for a prompt with no blocks.
+    /// The share of the prompt's blocks that match; 0 for a prompt with no blocks.
     pub fn matched_share(&self, ctx: PluginContext, IndexRef(index): IndexRef) -> f64 {
         self.matched[index] as f64 / ctx.features.chains[index].units().max(1) as f64
     }
@@ -109,9 +109,8 @@ impl<'a> Candidate<'a> {
 
     pub fn tokens_in_flight(&self, ctx: PluginContext, LoadRef(load): LoadRef) -> u64 {
         let name = &ctx.features.policy.loads[load].name;
-        let accounts =
-            self.state.load.accounts().iter().filter(|account| account.producer == *name);
-        accounts.map(|account| account.tokens).sum()
+        let accounts = self.state.load.accounts.iter();
+        accounts.filter(|account| account.producer == *name).map(|account| account.tokens).sum()
     }
 
     /// What this request would add to [`Self::tokens_in_flight`].
@@ -138,7 +137,7 @@ impl Scheduler {
         Ok(choose(ctx, candidates, &mut random))
     }
 
-    /// Looks the prompt up in every endpoint's indexes. The candidates borrow the result from `matched`.
+    /// Builds the candidates, with the prompt's matches on each. `matched` is storage for those.
     pub(super) fn candidates<'a>(
         &'a self,
         ctx: PluginContext,
@@ -188,17 +187,15 @@ impl Scheduler {
     }
 }
 
-/// A queue drains, and other clients come and go, with no event that we would see. A request that
-/// may be shed is judged by the whole pool.
+/// Asks for early scrapes where gauges can move unseen: a queue drains, or other clients come and
+/// go. Shedding depends on the whole pool, so a request that may be shed asks for all of them.
 pub(super) fn request_gauges(policy: &Policy, priority: i32, candidates: &[Candidate]) {
-    let judges_all = policy.sheds(priority) && policy.detector.plugin.needs_live_gauges()
+    let needs_all = policy.sheds(priority) && policy.detector.plugin.needs_live_gauges()
         || priority < 0 && !policy.admitters.is_empty();
-    if judges_all || policy.needs_live_gauges() {
+    if needs_all || policy.needs_live_gauges() {
         let may_move = |c: &&Candidate| {
-            judges_all
-                || c.reading.is_some_and(|r| {
-                    r.waiting > Some(0) || c.state.snapshot.last_external > Some(0)
-                })
+            let has_external = c.state.snapshot.last_external > Some(0);
+            needs_all || c.reading.is_some_and(|r| r.waiting > Some(0) || has_external)
         };
         candidates.iter().filter(may_move).for_each(|c| c.endpoint().gauges_wanted.notify_one());
     }

@@ -20,7 +20,7 @@ pub struct EndpointState {
     pub speed: Speed,
     pub index: EndpointIndex,
     pub health: EndpointHealth,
-    /// These three are the endpoint's own, as of the last [`Self::sync_with_scrapes`].
+    /// This field and the next two are copied from the endpoint by [`Self::sync_with_scrapes`].
     pub snapshot: Arc<Snapshot>,
     pub restarts: u32,
     publications: u32,

@@ -1,4 +1,4 @@
-//! What a request asks of an endpoint.
+//! The features of a request that scheduling reads: its size, model and prefix hashes.
 
 use std::{ops::Range, sync::Arc};
 
@@ -9,7 +9,7 @@ use crate::core::{
     pool::Endpoint,
 };
 
-/// What a tokenizer made of a prompt.
+/// A tokenizer's result for a prompt.
 #[derive(Clone, Debug, Default)]
 pub struct Tokenized {
     pub count: u32,
@@ -19,13 +19,13 @@ pub struct Tokenized {
 
 #[derive(Debug)]
 pub struct RequestFeatures {
-    /// A reload changes this only while the request is queued.
+    /// The policy that schedules the request. A reload replaces it only while the request waits.
     pub policy: Arc<Policy>,
     pub has_body: bool,
     pub modalities: Modalities,
-    /// Where the media stand among the tokens, if a tokenizer has said.
+    /// The token ranges that media occupy, if a tokenizer reported them.
     pub media_spans: Vec<Range<u32>>,
-    /// The same for a request and its retries. Without one, the reply says nothing about health.
+    /// A hash shared by a request and its retries. Without it, the reply does not affect health.
     pub fingerprint: Option<u64>,
     pub target_model: String,
     pub prompt_tokens: u32,
@@ -33,7 +33,7 @@ pub struct RequestFeatures {
     pub token_ratio: f64,
     pub max_tokens: Option<u32>,
     pub output_length: OutputLength,
-    /// One for each of the policy's indexes.
+    /// The prompt's hashes for each of the policy's indexes.
     pub chains: Vec<Chain>,
 }
 
@@ -63,25 +63,21 @@ impl RequestFeatures {
         members: &[Arc<Endpoint>],
     ) -> Self {
         let Request { prompt, cache_salt, .. } = request;
-        let output_length = if policy.uses_output_buckets() {
-            request.output_length
-        } else {
-            OutputLength::Unknown
-        };
+        let output_length = policy.uses_output_buckets().then_some(request.output_length);
         let hash = |block_tokens, reach| {
             hash_blocks(prompt, target_model, cache_salt, block_tokens, reach)
         };
         Self {
             target_model: target_model.to_owned(),
             modalities: prompt.modalities,
-            output_length,
+            output_length: output_length.unwrap_or(OutputLength::Unknown),
             prompt_tokens: prompt.tokens(),
             max_tokens: request.max_tokens,
             ..Self::hashed(policy, members, hash)
         }
     }
 
-    /// Has only its chains. `hash` is given a block's size in tokens, and the most blocks wanted.
+    /// Features with only the chains set. `hash` takes the block size in tokens and a block limit.
     pub fn hashed(
         policy: Arc<Policy>,
         members: &[Arc<Endpoint>],
@@ -99,8 +95,7 @@ impl RequestFeatures {
     pub fn under(&self, policy: Arc<Policy>) -> Self {
         let chain_for = |index: &IndexSpec| {
             let position = self.policy.indexes.iter().position(|old| old.is_same_as(index));
-            let mut chain =
-                position.map(|position| self.chains[position].clone()).unwrap_or_default();
+            let mut chain = position.map(|at| self.chains[at].clone()).unwrap_or_default();
             chain.exact.take_if(|keys| index.exact_block_tokens() != Some(keys.block_tokens));
             chain
         };
@@ -118,14 +113,14 @@ impl RequestFeatures {
         }
     }
 
-    /// The tokens in so many matched blocks of an index.
+    /// Converts a number of matched blocks in an index to tokens.
     pub fn tokens_in(&self, index: usize, blocks: usize) -> u32 {
         let chain = &self.chains[index];
         let ratio = if chain.exact.is_some() { 1.0 } else { self.token_ratio };
         (blocks as f64 * f64::from(chain.unit_tokens()) * ratio) as u32
     }
 
-    /// The matched tokens that an operator is shown, which are those of the most telling index.
+    /// The matched tokens shown to operators, taken from the most accurate index.
     pub(super) fn reported_match(&self, matched: &[usize]) -> u32 {
         let first = (!self.chains.is_empty()).then_some(0);
         let index = self.policy.exact_index().or(self.policy.backlog_index).or(first);

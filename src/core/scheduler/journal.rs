@@ -1,4 +1,4 @@
-//! This replica's three events, kept until they are published.
+//! This replica's dispatch, first-token and finish events, buffered until they are published.
 
 use std::{collections::BTreeSet, mem, sync::Arc};
 
@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use super::{Outcome, RequestFeatures, Stage};
 use crate::core::{pool::Endpoint, signal::Signal};
 
-/// While the store is away, later events are dropped.
+/// The buffer's limits. Events beyond them are dropped, as when the store is unreachable.
 const MAX_EVENTS: usize = 8192;
 const MAX_BLOCKS: usize = 2 << 20;
 
@@ -33,7 +33,7 @@ struct State {
 }
 
 pub struct Page {
-    /// Each with its request's number.
+    /// The events, each with its request's number.
     pub events: Vec<(u64, Event)>,
     pub dropped: u64,
     /// The requests in flight after these events, if they were asked for or some were dropped.

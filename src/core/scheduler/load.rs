@@ -11,29 +11,27 @@ pub struct LoadSpec {
     pub name: Arc<str>,
     /// The index whose matches do not count.
     pub index: Option<usize>,
-    /// With this, tokens count until the reply ends; without it, until its first token.
+    /// If set, tokens count until the reply ends, output included; otherwise until its first token.
     pub output: Option<OutputEstimate>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct OutputEstimate {
-    /// Output tokens for each of the prompt's. Without one, `outlen-bucket` gives the estimate.
+    /// Output tokens per prompt token. If `None`, `outlen-bucket` gives the estimate.
     pub ratio: Option<f64>,
     pub cap: Option<u64>,
 }
 
 impl LoadSpec {
-    /// `matched` holds the matched blocks in each index.
+    /// The tokens that a request adds to this load. `matched` has its matched blocks in each index.
     pub(super) fn tokens_of(&self, features: &RequestFeatures, matched: &[usize]) -> u64 {
         let output = self.output.map_or(0, |OutputEstimate { ratio, cap }| {
+            let (prompt_tokens, max_tokens) = (features.prompt_tokens, features.max_tokens);
             let (estimate, asked) = match ratio {
                 Some(ratio) => {
-                    let tokens = (f64::from(features.prompt_tokens) * ratio).round() as u32;
-                    (tokens.into(), features.max_tokens)
+                    (((f64::from(prompt_tokens) * ratio).round() as u32).into(), max_tokens)
                 }
-                None => {
-                    (features.output_length.tokens(), features.max_tokens.filter(|&most| most > 0))
-                }
+                None => (features.output_length.tokens(), max_tokens.filter(|&max| max > 0)),
             };
             [asked.map(u64::from), cap].into_iter().flatten().fold(estimate, u64::min)
         });
@@ -53,10 +51,12 @@ pub struct Account {
 
 #[derive(Debug, Default)]
 pub struct Load {
-    backlog_tokens: u64,
-    context_tokens: u64,
-    /// Only those with requests in flight.
-    accounts: Vec<Account>,
+    /// The uncached tokens of the requests that have no first token yet.
+    pub(super) backlog_tokens: u64,
+    /// The prompt tokens of the requests in flight.
+    pub(super) context_tokens: u64,
+    /// The accounts that have requests in flight.
+    pub(super) accounts: Vec<Account>,
 }
 
 /// What one request has added to a [`Load`] and not yet taken back.
@@ -65,25 +65,11 @@ pub struct Charge {
     /// `None` for another replica's request.
     pub flow: Option<Flow>,
     backlog_tokens: u32,
-    /// One for each of the policy's loads.
+    /// The tokens added to each of the policy's loads.
     tokens: Vec<u64>,
 }
 
 impl Load {
-    /// The uncached tokens of the requests that have no first token yet.
-    pub fn backlog_tokens(&self) -> u64 {
-        self.backlog_tokens
-    }
-
-    /// The prompt tokens of the requests in flight.
-    pub fn context_tokens(&self) -> u64 {
-        self.context_tokens
-    }
-
-    pub fn accounts(&self) -> &[Account] {
-        &self.accounts
-    }
-
     pub fn add(
         &mut self,
         features: &RequestFeatures,
@@ -97,7 +83,8 @@ impl Load {
         self.backlog_tokens += u64::from(backlog_tokens);
         self.context_tokens += u64::from(features.prompt_tokens);
         let charge = |spec: &LoadSpec| {
-            let (tokens, account) = (spec.tokens_of(features, matched), self.account(spec, &flow));
+            let tokens = spec.tokens_of(features, matched);
+            let account = self.account(spec, &flow);
             account.requests += 1;
             account.tokens += tokens;
             tokens
@@ -105,7 +92,7 @@ impl Load {
         Charge { tokens: features.policy.loads.iter().map(charge).collect(), backlog_tokens, flow }
     }
 
-    /// Takes back what counts only until the first token, and returns the tokens that were prefilled.
+    /// Removes what counts only until the first token, and returns the tokens that were prefilled.
     pub fn end_prefill(&mut self, features: &RequestFeatures, charge: &mut Charge) -> u32 {
         let loads = features.policy.loads.iter().zip(&mut charge.tokens);
         for (spec, tokens) in loads.filter(|(spec, _)| spec.output.is_none()) {

@@ -11,7 +11,7 @@ use crate::core::{
     payload::{MediaCosts, Parsers},
 };
 
-/// Is told as each step ends, with its extension point.
+/// A callback for timing plugins. It is called as each step ends, with the extension point's name.
 pub type PluginTimer<'a> = &'a mut dyn FnMut(&'static str, &PluginInfo);
 
 /// A plugin as the config declares it.
@@ -19,7 +19,7 @@ pub type PluginTimer<'a> = &'a mut dyn FnMut(&'static str, &PluginInfo);
 pub struct PluginInfo {
     pub name: Arc<str>,
     pub kind: &'static str,
-    /// Its parameters in force.
+    /// The plugin's effective parameters, as text.
     pub settings: String,
 }
 
@@ -45,15 +45,15 @@ pub struct Policy {
     /// The index that tells how much of a prompt joins its endpoint's backlog.
     pub backlog_index: Option<usize>,
     pub detector: Step<dyn Detector>,
-    /// `None` without flow control.
+    /// The flow control rules; `None` if flow control is off.
     pub queueing: Option<Arc<flow_control::Rules>>,
-    /// Where a request names no tenant, the first of these headers that it has does.
+    /// Fallback headers for a request that names no tenant. The first one present is used.
     pub identity_headers: Vec<String>,
     pub admitters: Vec<Step<dyn Admitter>>,
     pub screeners: Vec<Step<dyn Filter>>,
     pub cache_sources: Vec<Step<dyn CacheSource>>,
     pub handler: Handler,
-    /// At least one.
+    /// The scheduling profiles. There is at least one.
     pub profiles: Vec<Profile>,
     /// Every declared plugin, whether or not anything above names it.
     pub plugins: Vec<Step<Plugin>>,
@@ -84,7 +84,7 @@ impl Policy {
         handed.find(|profile| *profile.name == *name).map(|profile| profile.stage)
     }
 
-    /// With flow control, such a request waits instead.
+    /// Whether a request of this priority may be shed. With flow control, it waits instead.
     pub(super) fn sheds(&self, priority: i32) -> bool {
         priority < 0 && self.queueing.is_none()
     }

@@ -1,4 +1,4 @@
-//! A choice that is made but not acted on, for a shadow.
+//! A pick that is computed but not acted on, for shadow mode.
 
 use std::{net::SocketAddr, time::Instant};
 
@@ -18,7 +18,7 @@ pub struct Preview {
     /// `None` if the request would have been refused.
     pub choice: Option<EndpointView>,
     pub reasoning: Vec<Reasoning>,
-    /// In the order of their addresses.
+    /// Every candidate, sorted by address.
     views: Vec<EndpointView>,
 }
 

@@ -50,22 +50,6 @@ impl Profile {
             || self.scorers.iter().any(|(step, _)| step.plugin.needs_live_gauges())
     }
 
-    /// The best of the ranked `candidates`, best first.
-    pub(super) fn pick<'c>(
-        &self,
-        ctx: PluginContext,
-        candidates: &[Candidate<'c>],
-        random: &mut Rng,
-        timer: PluginTimer,
-    ) -> Vec<Candidate<'c>> {
-        let chosen = self.picker.plugin.pick(candidates, random);
-        timer("Picker", &self.picker.info);
-        for observer in ctx.features.policy.observers() {
-            observer.picked(ctx, candidates, &chosen[0]);
-        }
-        chosen
-    }
-
     /// Filters and scores. Returns each scorer's own scores, one scorer after another.
     pub(super) fn rank(
         &self,
@@ -100,20 +84,20 @@ impl Profile {
 pub struct Handler {
     pub name: Arc<str>,
     pub kind: &'static str,
-    /// The place of the profile that picks the destination.
+    /// The position of the profile that picks the destination.
     pub main: Option<usize>,
-    /// A request may name another in the first of these headers that it has.
+    /// Headers in which a request may name another profile. The first one present is used.
     pub headers: Vec<String>,
     /// The stages that the destination hands to other endpoints, in order.
     pub helper_stages: Vec<HelperStage>,
-    /// The destination is this port of the chosen rank's pod.
+    /// If set, requests go to this port of the chosen pod instead of the chosen rank's port.
     pub primary_port: Option<u16>,
 }
 
 #[derive(Debug)]
 pub struct HelperStage {
     pub profile: usize,
-    /// Without one, the stage always runs.
+    /// The plugin that decides whether the stage runs. Without one, it always does.
     pub decider: Option<Step<dyn Decider>>,
 }
 

@@ -13,9 +13,9 @@ pub struct Reasoning {
     pub reason: &'static str,
     /// How many endpoints passed the filters.
     pub ranked: usize,
-    /// The choice, then the best of the rest.
+    /// The chosen endpoint, followed by the best of the others.
     pub contenders: Vec<Contender>,
-    /// What each of the profile's scorers went by, or its own score if it does not say.
+    /// The names of each contender's `terms`. A scorer that reports no terms gives its score.
     pub term_names: Box<[&'static str]>,
 }
 
@@ -34,7 +34,7 @@ impl Reasoning {
         &self.contenders[0]
     }
 
-    /// `scores` has each scorer's for all of `ranked`, one scorer after another.
+    /// Explains a choice. `scores` holds one row per scorer, with one score for each of `ranked`.
     pub(super) fn of(
         ctx: PluginContext,
         chosen: &Candidate,
@@ -79,8 +79,8 @@ impl Reasoning {
             [_, _, ..] => "load",
             _ => "only_candidate",
         };
-        let (profile, term_names) =
-            (Arc::clone(&ctx.profile.name), terms.iter().map(|&(name, _)| name).collect());
+        let profile = Arc::clone(&ctx.profile.name);
+        let term_names = terms.iter().map(|&(name, _)| name).collect();
         Self { profile, reason, ranked: ranked.len(), contenders, term_names }
     }
 }

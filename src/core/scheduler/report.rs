@@ -14,7 +14,7 @@ pub struct Overview {
     pub accounts: Vec<Account>,
     /// The exact index's connected publishers, 1 if events were lost, and its blocks.
     pub exact_index: [usize; 3],
-    /// As predicted, and as reported.
+    /// The recent cache hit rate, as the index predicted it and as the engine reported it.
     pub hit_rates: (Option<f64>, Option<f64>),
     pub tokens_per_second: Option<f64>,
     pub slowness: f64,
@@ -30,7 +30,7 @@ impl Scheduler {
             problem: health.problem(now),
             is_out_of_use: self.settings.ejects
                 && (health.is_ejected() || !endpoint.is_reachable()),
-            accounts: load.accounts().to_vec(),
+            accounts: load.accounts.clone(),
             exact_index: index.exact().map_or([0; 3], |exact| {
                 [exact.feeds as usize, (exact.partial_feeds > 0).into(), exact.len()]
             }),
@@ -41,7 +41,7 @@ impl Scheduler {
         self.endpoints.iter().map(describe).collect()
     }
 
-    /// Each approximate index's name and blocks.
+    /// Each approximate index's name and number of blocks.
     pub fn index_sizes(&self) -> Vec<(Arc<str>, usize)> {
         let size =
             |id| self.endpoints.iter().filter_map(|s| Some(s.index.approximate(id)?.len())).sum();

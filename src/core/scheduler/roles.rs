@@ -27,7 +27,7 @@ impl HeaderLookup for NoHeaders {
 pub struct PluginContext<'a> {
     pub features: &'a RequestFeatures,
     pub headers: &'a dyn HeaderLookup,
-    /// The one that is running.
+    /// The profile that is running.
     pub profile: &'a Profile,
     pub now: Instant,
 }
@@ -39,7 +39,7 @@ pub type Served<'a> = Result<&'a str, &'a str>;
 pub struct PluginMetric {
     pub suffix: &'static str,
     pub help: &'static str,
-    /// Beside `plugin_name`, and `plugin_type` if it `has_type_label`.
+    /// The labels in addition to `plugin_name` and, if `has_type_label` is set, `plugin_type`.
     pub labels: Vec<(&'static str, String)>,
     pub has_type_label: bool,
     pub value: MetricValue,
@@ -50,16 +50,16 @@ pub enum MetricValue {
     Gauge(f64),
 }
 
-/// Hears what becomes of requests. Every plugin is an observer, whether or not a profile names it,
-/// so one that has no use for this writes `impl Observer for MyPlugin {}`.
+/// Hooks into the life of a request. Every plugin is an observer, whether or not a profile names
+/// it, so one that needs no hooks writes `impl Observer for MyPlugin {}`.
 pub trait Observer: Debug + Send + Sync {
-    /// A profile has `chosen` one of the `candidates` that passed its filters.
+    /// Called when a profile has `chosen` one of the `candidates` that passed its filters.
     fn picked(&self, _: PluginContext, _candidates: &[Candidate], _chosen: &Candidate) {}
 
-    /// A reply has begun, and the plugin may `add` headers to it.
+    /// Called when a reply begins. The plugin may `add` headers to it.
     fn reply_headers(&self, _: &Assignment, _: Served, _add: &mut dyn FnMut(&str, &str)) {}
 
-    /// One of this replica's requests has left an endpoint. This runs under the scheduler's lock.
+    /// Called, under the scheduler's lock, when one of this replica's requests leaves an endpoint.
     fn finished(&self, _: &Assignment, _: Outcome) {}
 
     fn metrics(&self, _members: &[Arc<Endpoint>]) -> Vec<PluginMetric> {

@@ -10,7 +10,7 @@ use crate::core::{
     pool::{DECODING_ROLES, PREFILLING_ROLES},
 };
 
-/// A stage with no endpoints has no figure.
+/// The pool's saturation by stage. A stage with no endpoints has `None`.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Saturation {
     pub prefill: Option<f64>,
@@ -22,13 +22,9 @@ pub struct Saturation {
 impl Scheduler {
     pub fn saturation(&mut self, policy: &Arc<Policy>, now: Instant) -> Saturation {
         self.sync_with_scrapes(now);
-        let features = RequestFeatures::empty(Arc::clone(policy), true);
-        let ctx = PluginContext {
-            features: &features,
-            headers: &NoHeaders,
-            profile: &policy.profiles[0],
-            now,
-        };
+        let features = &RequestFeatures::empty(Arc::clone(policy), true);
+        let ctx =
+            PluginContext { features, headers: &NoHeaders, profile: &policy.profiles[0], now };
         let has_helper_stages = !policy.handler.helper_stages.is_empty();
         let (mut random, mut matched) = (self.random.fork(), Vec::new());
         let mut all = self.candidates(ctx, None, &mut matched, &mut random);
@@ -45,7 +41,7 @@ impl Scheduler {
             all.iter().filter(|c| c.endpoint().has_role(roles, or_none)).copied().collect()
         };
         let mut prefillers = with_role(PREFILLING_ROLES, false);
-        // With none in use, the decoders do their work.
+        // If no prefill endpoint is in use, the decode endpoints do the prefill.
         prefillers.retain(|candidate| !has_helper_stages || candidate.is_in_use());
         let (prefill, decode) = (of(&prefillers), of(&with_role(DECODING_ROLES, true)));
         let effective = match (prefill, decode) {

@@ -24,13 +24,13 @@ pub(super) struct Selection {
 /// The most blocks of a prompt that any candidate holds, in one index.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct BestMatch {
-    /// Before any screener or filter.
+    /// The best match before any screener or filter.
     pub available: usize,
-    /// Among those that were ranked for the prefill.
+    /// The best match among the candidates that were ranked for the prefill.
     pub ranked: usize,
 }
 
-/// An endpoint that works on a request, and its part.
+/// An endpoint that works on a request, and the stage that it runs.
 pub type Participant<'c> = (Candidate<'c>, Stage);
 
 pub(super) struct Selector<'a> {
@@ -40,7 +40,7 @@ pub(super) struct Selector<'a> {
     pub random: &'a mut Rng,
     pub timer: PluginTimer<'a>,
     pub keeps_scores: bool,
-    /// Filled in as the profiles run.
+    /// The result, which is filled in as the profiles run.
     pub selection: Selection,
 }
 
@@ -56,8 +56,8 @@ impl<'a> Selector<'a> {
     }
 
     pub fn select(mut self, mut all: Vec<Candidate>) -> Result<Selection, Unassigned> {
-        let (PluginContext { features, headers, profile, .. }, policy) =
-            (self.ctx, &self.ctx.features.policy);
+        let PluginContext { features, headers, profile, .. } = self.ctx;
+        let policy = &features.policy;
         self.admit(&all)?;
         let best_in = |index| BestMatch { available: most_matched(&all, index), ranked: 0 };
         self.selection.best_matches = (0..policy.indexes.len()).map(best_in).collect();
@@ -73,19 +73,16 @@ impl<'a> Selector<'a> {
         let needs_others = !helper_stages.is_empty() || !policy.cache_sources.is_empty();
         let others = if needs_others { all.clone() } else { Vec::new() };
         let (main, fallbacks) = self.choose_destination(all).ok_or(Unassigned::FilteredOut)?;
-        if features.has_body
-            && wants_only_a_hit(headers)
-            && main.matched.iter().all(|&held| held == 0)
-        {
+        let is_miss = || main.matched.iter().all(|&held| held == 0);
+        if features.has_body && wants_only_a_hit(headers) && is_miss() {
             return Err(Unassigned::NotCached);
         }
         let mut participants = vec![(main, profile.stage)];
         let goes_alone = main.state.health.must_try_alone(self.ctx.now);
         for helper_stage in helper_stages.iter().filter(|_| !goes_alone) {
             let chosen = self.choose_helpers(helper_stage, &participants, &others);
-            participants.extend(
-                chosen.into_iter().map(|c| (c, policy.profiles[helper_stage.profile].stage)),
-            );
+            let stage = policy.profiles[helper_stage.profile].stage;
+            participants.extend(chosen.into_iter().map(|helper| (helper, stage)));
         }
         let mut sources = policy.cache_sources.iter();
         let source = sources
@@ -135,8 +132,8 @@ impl<'a> Selector<'a> {
         Some((first, fallbacks.map(|c| c.endpoint().target.address).collect()))
     }
 
-    /// Rather than call an endpoint that is out of use, the destination does the work itself.
-    /// `participants` has the destination, then the helpers so far.
+    /// Chooses a stage's helpers among the endpoints in use. With none, the destination does the
+    /// work itself. `participants` has the destination, then the helpers so far.
     fn choose_helpers<'c>(
         &mut self,
         helper_stage: &HelperStage,
@@ -144,19 +141,16 @@ impl<'a> Selector<'a> {
         all: &[Candidate<'c>],
     ) -> Vec<Candidate<'c>> {
         let profile = &self.ctx.features.policy.profiles[helper_stage.profile];
-        if helper_stage
-            .decider
-            .as_ref()
-            .is_some_and(|step| !step.plugin.splits(self.ctx, &participants[0].0))
-        {
+        let decider = helper_stage.decider.as_ref();
+        if decider.is_some_and(|step| !step.plugin.splits(self.ctx, &participants[0].0)) {
             return Vec::new();
         }
         let mut fit = up_to(all, HealthTier::Degraded);
-        fit.retain(|helper| {
-            !participants.iter().any(|(c, _)| {
-                helper.state.health.fails_only_together_with(&c.state.health, self.ctx.now)
-            })
-        });
+        for (other, _) in participants {
+            fit.retain(|c| {
+                !c.state.health.fails_only_together_with(&other.state.health, self.ctx.now)
+            });
+        }
         let (mut chosen, _) = self.run(profile, &mut fit).unwrap_or((Vec::new(), HealthTier::Good));
         if profile.stage == Stage::Prefill {
             chosen.truncate(1);
@@ -164,7 +158,7 @@ impl<'a> Selector<'a> {
         chosen
     }
 
-    /// A worse standing is tried only if nothing better is there, or passes the filters.
+    /// Runs a profile on the best health tier, and adds worse tiers until one passes the filters.
     fn run<'c>(
         &mut self,
         profile: &'a Profile,
@@ -179,32 +173,39 @@ impl<'a> Selector<'a> {
                 continue;
             }
             let mut ranked = if tier == worst { mem::take(all) } else { up_to(all, tier) };
-            match profile.rank(ctx, &mut ranked, self.random, self.timer) {
-                Ok(scores) => {
-                    let chosen = profile.pick(ctx, &ranked, self.random, self.timer);
-                    if self.keeps_scores && self.selection.reasoning.is_empty() {
-                        self.selection.scores =
-                            ranked.iter().map(|c| (c.endpoint().target.address, c.score)).collect();
+            let scores = match profile.rank(ctx, &mut ranked, self.random, self.timer) {
+                Ok(scores) => scores,
+                Err(NoneLeft { were_some_busy }) => {
+                    // A broken endpoint looks idle, which is no reason to overflow onto it.
+                    if were_some_busy {
+                        last = tier.max(HealthTier::Degraded);
                     }
-                    if self.selection.reasoning.is_empty() || profile.stage == Stage::Prefill {
-                        for (index, best) in self.selection.best_matches.iter_mut().enumerate() {
-                            best.ranked = most_matched(&ranked, index);
-                        }
-                    }
-                    // Hundreds of these are kept, and most have one profile.
-                    self.selection.reasoning.reserve_exact(1);
-                    self.selection.reasoning.push(Reasoning::of(ctx, &chosen[0], &ranked, &scores));
-                    return Some((chosen, tier));
+                    continue;
                 }
-                // A broken endpoint looks idle, which is no reason to overflow onto it.
-                Err(NoneLeft { were_some_busy: true }) => last = tier.max(HealthTier::Degraded),
-                Err(_) => {}
+            };
+            let chosen = profile.picker.plugin.pick(&ranked, self.random);
+            (self.timer)("Picker", &profile.picker.info);
+            for observer in ctx.features.policy.observers() {
+                observer.picked(ctx, &ranked, &chosen[0]);
             }
+            let Selection { reasoning, best_matches, scores: totals, .. } = &mut self.selection;
+            if self.keeps_scores && reasoning.is_empty() {
+                *totals = ranked.iter().map(|c| (c.endpoint().target.address, c.score)).collect();
+            }
+            if reasoning.is_empty() || profile.stage == Stage::Prefill {
+                for (index, best) in best_matches.iter_mut().enumerate() {
+                    best.ranked = most_matched(&ranked, index);
+                }
+            }
+            // Hundreds of these vectors are kept, and most hold one profile's reasoning.
+            reasoning.reserve_exact(1);
+            reasoning.push(Reasoning::of(ctx, &chosen[0], &ranked, &scores));
+            return Some((chosen, tier));
         }
         None
     }
 
-    /// Ranks the rest anew, so that a filter which only prefers some does not leave the list short.
+    /// Fills up the fallbacks. It ranks the rest anew, so an affinity filter cannot shorten them.
     fn add_alternatives<'c>(
         &mut self,
         chosen: &mut Vec<Candidate<'c>>,
@@ -213,12 +214,10 @@ impl<'a> Selector<'a> {
     ) {
         while chosen.len() <= self.alternatives {
             let mut rest = up_to(all, tier.max(HealthTier::Degraded));
-            rest.retain(|c| {
-                is_fit_alternative(c, tier)
-                    && chosen.iter().all(|taken| taken.position != c.position)
-            });
-            if rest.is_empty()
-                || self.ctx.profile.rank(self.ctx, &mut rest, self.random, &mut |_, _| {}).is_err()
+            let is_new = |c: &Candidate| chosen.iter().all(|taken| taken.position != c.position);
+            rest.retain(|c| is_fit_alternative(c, tier) && is_new(c));
+            let (ctx, random) = (self.ctx, &mut *self.random);
+            if rest.is_empty() || ctx.profile.rank(ctx, &mut rest, random, &mut |_, _| {}).is_err()
             {
                 return;
             }
@@ -229,7 +228,7 @@ impl<'a> Selector<'a> {
     }
 }
 
-/// An ejected endpoint whose probe is due may be chosen, but a place in a list is no probe.
+/// Whether a candidate may be a fallback. One that is due a probe may not: it may never be called.
 fn is_fit_alternative(candidate: &Candidate, tier: HealthTier) -> bool {
     tier >= HealthTier::Ejected || !candidate.state.health.is_ejected()
 }
@@ -242,16 +241,16 @@ fn up_to<'c>(all: &[Candidate<'c>], tier: HealthTier) -> Vec<Candidate<'c>> {
     all.iter().filter(|candidate| candidate.tier <= tier).copied().collect()
 }
 
-/// Those that are in use, or else the best that there are.
+/// The candidates that are in use or, if none is, those of the best health tier.
 pub(super) fn in_use<'c>(all: &[Candidate<'c>]) -> Vec<Candidate<'c>> {
     let best = all.iter().map(|candidate| candidate.tier).min();
     up_to(all, best.unwrap_or(HealthTier::Good).max(HealthTier::Degraded))
 }
 
-/// A coordinator sends `Prefer: if-available` to learn whether it can skip the prefill.
+/// Whether the request has `Prefer: if-available`, by which a coordinator tries to skip a prefill.
 fn wants_only_a_hit(headers: &dyn HeaderLookup) -> bool {
-    let is_wish = |wish: &str| {
-        wish.split(';').next().is_some_and(|w| w.trim().eq_ignore_ascii_case("if-available"))
+    let is_if_available = |preference: &str| {
+        preference.split(';').next().is_some_and(|w| w.trim().eq_ignore_ascii_case("if-available"))
     };
-    headers.header("prefer").is_some_and(|wishes| wishes.split(',').any(is_wish))
+    headers.header("prefer").is_some_and(|list| list.split(',').any(is_if_available))
 }

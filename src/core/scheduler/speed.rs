@@ -14,7 +14,7 @@ pub struct Speed {
 }
 
 impl Speed {
-    /// Time that the request spent behind an earlier prefill is not counted again.
+    /// Records a prefill. Time that the request spent behind an earlier one is not counted again.
     pub fn learn(&mut self, tokens: u32, dispatched_at: Instant, now: Instant) {
         let began = self.last_first_token.map_or(dispatched_at, |last| last.max(dispatched_at));
         let seconds = now.saturating_duration_since(began).as_secs_f64();

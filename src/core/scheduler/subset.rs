@@ -4,19 +4,18 @@ use std::net::{IpAddr, SocketAddr};
 
 use foldhash::HashSet;
 
-/// An address without a port stands for all of its ports.
+/// A set of allowed addresses. An address without a port stands for all of its ports.
 #[derive(Debug, Default)]
 pub struct Subset(HashSet<(IpAddr, Option<u16>)>);
 
 impl Subset {
     /// Adds a comma-separated list of `ip` and `ip:port`. Any other entry matches nothing.
     pub fn add(&mut self, list: &str) {
-        self.0.extend(list.split(',').map(str::trim).filter_map(|entry| {
-            match entry.parse::<SocketAddr>() {
-                Ok(address) => Some((address.ip(), Some(address.port()))),
-                Err(_) => Some((entry.trim_matches(['[', ']']).parse().ok()?, None)),
-            }
-        }));
+        let parse = |entry: &str| match entry.parse::<SocketAddr>() {
+            Ok(address) => Some((address.ip(), Some(address.port()))),
+            Err(_) => Some((entry.trim_matches(['[', ']']).parse().ok()?, None)),
+        };
+        self.0.extend(list.split(',').map(str::trim).filter_map(parse));
     }
 
     pub fn allows(&self, address: SocketAddr) -> bool {

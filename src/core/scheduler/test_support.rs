@@ -7,10 +7,8 @@ use std::{
 };
 
 use super::*;
-use crate::core::{
-    index::Chain,
-    pool::{Pool, Reading},
-};
+use crate::core::{index::Chain, pool::Pool};
+pub use crate::core::{pool::Reading, scheduler::Unassigned};
 use crate::testing::{policy, pool_of};
 
 pub const RAN: Outcome = Outcome::ran(0);
@@ -46,7 +44,7 @@ pub struct Fixture {
     pub policy: Arc<Policy>,
     pub scheduler: Scheduler,
     pub now: Instant,
-    /// These describe the next requests.
+    /// The headers and priority of the requests sent from now on.
     pub headers: Vec<(&'static str, &'static str)>,
     pub priority: i32,
 }
@@ -64,19 +62,17 @@ impl Fixture {
     /// One plugin, with one endpoint for each of the `readings`.
     pub fn reading<const N: usize>(plugin: &str, readings: [Reading; N]) -> Self {
         let fixture = Self::new(&format!("[{plugin}]"), N);
-        readings
-            .into_iter()
-            .enumerate()
-            .for_each(|(index, reading)| fixture.report(index, reading));
+        for (index, reading) in readings.into_iter().enumerate() {
+            fixture.report(index, reading);
+        }
         fixture
     }
 
     /// One plugin, with one endpoint for each of the `values` of a label. An empty one is absent.
     pub fn labelled(plugin: &str, key: &str, values: &[&str]) -> Self {
         let fixture = Self::new(&format!("[{plugin}]"), values.len());
-        for (member, value) in
-            fixture.pool.members().iter().zip(values).filter(|(_, v)| !v.is_empty())
-        {
+        let members = fixture.pool.members();
+        for (member, value) in members.iter().zip(values).filter(|(_, v)| !v.is_empty()) {
             member.labels.store(Arc::new([(key.to_owned(), value.to_string())].into()));
         }
         fixture
@@ -88,14 +84,14 @@ impl Fixture {
 
     pub fn try_send(&mut self, prompt: Prompt) -> Result<Assignment, Unassigned> {
         let (features, flow) = self.prepare(prompt);
-        let order = PickRequest { features, flow, headers: &self.headers, subset: None };
-        self.scheduler.dispatch(order, self.now, &mut |_, _| {})
+        let request = PickRequest { features, flow, headers: &self.headers, subset: None };
+        self.scheduler.dispatch(request, self.now, &mut |_, _| {})
     }
 
     pub fn preview(&mut self, prompt: Prompt) -> Preview {
         let (features, flow) = self.prepare(prompt);
-        let order = PickRequest { features, flow, headers: &self.headers, subset: None };
-        self.scheduler.preview(order, self.now)
+        let request = PickRequest { features, flow, headers: &self.headers, subset: None };
+        self.scheduler.preview(request, self.now)
     }
 
     pub fn send(&mut self, prompt: Prompt) -> Assignment {
@@ -132,7 +128,7 @@ impl Fixture {
         self.rank(prompt).into_iter().map(|(position, _)| position).collect()
     }
 
-    /// Their weighted scores, to three places.
+    /// The weighted scores of the endpoints that pass the filters, to three decimal places.
     pub fn scores(&mut self, prompt: Prompt) -> Vec<f64> {
         self.rank(prompt).into_iter().map(|(_, score)| (score * 1000.0).round() / 1000.0).collect()
     }
@@ -156,10 +152,8 @@ impl Fixture {
         candidates.iter().map(|candidate| (candidate.position, candidate.score)).collect()
     }
 
-    fn prepare(
-        &mut self,
-        Prompt { group, shared, request }: Prompt,
-    ) -> (Arc<RequestFeatures>, Flow) {
+    fn prepare(&mut self, prompt: Prompt) -> (Arc<RequestFeatures>, Flow) {
+        let Prompt { group, shared, request } = prompt;
         self.scheduler.set_members(&self.pool.members());
         self.scheduler.set_indexes(&self.policy.indexes);
         self.scheduler.sync_with_scrapes(self.now);

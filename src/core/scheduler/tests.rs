@@ -3,7 +3,6 @@ mod stages;
 use std::time::Duration;
 
 use super::{test_support::*, *};
-use crate::core::pool::Reading;
 use crate::testing::{found, policy, target};
 
 fn idle(endpoints: usize) -> Fixture {
@@ -43,10 +42,8 @@ fn r15_an_endpoint_that_leaves_and_returns_keeps_true_counts() {
     fixture.scheduler.finish(first, RAN);
     assert_eq!(fixture.in_flight(), [1]);
     fixture.scheduler.finish(second, RAN);
-    assert_eq!(
-        (fixture.in_flight(), fixture.scheduler.endpoints[0].load.backlog_tokens()),
-        (vec![0], 0)
-    );
+    assert_eq!(fixture.in_flight(), [0]);
+    assert_eq!(fixture.scheduler.endpoints[0].load.backlog_tokens, 0);
 }
 
 #[test]
@@ -102,11 +99,7 @@ fn the_index_covers_whole_prompts_and_forgets_refused_ones() {
 #[test]
 fn the_index_is_bounded_by_the_kv_cache_and_the_memory_cap() {
     let mut fixture = idle(2);
-    fixture.scheduler = Scheduler::new(
-        Settings { index_bytes: 200 * BYTES_PER_BLOCK, ..Settings::default() },
-        1,
-        fixture.now,
-    );
+    fixture.scheduler.settings.index_bytes = 200 * BYTES_PER_BLOCK;
     fixture.report(0, Reading { capacity_tokens: Some(640), ..waiting(0) });
     (0..100).for_each(|request| _ = fixture.serve(prompt(request, 30, 0)));
     assert_eq!(fixture.indexed_blocks(), [10 + 100]);
@@ -142,9 +135,8 @@ fn each_named_index_has_its_own_capacity() {
 #[test]
 fn a_reload_keeps_counts_and_the_index_unless_its_block_size_changes() {
     let sized = |tokens| {
-        policy(&format!(
-            "plugins: [{{type: prefix-cache-scorer, parameters: {{blockSizeTokens: {tokens}}}}}]"
-        ))
+        let parameters = format!("{{blockSizeTokens: {tokens}}}");
+        policy(&format!("plugins: [{{type: prefix-cache-scorer, parameters: {parameters}}}]"))
     };
     let mut fixture = idle(1);
     let first = fixture.send(prompt(1, 9, 0));
@@ -193,7 +185,8 @@ fn an_observer_hears_how_each_of_this_replicas_requests_ended() {
             self.0.lock().push((index_of(assignment), matches!(outcome, Outcome::Ran { .. })));
         }
     }
-    let (mut fixture, recorder) = (Fixture::new("[]", 2), Arc::new(Recorder::default()));
+    let mut fixture = Fixture::new("[]", 2);
+    let recorder = Arc::new(Recorder::default());
     let policy = Arc::get_mut(&mut fixture.policy).unwrap();
     policy.plugins.push(policy.detector.with(Arc::new(Plugin::Observer(recorder.clone()))));
     fixture.warm(1, prompt(1, 0, 0));

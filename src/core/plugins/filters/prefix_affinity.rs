@@ -2,9 +2,9 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::core::{plugins::prelude::*, pool::Endpoint, scheduler::PluginMetric};
+use crate::core::{plugins::prelude::*, pool::Endpoint};
 
-/// Only `Sticky` drops candidates.
+/// The filter's outcome for one request. Only `Sticky` drops candidates.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Decision {
     NotApplicable,
@@ -112,11 +112,10 @@ mod tests {
             ("affinityThreshold: 0.9", 0, &[0, 1, 2]),
             ("explorationProbability: 1", 0, &[0, 1, 2]),
         ] {
-            let parameters =
-                format!("{{maxTTFTPenaltyMs: 1000, peakPrefillThroughput: 128, {more}}}");
-            let plugins =
-                format!("[{{type: prefix-cache-affinity-filter, parameters: {parameters}}}]");
-            let mut fixture = Fixture::new(&plugins, 3);
+            let limits = "maxTTFTPenaltyMs: 1000, peakPrefillThroughput: 128";
+            let plugin =
+                format!("type: prefix-cache-affinity-filter, parameters: {{{limits}, {more}}}");
+            let mut fixture = Fixture::new(&format!("[{{{plugin}}}]"), 3);
             fixture.warm(0, prompt(1, 8, 0));
             fixture.warm(1, prompt(1, 7, 0));
             fixture.occupy(&[busy]);

@@ -1,6 +1,6 @@
 //! Lets the conformance suite, and so any client, choose the endpoints with a header.
 
-use crate::core::{plugins::prelude::*, scheduler::Subset};
+use crate::core::plugins::prelude::*;
 
 const HEADER: &str = "test-epp-endpoint-selection";
 

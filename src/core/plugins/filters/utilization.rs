@@ -4,7 +4,7 @@ use crate::core::plugins::prelude::*;
 
 type Measure = fn(&Candidate) -> f64;
 
-/// Where a request gauge is unknown, our own count stands in.
+/// The gauge or, if it is unknown, the number of our own requests in flight.
 fn gauge_or_own_count(candidate: &Candidate, gauge: Option<u64>) -> f64 {
     gauge.unwrap_or(candidate.in_flight().into()) as f64
 }
@@ -53,10 +53,7 @@ impl Filter for Utilization {
 
 #[cfg(test)]
 mod tests {
-    use crate::core::{
-        pool::Reading,
-        scheduler::{Unassigned, test_support::*},
-    };
+    use crate::core::scheduler::test_support::*;
 
     fn fixture(parameters: &str) -> Fixture {
         let plugin = format!("{{type: utilization-filter, parameters: {{{parameters}}}}}");
@@ -75,9 +72,7 @@ mod tests {
 
         let none = "conditions: [{metric: waiting-queue, maxValue: 0}]";
         assert_eq!(fixture(none).try_send(prompt(1, 0, 0)).unwrap_err(), Unassigned::FilteredOut);
-        assert_eq!(
-            fixture(&format!("{none}, fallbackOnEmpty: true")).kept(prompt(1, 0, 0)).len(),
-            4
-        );
+        let with_fallback = format!("{none}, fallbackOnEmpty: true");
+        assert_eq!(fixture(&with_fallback).kept(prompt(1, 0, 0)).len(), 4);
     }
 }

@@ -1,6 +1,6 @@
 //! usher's own policy: the delay, in tokens, that a request would suffer and cause.
 
-use crate::core::{plugins::prelude::*, scheduler::Stage};
+use crate::core::plugins::prelude::*;
 
 /// How much the request's own wait weighs against the delay that it causes each neighbour.
 const OWN_WAIT_WEIGHT: f64 = 4.0;
@@ -22,28 +22,28 @@ pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Arc<dyn Scorer
 }
 
 impl Cost {
-    /// The backlog is not multiplied by the batch, so a brief queue does not scatter prefixes.
-    /// A cache hit is never free, so a hot prefix spreads.
+    /// The cost of sending the request to `candidate`. The backlog is not multiplied by the batch,
+    /// so a brief queue does not scatter prefixes. A hit is never free, so a hot prefix spreads.
     fn of(&self, ctx: PluginContext, candidate: &Candidate) -> f64 {
         let uncached = f64::from(candidate.uncached_tokens(ctx, self.0).max(1));
-        let (prompt, backlog) =
-            (f64::from(ctx.features.prompt_tokens), candidate.backlog_tokens() as f64);
-        let batch = f64::from(candidate.in_flight()) + candidate.external as f64 + 1.0;
+        let prompt = f64::from(ctx.features.prompt_tokens);
+        let backlog = candidate.backlog_tokens() as f64;
+        let external = candidate.external as f64;
+        let batch = f64::from(candidate.in_flight()) + external + 1.0;
         let drag = fullness(candidate.reading.and_then(|r| r.kv_usage)) * candidate.slowness;
         let tokens = match ctx.profile.stage {
             Stage::Whole => {
                 OWN_WAIT_WEIGHT * (backlog + uncached) + batch * (uncached + prompt * DECODE_SHARE)
             }
             Stage::Prefill => {
-                // Dragging the miss too would idle a slow endpoint until the fast ones are swamped.
-                let wait = backlog + (1.0 + candidate.external as f64) * uncached;
+                // Scaling the miss too would idle a slow endpoint until the fast ones are swamped.
+                let wait = backlog + (1.0 + external) * uncached;
                 return drag * wait + MISS_WEIGHT * uncached;
             }
             Stage::Decode => {
-                let open_tokens =
-                    candidate.context_tokens() as f64 + candidate.external as f64 * prompt;
+                let context = candidate.context_tokens() as f64 + external * prompt;
                 OWN_WAIT_WEIGHT * backlog
-                    + open_tokens
+                    + context
                     + batch * REQUEST_TOKENS
                     + FETCH_WEIGHT * uncached
             }
@@ -53,7 +53,7 @@ impl Cost {
     }
 }
 
-/// 1 up to a half-full cache and 4 at a full one: a guard against memory that we cannot see.
+/// A cost factor for KV memory pressure: 1 up to a half-full cache, rising to 4 at a full one.
 fn fullness(kv_usage: Option<f64>) -> f64 {
     let past_half = (2.0 * kv_usage.unwrap_or(0.0) - 1.0).max(0.0);
     1.0 + 3.0 * past_half * past_half
@@ -86,7 +86,7 @@ impl Scorer for Cost {
 
 #[cfg(test)]
 mod tests {
-    use crate::core::{pool::Reading, scheduler::test_support::*};
+    use crate::core::scheduler::test_support::*;
     use crate::testing::found;
 
     #[test]

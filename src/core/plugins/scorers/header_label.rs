@@ -19,9 +19,8 @@ impl Observer for HeaderLabel {}
 
 impl Scorer for HeaderLabel {
     fn score(&self, ctx: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
-        let Some(wanted) = ctx.headers.header(&self.header).filter(|v| !v.is_empty()) else {
-            return;
-        };
+        let header = ctx.headers.header(&self.header);
+        let Some(wanted) = header.filter(|value| !value.is_empty()) else { return };
         score_each(candidates, scores, |candidate| {
             Some(f64::from(*candidate.endpoint().labels.load().get(&self.label)? == wanted))
         });

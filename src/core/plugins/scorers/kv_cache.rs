@@ -25,7 +25,7 @@ impl Scorer for KvCache {
 mod tests {
     use std::time::Duration;
 
-    use crate::core::{pool::Reading, scheduler::test_support::*};
+    use crate::core::scheduler::test_support::*;
 
     #[test]
     fn a_worked_example_in_which_unknown_and_stale_score_nothing() {

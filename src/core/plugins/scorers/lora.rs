@@ -36,19 +36,14 @@ impl Scorer for Lora {
 
 #[cfg(test)]
 mod tests {
-    use crate::core::{
-        pool::{LoraSlots, Reading},
-        scheduler::test_support::*,
-    };
+    use crate::core::{pool::LoraSlots, scheduler::test_support::*};
 
     #[test]
     fn a_worked_example() {
         let serving = |running: &str, queued: &str| {
             let (running, queued) = (vec![running.into()], vec![queued.into()]);
-            Reading {
-                lora: Some(LoraSlots { max: Some(2), running, waiting: queued }),
-                ..waiting(0)
-            }
+            let lora = Some(LoraSlots { max: Some(2), running, waiting: queued });
+            Reading { lora, ..waiting(0) }
         };
         let readings = [serving("m", "a"), serving("a", "a"), serving("a", "m"), serving("a", "b")];
         let mut fixture = Fixture::reading("{type: lora-affinity-scorer}", readings);

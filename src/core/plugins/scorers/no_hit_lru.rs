@@ -1,4 +1,4 @@
-//! Takes turns with the requests whose prompts no endpoint holds, so that new prefixes spread.
+//! Sends uncached prompts to the endpoint that least recently got one, so that new prefixes spread.
 
 use std::num::NonZeroUsize;
 

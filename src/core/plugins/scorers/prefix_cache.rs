@@ -19,11 +19,8 @@ pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Arc<dyn Scorer
 
 /// The older form, which declares the exact index as well.
 pub fn build_precise(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Arc<dyn Scorer> {
-    Arc::new(PrefixCache {
-        index: inputs.exact_prefix(parameters),
-        length_weight: 0.0,
-        length_scale: 1.0,
-    })
+    let index = inputs.exact_prefix(parameters);
+    Arc::new(PrefixCache { index, length_weight: 0.0, length_scale: 1.0 })
 }
 
 impl Observer for PrefixCache {}

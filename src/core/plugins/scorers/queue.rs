@@ -31,7 +31,7 @@ impl Scorer for Fewest {
 
 #[cfg(test)]
 mod tests {
-    use crate::core::{pool::Reading, scheduler::test_support::*};
+    use crate::core::scheduler::test_support::*;
 
     #[test]
     fn a_worked_example() {

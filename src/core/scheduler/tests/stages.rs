@@ -2,30 +2,25 @@
 
 use super::*;
 
+const ROLES: [&str; 3] = ["encode", "prefill", "decode"];
 const ALWAYS: &str = "{type: always-disagg-pd-decider, name: d}";
 const HANDLER: &str =
     "{type: disagg-profile-handler, parameters: {deciders: {prefill: d, encode: d}}}";
 
 fn staged(plugins: &str, roles: &str) -> Fixture {
     let profile = |role| {
-        format!(
-            "{{name: {role}, plugins: [{{pluginRef: {role}-filter}}, {{pluginRef: usher-cost-scorer}}]}}"
-        )
+        let steps = format!("{{pluginRef: {role}-filter}}, {{pluginRef: usher-cost-scorer}}");
+        format!("{{name: {role}, plugins: [{steps}]}}")
     };
+    let profiles = ROLES.map(profile).join(", ");
+    let filters = ROLES.map(|role| format!("{{type: {role}-filter}}")).join(", ");
     let config = format!(
-        "[{plugins}, {{type: encode-filter}}, {{type: prefill-filter}}, {{type: decode-filter}}, {{type: usher-cost-scorer}}]\n\
-         schedulingProfiles: [{}, {}, {}]",
-        profile("encode"),
-        profile("prefill"),
-        profile("decode")
+        "[{plugins}, {filters}, {{type: usher-cost-scorer}}]\nschedulingProfiles: [{profiles}]"
     );
     let fixture = Fixture::new(&config, roles.len());
-    let role = |letter| {
-        ["encode", "prefill", "decode"].into_iter().find(|role| role.starts_with(letter)).unwrap()
-    };
-    fixture
-        .pool
-        .replace(roles.chars().enumerate().map(|(at, letter)| found(at).in_role(role(letter))));
+    let role = |letter| ROLES.into_iter().find(|role| role.starts_with(letter)).unwrap();
+    let members = roles.chars().enumerate().map(|(at, letter)| found(at).in_role(role(letter)));
+    fixture.pool.replace(members);
     fixture
 }
 
@@ -33,19 +28,19 @@ fn parts(assignment: &Assignment) -> Vec<usize> {
     assignment.parts().map(index_of).collect()
 }
 
-/// Requests fail if they touch `broken`. Returns how many did, and who was ever ejected.
+/// Fails the requests that involve `broken`. Returns their number and every endpoint ejected.
 fn run_with_broken(roles: &str, broken: usize, shares_prefix: bool) -> (usize, Vec<usize>) {
     let mut fixture = staged(&format!("{ALWAYS}, {HANDLER}"), roles);
-    // Otherwise a run of requests may never meet it.
+    // Without a cached prefix there, the requests might never reach the broken endpoint.
     fixture.warm(broken, prompt(1, 50, 0));
     let (mut failures, mut ejected) = (0, Vec::new());
     for request in 1..100 {
-        let assignment =
-            fixture.send(prompt(if shares_prefix { 1 } else { request + 1 }, 50, request));
+        let group = if shares_prefix { 1 } else { request + 1 };
+        let assignment = fixture.send(prompt(group, 50, request));
         let has_failed = parts(&assignment).contains(&broken);
         failures += usize::from(has_failed);
-        for (endpoint, _) in fixture.scheduler.record_response(&assignment, has_failed, fixture.now)
-        {
+        let changes = fixture.scheduler.record_response(&assignment, has_failed, fixture.now);
+        for (endpoint, _) in changes {
             ejected.push(usize::from(endpoint.target.address.port() - 8000));
         }
         fixture.scheduler.finish(assignment, if has_failed { Outcome::Refused } else { RAN });
@@ -59,7 +54,7 @@ fn a_prefiller_counts_until_the_first_token_and_the_decoder_to_the_end() {
     let mut assignment = fixture.send(prompt(1, 9, 0));
     assert_eq!((parts(&assignment), fixture.in_flight()), (vec![1, 0], vec![1, 1]));
     let backlogs = |fixture: &Fixture| {
-        Vec::from_iter(fixture.scheduler.endpoints.iter().map(|l| l.load.backlog_tokens()))
+        Vec::from_iter(fixture.scheduler.endpoints.iter().map(|l| l.load.backlog_tokens))
     };
     assert_eq!(backlogs(&fixture), [640, 0]);
     fixture.scheduler.first_token(&mut assignment, fixture.now);
@@ -84,10 +79,8 @@ fn the_prefix_decider_splits_only_what_the_decoder_lacks() {
 fn with_no_prefiller_the_decoder_serves_alone_and_with_no_decoder_nobody_does() {
     let plugins = format!("{ALWAYS}, {HANDLER}");
     assert_eq!(parts(&staged(&plugins, "d").send(prompt(1, 0, 0))), [0]);
-    assert_eq!(
-        staged(&plugins, "p").try_send(prompt(1, 0, 0)).unwrap_err(),
-        Unassigned::FilteredOut
-    );
+    let refused = staged(&plugins, "p").try_send(prompt(1, 0, 0));
+    assert_eq!(refused.unwrap_err(), Unassigned::FilteredOut);
 }
 
 #[test]
@@ -128,8 +121,8 @@ fn a_rollout_keeps_each_request_on_one_complete_revision() {
              revisionGating: {{mode: {mode}, requiredRoles: [prefill, decode], revisionLabelKey: r, \
              roleLabelKey: llm-d.ai/role}}}}}}"
         );
-        let (mut fixture, revisions) =
-            (staged(&format!("{ALWAYS}, {HANDLER}, {screener}"), "pdddppdd"), b"aaaabbbc");
+        let mut fixture = staged(&format!("{ALWAYS}, {HANDLER}, {screener}"), "pdddppdd");
+        let revisions = b"aaaabbbc";
         for (member, &revision) in fixture.pool.members().iter().zip(revisions) {
             let mut labels = (**member.labels.load()).clone();
             labels.insert("r".into(), char::from(revision).into());
@@ -168,11 +161,8 @@ fn two_broken_prefillers_take_no_decoder_with_them() {
     let mut fixture = staged(&format!("{ALWAYS}, {HANDLER}"), "ppdd");
     for request in 0..100 {
         let assignment = fixture.send(prompt(1, 50, request));
-        let changes = fixture.scheduler.record_response(
-            &assignment,
-            !assignment.helpers.is_empty(),
-            fixture.now,
-        );
+        let has_failed = !assignment.helpers.is_empty();
+        let changes = fixture.scheduler.record_response(&assignment, has_failed, fixture.now);
         assert!(changes.iter().all(|(endpoint, _)| endpoint.target.address.port() < 8002));
         fixture.scheduler.finish(assignment, RAN);
     }
