@@ -1,4 +1,4 @@
-//! The routes of the metrics port, which all need the same right.
+//! The HTTP routes of the metrics port, which share one authorization check.
 
 mod metrics;
 mod status;
@@ -23,7 +23,7 @@ use status::Selection;
 pub struct Pages {
     pub router: Arc<Router>,
     pub view: View,
-    /// Without one, the routes are open.
+    /// The checker of tokens. Without one, the routes are open.
     pub reviewer: Option<Reviewer>,
 }
 
@@ -54,7 +54,7 @@ async fn status_data(State(pages): Shared, Query(selection): Query<Selection>) -
     render("application/json", data).await
 }
 
-/// A page with thousands of series would otherwise hold up the scrapes.
+/// Renders on a blocking thread, since thousands of series would hold up the scrapes.
 async fn render(
     content_type: &'static str,
     write: impl FnOnce() -> String + Send + 'static,
@@ -93,7 +93,7 @@ async fn authorize(State(pages): Shared, request: Request, next: Next) -> Respon
     }
 }
 
-/// A browser can give one only as a password.
+/// The request's bearer token, or its Basic password, which is all that a browser can send.
 fn token(headers: &HeaderMap) -> Option<String> {
     let (scheme, value) =
         headers.get(header::AUTHORIZATION)?.to_str().ok()?.trim().split_once(' ')?;

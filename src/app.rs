@@ -17,7 +17,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::admin::Pages;
 use anyhow::{Context as _, ensure};
 use health::Health;
 use ports::Ports;
@@ -31,6 +30,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
+use crate::admin::Pages;
 use crate::core::pool::Pool;
 use crate::router::Router;
 use crate::sources::{
@@ -42,7 +42,7 @@ use crate::support::process::{Signal, Signals};
 use crate::telemetry::{DecisionLog, Decisions, Metrics, Tracer};
 use flags::{PoolFlags, ServeFlags};
 
-const FLUSH: Duration = Duration::from_secs(1);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 const DEFAULT_DRAIN: Duration = Duration::from_secs(30);
 /// How long the first requests may wait for the first endpoints and scrapes.
 const WARM_UP: Duration = Duration::from_millis(300);
@@ -112,7 +112,8 @@ impl App {
         tasks.spawn(router.clone().follow_unobserved(longest));
 
         let has_election = lease.is_some() && is_in_cluster;
-        let (health, has_loaded) = (Health::new(has_election), watch::Sender::new(false));
+        let health = Health::new(has_election);
+        let has_loaded = watch::Sender::new(false);
         let loading = has_loaded.subscribe();
         let set_loaded = {
             let health = health.clone();
@@ -171,8 +172,8 @@ impl App {
         }
     }
 
-    /// Gateways go on sending until they learn that we are not ready, so stopping at once would
-    /// lose requests. In a cluster they may even connect anew.
+    /// Keeps serving for a while, then shuts down. Gateways send until they learn that we are not
+    /// ready, and in a cluster may even reconnect, so stopping at once would lose requests.
     async fn drain(&self, chosen: Option<Duration>) {
         let time = chosen.unwrap_or(DEFAULT_DRAIN);
         info!(timeout = ?time, "draining; signal again to stop at once");
@@ -186,12 +187,12 @@ impl App {
     }
 }
 
-/// Gives the last records and spans a moment to leave.
+/// Flushes the last decision records and spans.
 impl Drop for App {
     fn drop(&mut self) {
         let decisions = &self.router.metrics.decisions;
-        decisions.log.as_ref().inspect(|log| log.flush(FLUSH));
-        decisions.tracer.as_ref().inspect(|tracer| tracer.shut_down(FLUSH));
+        decisions.log.as_ref().inspect(|log| log.flush(FLUSH_TIMEOUT));
+        decisions.tracer.as_ref().inspect(|tracer| tracer.shut_down(FLUSH_TIMEOUT));
     }
 }
 
@@ -225,10 +226,8 @@ fn stand_for_election(
     let candidate =
         lease::Candidate::new(cluster, lease, &flags.name(), flags.pod_name().as_deref());
     let resign = CancellationToken::new();
-    (
-        resign.clone(),
-        tokio::spawn(candidate.run(resign, move |leadership| health.set_leadership(leadership))),
-    )
+    let run = candidate.run(resign.clone(), move |leadership| health.set_leadership(leadership));
+    (resign, tokio::spawn(run))
 }
 
 async fn warm_up(pool: &Pool) {

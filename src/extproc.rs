@@ -41,7 +41,7 @@ const ENVELOPE_BYTES: usize = 1 << 20;
 
 #[derive(Debug)]
 pub struct Settings {
-    /// For gateways that do not say which modes they use.
+    /// The body modes for gateways that do not send theirs.
     pub assumed_modes: Modes,
     pub max_body_bytes: usize,
     pub budget: Arc<Budget>,
@@ -86,11 +86,11 @@ impl StreamingService<Inbound> for Service {
     }
 }
 
-/// The reply stream reads the request stream itself, so a token crosses no task or channel, and a
-/// slow reader holds back only its own stream.
+/// The reply stream of one gRPC call. It polls the request stream itself, so a token crosses no
+/// task or channel, and a slow reader holds back only its own stream.
 struct Driver {
     exchange: Exchange,
-    /// `None` once the gateway has closed its side.
+    /// The request stream; `None` once the gateway has closed its side.
     inbound: Option<Streaming<Inbound>>,
     parse_job: Option<BoxFuture<'static, Result<Parsed, Refusal>>>,
     idle_timeout: Option<Pin<Box<Sleep>>>,
@@ -162,7 +162,7 @@ impl Stream for Driver {
                 // Envoy resets the stream of a successful request too, so an error means nothing.
                 Poll::Ready(Some(Err(_))) => return Poll::Ready(None),
                 Poll::Ready(None) => this.inbound = None,
-                // Only now, so that a client who has left is seen first.
+                // The queue is polled last, so that a disconnected client is noticed first.
                 Poll::Pending if this.exchange.poll_queue(cx, Instant::now).is_ready() => {}
                 Poll::Pending => {
                     ready!(this.poll_idle_timeout(cx));

@@ -1,5 +1,5 @@
-//! One request's life, whatever the gateway: it is read, queued, given an endpoint, and followed
-//! through its reply.
+//! The gateway-independent handling of a request: parsing, queueing, assignment to an endpoint, and
+//! tracking of the reply.
 //!
 //! Picking and counting happen under one short lock, so a pick is counted before the next one
 //! reads. Scrapes and ordinary tokens never take that lock.
@@ -62,17 +62,15 @@ impl Router {
     pub fn new(pool: Arc<Pool>, policy: Arc<Policy>, metrics: Metrics, settings: Settings) -> Self {
         let mut scheduler = Scheduler::new(settings, fastrand::u64(..), Instant::now());
         scheduler.set_indexes(&policy.indexes);
-        let (flow_control, scheduler) = (FlowController::new(&policy), Mutex::new(scheduler));
-        let (tokenizer, adapters, config_description) = Default::default();
         Self {
             pool,
             metrics,
-            flow_control,
-            tokenizer,
-            adapters,
-            config_description,
+            flow_control: FlowController::new(&policy),
+            tokenizer: ArcSwapOption::default(),
+            adapters: Adapters::default(),
+            config_description: Mutex::default(),
             policy: ArcSwap::new(policy),
-            scheduler,
+            scheduler: Mutex::new(scheduler),
             unobserved: Unobserved::default(),
         }
     }
@@ -89,7 +87,7 @@ impl Router {
         self.warn_of_capped_indexes();
     }
 
-    /// Picks at once, whatever flow control would say.
+    /// Assigns an endpoint immediately, bypassing flow control.
     pub fn dispatch(
         self: &Arc<Self>,
         request: &RouteRequest,
@@ -108,11 +106,8 @@ impl Router {
         metrics.record(&series.labels.target_model, assignment.as_ref().ok(), took);
         let assignment = assignment?;
         if let Some(index) = features.chains.iter().position(|chain| chain.exact.is_some()) {
-            self.metrics.kv_events.count_lookup(
-                assignment.matched[index],
-                assignment.best_matches[index].available,
-                took,
-            );
+            let best = assignment.best_matches[index].available;
+            self.metrics.kv_events.count_lookup(assignment.matched[index], best, took);
         }
         Ok(InFlightGuard::new(self, assignment))
     }
@@ -139,7 +134,7 @@ impl Router {
         self.scheduler().saturation(policy, now)
     }
 
-    /// The most blocks of one endpoint in the exact index, which keeps each by two keys.
+    /// The limit on one endpoint's blocks in the exact index, which stores two keys per block.
     pub fn exact_index_limit(&self) -> usize {
         self.scheduler().block_share() / 2
     }
@@ -148,12 +143,12 @@ impl Router {
         self.scheduler().exact_index_of(endpoint).map(change);
     }
 
-    /// Starts to record this replica's events, for the others.
+    /// Starts to record this replica's events, for publishing to the other replicas.
     pub fn open_journal(&self) -> Arc<Journal> {
         Arc::clone(self.scheduler().journal.insert(Arc::default()))
     }
 
-    /// This and the next two replay another replica's events.
+    /// Replays another replica's assignment. The other `peer_` methods replay its later events.
     pub fn peer_dispatch(
         &self,
         endpoint: &Endpoint,

@@ -48,10 +48,10 @@ pub struct Metrics {
     pub decisions: Arc<Decisions>,
     pub sharing: Sharing,
     pub reloads: Reloads,
-    /// `None` unless a flag asks for them.
+    /// The gRPC stream metrics; `None` without `--enable-grpc-stream-metrics`.
     pub streams: Option<Arc<streams::StreamMetrics>>,
     pub connection_errors: connections::ConnectionErrors,
-    /// For failed replies.
+    /// The number of ejections caused by failed replies.
     pub ejections: AtomicU64,
 }
 

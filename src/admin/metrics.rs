@@ -1,4 +1,4 @@
-//! Shows the recorded facts under the names that each generation of the Go picker used.
+//! Renders `/metrics` under the names that each generation of the Go picker used.
 
 mod exact;
 mod flow_control;
@@ -12,10 +12,11 @@ mod sharing;
 
 use std::time::Instant;
 
+use crate::core::pool::Endpoint;
 use crate::router::Router;
 use crate::telemetry::{Page, page::Family};
 
-/// Named after the prefix of its request metrics.
+/// One generation of the Go picker's metric names, named after its request metrics' prefix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 #[value(rename_all = "snake_case")]
 pub enum Generation {
@@ -28,7 +29,7 @@ pub enum Generation {
 pub struct View {
     pub generations: Vec<Generation>,
     pub pool_name: String,
-    /// It then shows none of the names that the picker in use does, lest they be added up.
+    /// A shadow omits the names that the active picker exports, so that queries do not sum both.
     pub is_shadow: bool,
 }
 
@@ -48,11 +49,11 @@ impl View {
         let shows_old = shows(Generation::InferenceModel) || shows(Generation::InferenceObjective);
         for (era, is_shown) in [(Era::Old, shows_old), (Era::New, shows(Generation::LlmDEpp))] {
             if is_shown {
-                pool::write(&mut page, era, &self.pool_name, &router.pool.members(), now);
+                pool::write(&mut page, era, &self.pool_name, router, now);
                 scheduling::write(&mut page, era, router);
                 plugins::write(&mut page, era, router);
                 flow_control::write_queues(&mut page, era, &self.pool_name, &series);
-                flow_control::write_controller(&mut page, era, &self.pool_name, router, now);
+                flow_control::write_load(&mut page, era, &self.pool_name, router, now);
                 operations::write_scrape_errors(&mut page, era, &router.metrics);
             }
         }
@@ -69,7 +70,7 @@ impl View {
     }
 }
 
-/// The two older generations share their pool and scheduler metrics.
+/// The naming of pool and scheduler metrics, which the two older generations share.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Era {
     Old,
@@ -82,6 +83,11 @@ impl Era {
     }
 }
 
+fn endpoint_labels(Endpoint { target, .. }: &Endpoint) -> [(&'static str, &str); 2] {
+    [("endpoint_name", &target.name), ("namespace", &target.namespace)]
+}
+
+/// A family under one of the Go picker's names, whose help texts all begin with `[ALPHA]`.
 fn alpha<'a>(page: &'a mut Page, prefix: &str, suffix: &str, help: &str) -> &'a mut Family {
     page.family(format!("{prefix}_{suffix}"), format!("[ALPHA] {help}"))
 }

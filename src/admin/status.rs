@@ -23,17 +23,17 @@ pub const PAGE: &str = concat!(
     "</script>\n"
 );
 
-/// The page loads nothing but its own data.
+/// The Content-Security-Policy, under which the page can load only its own data.
 pub const CONTENT_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; \
     style-src 'unsafe-inline'; img-src data:; connect-src 'self'; frame-ancestors 'none'";
 
-/// Which of the recent picks to show.
+/// The query parameters that filter the recent picks.
 #[derive(Debug, Deserialize)]
 pub struct Selection {
-    /// Part of an id.
+    /// A substring of the request id.
     #[serde(default)]
     request_id: String,
-    /// How many at most.
+    /// The maximum number of picks to show.
     picks: Option<usize>,
 }
 
@@ -41,7 +41,7 @@ pub fn data(router: &Router, view: &View, selection: &Selection, now: Instant) -
     let (overview, series) = (router.overview(now), router.metrics.requests.used());
     let saturation = router.saturation(&router.policy(), now).effective;
     let recent = router.metrics.decisions.recent();
-    let wanted = Decision::kept_part_of(selection.request_id.trim());
+    let wanted = Decision::truncate_id(selection.request_id.trim());
     let picks = recent.iter().filter(|decision| decision.request_id.contains(wanted));
     json!({
         "pool": view.pool_name,
@@ -57,7 +57,7 @@ pub fn data(router: &Router, view: &View, selection: &Selection, now: Instant) -
     })
 }
 
-/// So that JSON shows no float's noise.
+/// Rounds to four decimals, to keep floating-point noise out of the JSON.
 fn rounded(value: f64) -> f64 {
     (value * 1e4).round() / 1e4
 }

@@ -98,11 +98,8 @@ impl ConfigFlags {
     }
 
     pub fn text(&self) -> &str {
-        self.config_text.as_deref().filter(|text| !text.is_empty()).unwrap_or(if self.conformance {
-            config::CONFORMANCE
-        } else {
-            config::EMPTY
-        })
+        let default = if self.conformance { config::CONFORMANCE } else { config::EMPTY };
+        self.config_text.as_deref().filter(|text| !text.is_empty()).unwrap_or(default)
     }
 }
 
@@ -275,10 +272,8 @@ impl ScrapeAccessFlags {
     }
 
     fn trust(&self) -> Trust {
-        Trust {
-            verifies: !self.model_server_metrics_https_insecure_skip_verify,
-            ..Trust::default()
-        }
+        let verifies = !self.model_server_metrics_https_insecure_skip_verify;
+        Trust { verifies, ..Trust::default() }
     }
 }
 

@@ -24,7 +24,7 @@ use tonic_prost::ProstCodec;
 
 use crate::sources::kubernetes::lease::Leadership;
 
-/// Newer than tonic-health's messages.
+/// The reply of `List`, a method that is newer than tonic-health's messages.
 #[derive(prost::Message)]
 struct HealthListResponse {
     #[prost(map = "string, message", tag = "1")]
@@ -35,7 +35,7 @@ const READINESS_NAMES: [&str; 3] = ["", "readiness", SERVICE_NAME];
 
 #[derive(Default)]
 struct State {
-    is_elected: bool,
+    has_election: bool,
     is_loaded: AtomicBool,
     is_catching_up: AtomicBool,
     is_leading: AtomicBool,
@@ -47,9 +47,9 @@ struct State {
 pub struct Health(Arc<State>);
 
 impl Health {
-    /// If `is_elected`, only the leader is ready.
-    pub fn new(is_elected: bool) -> Self {
-        Self(Arc::new(State { is_elected, ..State::default() }))
+    /// Creates the service. With `has_election`, only the leader is ready.
+    pub fn new(has_election: bool) -> Self {
+        Self(Arc::new(State { has_election, ..State::default() }))
     }
 
     pub fn set_loaded(&self, is_loaded: bool) {
@@ -67,14 +67,14 @@ impl Health {
 
     /// Tells whether another replica is known to lead. `None` if there is no election.
     pub fn supersessions(&self) -> Option<watch::Receiver<bool>> {
-        self.0.is_elected.then(|| self.0.is_superseded.subscribe())
+        self.0.has_election.then(|| self.0.is_superseded.subscribe())
     }
 
     pub fn set_draining(&self) {
         self.0.is_draining.store(true, Relaxed);
     }
 
-    /// `Watch` is left unimplemented, which clients take as a cue to poll.
+    /// The `Check` and `List` routes. `Watch` is unimplemented, which makes clients poll.
     pub fn routes(&self) -> axum::Router {
         let (checked, listed) = (self.clone(), self.clone());
         let check = async move |request: axum::extract::Request| {
@@ -89,15 +89,16 @@ impl Health {
     }
 
     fn status_of(&self, service: &str) -> HealthCheckResponse {
-        let State { is_elected, is_loaded, is_catching_up, is_leading, is_draining, .. } = &*self.0;
+        let State { has_election, is_loaded, is_catching_up, is_leading, is_draining, .. } =
+            &*self.0;
         let is_ready = is_loaded.load(Relaxed)
             && !is_catching_up.load(Relaxed)
             && !is_draining.load(Relaxed)
-            && (!is_elected || is_leading.load(Relaxed));
+            && (!has_election || is_leading.load(Relaxed));
         let status = match service {
             "liveness" => ServingStatus::Serving,
             // The charts probe one replica by any name, such as `inference-extension`.
-            _ if *is_elected && !READINESS_NAMES.contains(&service) => {
+            _ if *has_election && !READINESS_NAMES.contains(&service) => {
                 ServingStatus::ServiceUnknown
             }
             _ if is_ready => ServingStatus::Serving,

@@ -1,4 +1,4 @@
-//! The three ports. They are bound before any other work starts, so that a taken one fails at once.
+//! The three ports, bound before any other work starts so that one in use fails at once.
 
 use std::{io, net::SocketAddr, sync::Arc};
 
@@ -34,7 +34,7 @@ impl Ports {
         Ok([self.grpc.local_addr()?, self.health.local_addr()?, self.metrics.local_addr()?])
     }
 
-    /// Returns the server that gateways call.
+    /// Starts a server on each port, and returns the one that gateways call.
     pub fn serve(
         self,
         flags: &ServeFlags,

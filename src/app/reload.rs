@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context as _, anyhow};
+use anyhow::{Context as _, anyhow, bail};
 use tokio::{sync::watch, time::sleep};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{error, info, warn};
@@ -38,11 +38,8 @@ impl Source {
             Some(path) => {
                 let text = text::read_file(path, config::MAX_BYTES)
                     .with_context(|| format!("cannot read --config-file {}", path.display()))?;
-                (
-                    path.display().to_string(),
-                    text.clone(),
-                    Watch::new(path, config::MAX_BYTES, text),
-                )
+                let watch = Watch::new(path, config::MAX_BYTES, text.clone());
+                (path.display().to_string(), text, watch)
             }
             None => ("--config-text".into(), flags.text().into(), None),
         };
@@ -95,22 +92,17 @@ impl Applier {
         Self { router, scrape_flags, lists, scraping, listing, subscriptions }
     }
 
-    /// Changes nothing if it fails.
+    /// Puts `config` into force. Changes nothing if it fails.
     pub fn apply(&mut self, config: Config) -> anyhow::Result<()> {
         let settings = config.scraping.map(|overrides| self.scrape_flags.clone().with(overrides));
         let config = Config { scraping: settings.as_ref().map(Into::into), ..config };
         let description = config.to_string();
         let access = settings.as_ref().map(scrape::Settings::access).transpose()?;
-        let kept = self
-            .router
-            .tokenizer
-            .load_full()
-            .filter(|old| Some(&old.spec) == config.tokenizer.as_ref());
+        let current = self.router.tokenizer.load_full();
+        let kept = current.filter(|old| Some(&old.spec) == config.tokenizer.as_ref());
         let fresh = config.tokenizer.filter(|_| kept.is_none()).map(Tokenizer::new).transpose()?;
         let opened = match (&self.lists, config.endpoints_file) {
-            (Some(_), None) => {
-                return Err(anyhow!("file-discovery cannot be removed without a restart"));
-            }
+            (Some(_), None) => bail!("file-discovery cannot be removed without a restart"),
             (Some(lists), Some(file)) if self.listing.0.as_ref() != Some(&file) => {
                 Some((lists, discovery::file::open(&file)?, file))
             }
@@ -143,7 +135,7 @@ impl Applier {
 
     /// Keeps the background work alive, and follows the config's file if it has one.
     pub async fn follow(mut self, mut source: Source) {
-        // A valid config may refer to a file that comes a moment later, as two ConfigMaps' do.
+        // A valid config is retried, since it may name a file that another ConfigMap brings later.
         let mut waiting: Option<Config> = None;
         while let Some(watch) = &mut source.watch {
             let (config, is_retry) = tokio::select! {

@@ -40,7 +40,7 @@ use crate::telemetry::{ConnectionFault, PortErrors};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const READ_BYTES: usize = 64 << 10;
-/// A new leader needs about this long to pass its readiness probe.
+/// The time that a new leader needs to pass its readiness probe.
 const HANDOVER_GRACE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -61,7 +61,7 @@ pub struct Server {
 }
 
 impl Server {
-    /// It serves plaintext, on the calling thread.
+    /// A server that by default serves plaintext, on the calling thread.
     pub fn new(routes: Router, protocol: Protocol, errors: &Arc<PortErrors>) -> Self {
         Self {
             routes,
@@ -105,7 +105,7 @@ impl Server {
             return self.serve_http(BufReader::with_capacity(READ_BYTES, socket), peer).await;
         };
         let handshake = async {
-            // A probe of the port closes it without a word, which is no failure.
+            // A TCP probe closes the connection without sending anything, which is no failure.
             match socket.peek(&mut [0]).await {
                 Ok(1..) => TlsStream::accept(Arc::clone(config), socket).await.map(Some),
                 _ => Ok(None),
@@ -161,8 +161,8 @@ impl Server {
             );
             errors.record(ConnectionFault::StreamReset, peer, what);
         };
-        let (is_used, routes) =
-            (AtomicBool::new(false), TowerToHyperService::new(self.routes.clone()));
+        let is_used = AtomicBool::new(false);
+        let routes = TowerToHyperService::new(self.routes.clone());
         let service = service_fn(|request| {
             is_used.store(true, Relaxed);
             routes.call(request)
@@ -176,7 +176,7 @@ impl Server {
         });
         match dismissed.run_until_cancelled(connection.as_mut()).await {
             Some(result) => result,
-            // A client that never began to speak would hold up a graceful shutdown for good.
+            // A client that never sent a request would block a graceful shutdown forever.
             None if !is_used.load(Relaxed) => Ok(()),
             None => {
                 connection.as_mut().graceful_shutdown();
@@ -190,8 +190,8 @@ trait Transport: AsyncBufRead + AsyncWrite + Unpin + Send + 'static {}
 
 impl<T: AsyncBufRead + AsyncWrite + Unpin + Send + 'static> Transport for T {}
 
-/// Some gateways keep a connection whatever our readiness says, until a GOAWAY makes them look for
-/// the leader again. One that finds us again is sent away again.
+/// Cancels a connection once another replica leads. Some gateways ignore our readiness, and look
+/// for the leader again only after a GOAWAY.
 async fn dismiss(connection: CancellationToken, mut is_superseded: watch::Receiver<bool>) {
     while is_superseded.wait_for(|&is_superseded| is_superseded).await.is_ok() {
         sleep(HANDOVER_GRACE).await;
@@ -201,7 +201,7 @@ async fn dismiss(connection: CancellationToken, mut is_superseded: watch::Receiv
     }
 }
 
-/// `None` if the client merely went away.
+/// The kind of a connection's failure; `None` if the client merely disconnected.
 fn fault_behind(error: &hyper::Error) -> Option<ConnectionFault> {
     let cause = error.source();
     let io_error = cause.and_then(|cause| cause.downcast_ref::<io::Error>());
@@ -220,7 +220,7 @@ fn http2_settings() -> http2::Builder<TokioExecutor> {
         .auto_date_header(false)
         // The gateway's circuit breakers are the limit.
         .max_concurrent_streams(None)
-        // Many clients that abort at once look like a reset flood, whose cure cuts every stream.
+        // Many simultaneous aborts look like a reset flood, on which h2 closes the connection.
         .max_pending_accept_reset_streams(10_000)
         .max_local_error_reset_streams(None)
         // Unread uploads must not fill the window that tokens share, and a small window also

@@ -11,24 +11,22 @@ use crate::support::process::{listen, run_on_own_thread, single_threaded_runtime
 #[derive(Default)]
 pub struct Subscriptions {
     settings: Option<Settings>,
-    /// Kept across reloads, since its port could not be bound again at once.
+    /// The socket for publishers, kept across reloads since its port cannot be rebound at once.
     listener: Option<TcpListener>,
-    /// A thread of their own, so that a flood of events delays no scrape.
+    /// The subscriptions' own thread, so that a flood of events delays no scrape.
     runtime: Option<Handle>,
     _tasks: JoinSet<()>,
 }
 
 impl Subscriptions {
-    /// Changes nothing if it fails.
+    /// Restarts the subscriptions if their settings differ. Changes nothing if it fails.
     pub fn apply(
         &mut self,
         router: &Arc<Router>,
         settings: Option<Settings>,
     ) -> anyhow::Result<()> {
-        let is_kept = settings
-            .as_ref()
-            .zip(self.settings.as_ref())
-            .is_some_and(|(new, old)| new.subscribes_as(old));
+        let both = settings.as_ref().zip(self.settings.as_ref());
+        let is_kept = both.is_some_and(|(new, old)| new.subscribes_as(old));
         if is_kept || settings == self.settings {
             return Ok(());
         }

@@ -1,4 +1,4 @@
-//! Single-threaded runtimes among which connections are dealt.
+//! Single-threaded runtimes among which connections are distributed.
 //!
 //! A connection and all of its streams stay on one thread. Work stealing would move them between
 //! cores, at a cost for each token.
@@ -39,7 +39,7 @@ impl Workers {
         Self(handles.into_iter().map(with_tracker).collect())
     }
 
-    /// Runs `task` on the worker that has the fewest.
+    /// Runs `task` on the worker that has the fewest tasks.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         if let Some((handle, tracker)) = self.0.iter().min_by_key(|(_, tracker)| tracker.len()) {
             tracker.spawn_on(task, handle);

@@ -9,10 +9,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// With fewer, a pause would gather too little to be worth any delay.
-const LEAST_STREAMS: usize = 8;
-const LEAST_TOKENS: u32 = 2;
-/// More would save little, so a busier thread pauses for less than the window.
+/// The minimum streams, and tokens per window, at which a pause is worth its delay.
+const MIN_STREAMS: usize = 8;
+const MIN_TOKENS: u32 = 2;
+/// The batch size beyond which little is saved, so a busier thread pauses for less than the window.
 const ENOUGH_TOKENS: u32 = 20;
 
 thread_local! {
@@ -22,7 +22,7 @@ thread_local! {
 #[derive(Debug, Default)]
 struct Activity {
     open_streams: usize,
-    /// Since the thread last ran out of work.
+    /// Tokens handled since the thread last ran out of work.
     tokens: u32,
     saw_other: bool,
     last_tokens_at: Option<Instant>,
@@ -35,12 +35,12 @@ impl Activity {
             return None;
         }
         let gap = (now - self.last_tokens_at.replace(now)?) / tokens;
-        let is_worthwhile = gap * LEAST_TOKENS < window && self.open_streams >= LEAST_STREAMS;
+        let is_worthwhile = gap * MIN_TOKENS < window && self.open_streams >= MIN_STREAMS;
         (is_worthwhile && !saw_other).then(|| window.min(gap * ENOUGH_TOKENS))
     }
 }
 
-/// Counts one stream on the thread that it stays on.
+/// A guard that counts one open stream on its worker thread.
 #[derive(Debug)]
 pub(super) struct StreamActivity(());
 
@@ -50,7 +50,7 @@ impl StreamActivity {
         Self(())
     }
 
-    /// A token is a streamed reply's chunk after its first output.
+    /// Counts a message. A token is a streamed reply's chunk after its first output.
     pub fn note_message(&self, is_token: bool) {
         ACTIVITY.with_borrow_mut(|activity| match is_token {
             true => activity.tokens = activity.tokens.saturating_add(1),
@@ -65,7 +65,7 @@ impl Drop for StreamActivity {
     }
 }
 
-/// For a worker thread to call when it has run out of work. A `window` of zero never pauses.
+/// Pauses an idle worker thread so that tokens accumulate. A `window` of zero never pauses.
 pub fn gather_tokens(window: Duration) {
     if let Some(pause) = ACTIVITY.with_borrow_mut(|a| a.take_pause(window, Instant::now())) {
         thread::sleep(pause);
@@ -76,7 +76,7 @@ pub fn gather_tokens(window: Duration) {
 mod tests {
     use super::*;
 
-    /// In milliseconds, after this many tokens in 4 ms.
+    /// The pause in milliseconds, after `tokens` tokens in 4 ms.
     fn pause(open_streams: usize, tokens: u32, saw_other: bool, window_ms: u64) -> Option<u128> {
         let (start, window) = (Instant::now(), Duration::from_millis(window_ms));
         let mut activity =

@@ -18,7 +18,7 @@ use tonic::{
 
 use crate::router::headers::Headers;
 
-/// Each stream has two buffers. Small ones stay in the CPU's cache, and grow when they must.
+/// The initial size of a stream's two buffers. Small ones stay in the CPU's cache, and can grow.
 const BUFFER_BYTES: usize = 1024;
 const YIELD_BYTES: usize = 32 << 10;
 /// The key of `ProcessingRequest.response_body`, with which Envoy begins such a message.
@@ -72,7 +72,7 @@ impl Inbound {
 
 #[derive(Debug)]
 pub enum Outbound {
-    /// Of a body in full duplex.
+    /// A body chunk in full duplex.
     Chunk(Side, Chunk),
     Other(Box<ProcessingResponse>),
 }
@@ -98,13 +98,12 @@ impl Outbound {
     }
 }
 
-/// Older Envoys put each value in `value`, and newer ones in `raw_value`.
+/// Extracts the headers. Older Envoys put each value in `value`, and newer ones in `raw_value`.
 pub fn headers_of(message: HttpHeaders) -> Headers {
     let all = message.headers.unwrap_or_default().headers.into_iter();
-    Headers(
-        all.map(|h| (h.key, if h.raw_value.is_empty() { h.value.into() } else { h.raw_value }))
-            .collect(),
-    )
+    let all =
+        all.map(|h| (h.key, if h.raw_value.is_empty() { h.value.into() } else { h.raw_value }));
+    Headers(all.collect())
 }
 
 pub struct Codec;

@@ -47,9 +47,9 @@ pub struct Exchange {
     arrived_at: Instant,
     queued_at: Option<Instant>,
     upload: Upload,
-    /// Lasts until the body has been sent back.
+    /// The buffer budget for the request body, held until that has been sent back.
     upload_claim: Claim,
-    /// Both are kept only until the request is routed.
+    /// The request's headers and subset hint, kept only until it is routed.
     headers: Arc<Headers>,
     subset: Option<Subset>,
     tracker: Option<ResponseTracker>,
@@ -88,7 +88,7 @@ impl Exchange {
         }
     }
 
-    /// If this returns an inspection, its result must reach `handle_parsed` before anything else.
+    /// Handles a message. The result of a returned job must reach `handle_parsed` before any other.
     pub fn handle(&mut self, message: Inbound, now: Instant) -> Option<ParseJob> {
         if self.is_refused {
             return None;
@@ -163,7 +163,7 @@ impl Exchange {
         }
     }
 
-    /// A gateway in another mode would wait for our answer while we wait for its body.
+    /// Refuses the request, since a gateway in another mode waits for us while we wait for a body.
     fn refuse_wrong_guess(&mut self, now: Instant) {
         let problem = "no body followed the request's headers, so request_body_mode is probably not \
                        FULL_DUPLEX_STREAMED; set it to that, or give usher \
@@ -176,16 +176,13 @@ impl Exchange {
             self.is_refused = true;
             return;
         }
-        let refusal = match self.tracker.as_ref().is_some_and(ResponseTracker::has_reply_begun) {
-            true => Refusal::Misconfigured(
-                "response_body_mode is BUFFERED and a reply exceeds --max-request-body; set it \
-                 to FULL_DUPLEX_STREAMED"
-                    .into(),
-            ),
-            false => match self.settings.max_message_bytes {
-                Some(bytes) => Refusal::TooLarge(bytes, "--grpc-max-recv-msg-size"),
-                None => Refusal::body_too_large(self.settings.max_body_bytes),
-            },
+        let has_reply_begun = self.tracker.as_ref().is_some_and(ResponseTracker::has_reply_begun);
+        let problem = "response_body_mode is BUFFERED and a reply exceeds --max-request-body; set \
+                       it to FULL_DUPLEX_STREAMED";
+        let refusal = match self.settings.max_message_bytes {
+            _ if has_reply_begun => Refusal::Misconfigured(problem.into()),
+            Some(bytes) => Refusal::TooLarge(bytes, "--grpc-max-recv-msg-size"),
+            None => Refusal::body_too_large(self.settings.max_body_bytes),
         };
         self.refuse(&refusal, &RequestSummary::default(), now);
     }
@@ -232,19 +229,19 @@ impl Exchange {
         message
     }
 
-    /// Nothing follows a refusal.
+    /// True once the request is refused, after which messages are ignored.
     pub fn is_refused(&self) -> bool {
         self.is_refused
     }
 
-    /// Its client left, or the gateway answered with `status`.
+    /// Drops an unrouted request because its client left or the gateway answered with `status`.
     fn give_up_routing(&mut self, status: Option<u16>, now: Instant) {
         if let Upload::Queued(queued) = mem::replace(&mut self.upload, Upload::Done) {
             self.record_unrouted(&queued.1.summary, "abandoned", status, now);
         }
     }
 
-    /// As of now, for a request that has no endpoint yet.
+    /// The decision record of a request that has no endpoint yet.
     fn decision(&self, id: &str, summary: &RequestSummary, now: Instant) -> Decision {
         let wait = self.queued_at.map_or(Duration::ZERO, |at| now - at);
         let labels = summary.labels(&self.headers, &self.router);
@@ -260,15 +257,11 @@ impl Exchange {
         status: Option<u16>,
         now: Instant,
     ) -> Labels {
-        let decision =
-            self.decision(&self.headers.get(REQUEST_ID).unwrap_or_default(), summary, now);
+        let id = self.headers.get(REQUEST_ID).unwrap_or_default();
+        let decision = self.decision(&id, summary, now);
         let mut open = self.router.metrics.decisions.open(decision, &*self.headers);
-        open.close(Ending {
-            outcome,
-            status,
-            duration: now - self.arrived_at,
-            ..Ending::default()
-        });
+        let duration = now - self.arrived_at;
+        open.close(Ending { outcome, status, duration, ..Ending::default() });
         open.decision.labels.clone()
     }
 

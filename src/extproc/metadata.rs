@@ -23,7 +23,7 @@ fn text(kind: &Kind) -> Option<&str> {
     }
 }
 
-/// A hint that cannot be read allows nothing, rather than everything.
+/// The gateway's subset hint. A malformed hint allows no endpoint, rather than all.
 pub fn subset(metadata: &Metadata) -> Option<Subset> {
     let mut subset = Subset::default();
     match lookup(metadata, SUBSET_HINT, SUBSET)? {
@@ -37,14 +37,14 @@ pub fn subset(metadata: &Metadata) -> Option<Subset> {
     Some(subset)
 }
 
-/// The error says what is missing, in the words that the conformance suite expects.
+/// The endpoint that served. The errors use the words that the conformance suite expects.
 pub fn served(metadata: Option<&Metadata>) -> Result<&str, &'static str> {
     let metadata = metadata.filter(|metadata| metadata.filter_metadata.contains_key(LOAD_BALANCER));
     let served = lookup(metadata.ok_or("missing envoy lb metadata")?, LOAD_BALANCER, SERVED);
     served.and_then(text).ok_or("missing destination endpoint served metadata")
 }
 
-/// Envoy gives it if `response_attributes` asks for it.
+/// The upstream's address, which Envoy sends if `response_attributes` asks for it.
 pub fn upstream_address(message: &ProcessingRequest) -> Option<&str> {
     let mut found =
         message.attributes.values().filter_map(|all| all.fields.get("upstream.address"));
@@ -62,7 +62,6 @@ pub fn destination(address: String, scores: &Scores) -> Struct {
 }
 
 fn structure(fields: impl IntoIterator<Item = (String, Kind)>) -> Struct {
-    Struct {
-        fields: fields.into_iter().map(|(key, kind)| (key, Value { kind: Some(kind) })).collect(),
-    }
+    let fields = fields.into_iter().map(|(key, kind)| (key, Value { kind: Some(kind) }));
+    Struct { fields: fields.collect() }
 }

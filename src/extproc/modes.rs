@@ -1,4 +1,4 @@
-//! The ways in which Envoy can send bodies, of those that a picker can work with.
+//! Envoy's body modes that a picker can work with.
 
 use envoy_types::pb::envoy::{
     extensions::filters::http::ext_proc::v3::processing_mode::BodySendMode,
@@ -7,7 +7,7 @@ use envoy_types::pb::envoy::{
 
 use crate::router::Refusal;
 
-/// `STREAMED` is missing because it sends the headers on before the body has been seen.
+/// A `request_body_mode`. `STREAMED` is absent since it forwards the headers before the body.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 #[value(rename_all = "SCREAMING_SNAKE_CASE")]
 pub enum RequestMode {
@@ -67,7 +67,7 @@ impl TryFrom<ProtocolConfiguration> for Modes {
 }
 
 impl Modes {
-    /// An upgraded connection has no end for Envoy to wait for.
+    /// Refuses the buffered modes, since an upgraded connection has no end for Envoy to wait for.
     pub(super) fn check_upgrade(self) -> Result<(), Refusal> {
         let setting = match (self.request, self.response) {
             (RequestMode::Buffered, _) => "request_body_mode",

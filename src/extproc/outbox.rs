@@ -21,7 +21,7 @@ use envoy_types::pb::{
 use super::codec::{Chunk, Outbound, Side};
 use crate::router::{Refusal, headers::DROPPED_REASON};
 
-/// A held body sent as one message would triple its memory and stall other streams' tokens.
+/// The largest body chunk. One big message would triple a body's memory and stall other streams.
 /// With its framing, a chunk stays within the 64 KiB that some gateways allow a message.
 const CHUNK_BYTES: usize = 62_000;
 
@@ -30,7 +30,7 @@ const CHUNK_BYTES: usize = 62_000;
 pub struct Changes {
     headers: HeaderMutation,
     pub body: Option<Vec<u8>>,
-    /// Also makes Envoy choose the route again.
+    /// The metadata that names the destination. Setting it also clears Envoy's route cache.
     pub routing: Option<Struct>,
 }
 
@@ -78,12 +78,12 @@ impl Outbox {
         }));
     }
 
-    /// In the modes where Envoy keeps the bytes and waits for one answer to each message.
+    /// Answers a body message, in the modes where Envoy keeps the bytes and awaits each answer.
     pub fn answer_body(&mut self, side: Side, changes: Changes) {
         self.push(changes.into_reply(|response| body_response(side, response)));
     }
 
-    /// In full duplex, where only the bytes that are sent back go on.
+    /// Sends body bytes in full duplex, where Envoy forwards only what is sent back.
     pub fn stream_body(&mut self, side: Side, body: Bytes, end_of_stream: bool) {
         if end_of_stream || !body.is_empty() {
             self.0.push_back(Outbound::Chunk(side, Chunk { body, end_of_stream }));
@@ -115,7 +115,7 @@ impl Outbox {
         })));
     }
 
-    /// A body is cut into messages only as the connection takes them.
+    /// The next message. A large body is split only as fast as the connection takes it.
     pub fn pop(&mut self) -> Option<Outbound> {
         match self.0.front_mut()? {
             Outbound::Chunk(side, Chunk { body, .. }) if body.len() > CHUNK_BYTES => {

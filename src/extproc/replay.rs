@@ -9,7 +9,7 @@ use prost::Message as _;
 use super::{Budget, Exchange, Inbound, Settings};
 use crate::router::Router;
 
-/// Returns how many bytes of the buffer budget are in use once the stream has closed.
+/// Runs one stream, and returns the bytes of the buffer budget still in use after it closes.
 pub fn replay<'a>(
     router: &Arc<Router>,
     messages: impl Iterator<Item = &'a [u8]>,
@@ -25,9 +25,8 @@ pub fn replay<'a>(
         while let Some(reply) = exchange.poll_message() {
             let mut bytes = Vec::new();
             reply.encode(&mut bytes);
-            assert!(
-                ProcessingResponse::decode(&*bytes).is_ok_and(|reply| reply.response.is_some())
-            );
+            let decoded = ProcessingResponse::decode(&*bytes);
+            assert!(decoded.is_ok_and(|reply| reply.response.is_some()));
         }
     }
     exchange.handle_close(now);

@@ -5,7 +5,7 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-/// A stream may always hold this much, so that large requests cannot shut out small ones.
+/// The bytes that a stream may always hold, so that large requests cannot starve small ones.
 const FREE_BYTES: usize = 64 << 10;
 
 #[derive(Debug)]
@@ -36,7 +36,7 @@ impl Claim {
         Self { budget: Arc::clone(budget), bytes: 0 }
     }
 
-    /// False, with nothing changed, if there is no room to grow to `bytes`.
+    /// Sets the claim to `bytes`. False, with nothing changed, if the budget has no room.
     #[must_use]
     pub fn resize(&mut self, bytes: usize) -> bool {
         let (old, new) = (self.bytes, bytes.saturating_sub(FREE_BYTES));
@@ -48,7 +48,7 @@ impl Claim {
         fits
     }
 
-    /// Nothing of a queued body is free, and a low priority's backlog leaves room for higher ones.
+    /// Claims a queued body in full. Lower priorities get less of the budget, to leave room.
     #[must_use]
     pub fn hold_in_queue(&mut self, bytes: usize, priority: i32) -> bool {
         let quarters = (3 + priority.signum()) as usize;

@@ -1,7 +1,7 @@
 //! Flow control: holds requests while the pool is saturated, and lets them go as events free room.
 //!
-//! The queue's lock is held from the look at saturation until the pick is counted. It is taken
-//! before the scheduler's, never after.
+//! The queue's lock is held from the saturation check until the pick is counted. It is taken before
+//! the scheduler's, never after.
 
 use std::{
     future::pending,
@@ -34,7 +34,7 @@ pub struct FlowController {
     pub programs: Mutex<Programs>,
     has_waiters: AtomicBool,
     is_closed: AtomicBool,
-    has_news: Notify,
+    wakeup: Notify,
 }
 
 #[derive(Debug)]
@@ -64,18 +64,18 @@ impl FlowController {
             programs: Mutex::default(),
             has_waiters: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),
-            has_news: Notify::new(),
+            wakeup: Notify::new(),
         }
     }
 
-    /// Something happened that may have made room.
+    /// Wakes the queue's task after an event that may have made room.
     pub fn wake(&self) {
         if self.has_waiters.load(SeqCst) {
-            self.has_news.notify_one();
+            self.wakeup.notify_one();
         }
     }
 
-    /// What waits in all, and at each priority.
+    /// The queue's total load, and its load at each priority.
     pub fn loads(&self) -> (Load, Vec<(i32, Load)>) {
         let queue = self.queue.lock();
         (queue.load(), queue.band_loads())
@@ -86,15 +86,15 @@ impl FlowController {
         self.wake();
     }
 
-    /// From now on, a request that would have to wait is refused.
+    /// Closes the queue: a request that would have to wait is refused.
     pub fn close(&self) {
         self.is_closed.store(true, SeqCst);
-        self.has_news.notify_one();
+        self.wakeup.notify_one();
     }
 }
 
 impl Router {
-    /// `claim_buffer` is asked, if the request must wait, whether its body may stay in memory.
+    /// Dispatches, queues or rejects a request. `claim_buffer` reserves memory for a queued body.
     pub fn admit(
         self: &Arc<Self>,
         request: RouteRequest,
@@ -104,7 +104,8 @@ impl Router {
         if request.features.policy.queueing.is_none() || !request.features.has_body {
             return Admission::Decided(self.dispatch(&request, now).map_err(Rejection::Unassigned));
         }
-        let (started, series) = (Instant::now(), Arc::clone(&request.series));
+        let started = Instant::now();
+        let series = Arc::clone(&request.series);
         let mut queue = self.flow_control.queue.lock();
         let has_room = self.has_room(&mut queue, now);
         let (flow, bytes) = (request.queue_flow(), request.bytes);
@@ -149,7 +150,7 @@ impl Router {
                 }
             };
             tokio::select! {
-                () = self.flow_control.has_news.notified() => {}
+                () = self.flow_control.wakeup.notified() => {}
                 () = expired => {}
             }
         }
@@ -157,7 +158,8 @@ impl Router {
 
     /// Gives one waiting request its verdict. False if none can have one yet.
     pub fn settle_one(self: &Arc<Self>, now: Instant) -> bool {
-        let (started, mut queue) = (Instant::now(), self.flow_control.queue.lock());
+        let started = Instant::now();
+        let mut queue = self.flow_control.queue.lock();
         if queue.load().requests == 0 {
             self.flow_control.has_waiters.store(false, SeqCst);
             return false;
@@ -196,7 +198,7 @@ impl Router {
         true
     }
 
-    /// `None` if there are no endpoints. A reload that ends flow control lets everything go.
+    /// Whether the pool has room; `None` with no endpoints. Always true once flow control is off.
     fn has_room(&self, queue: &mut Queue<Waiter>, now: Instant) -> Option<bool> {
         let policy = self.policy();
         let Some(rules) = &policy.queueing else { return Some(true) };
@@ -212,7 +214,8 @@ impl Router {
         enqueued_at: Instant,
         now: Instant,
     ) -> Verdict {
-        let (flow, waited) = (request.queue_flow(), now - enqueued_at);
+        let flow = request.queue_flow();
+        let waited = now - enqueued_at;
         request.series.queue.count_outcome(QueueOutcome::Dispatched, waited);
         let mut in_flight = self.dispatch(request, now).map_err(Rejection::Unassigned)?;
         if let Fairness::ProgramAware(rule) = queue.rules().band(flow.priority).fairness {
@@ -223,7 +226,7 @@ impl Router {
         Ok(in_flight)
     }
 
-    /// An engine's queue drains with no event that we would see.
+    /// Asks for fresh gauges, since an engine's queue drains with no event that usher sees.
     fn request_gauges(&self) {
         if self.policy().detector.plugin.needs_live_gauges() {
             self.pool.members().iter().for_each(|endpoint| endpoint.gauges_wanted.notify_one());
@@ -231,7 +234,7 @@ impl Router {
     }
 }
 
-/// A request's place in the queue, which it gives up when this is dropped.
+/// A request's entry in the queue, which resolves to its verdict and is removed on drop.
 #[derive(Debug)]
 pub struct Ticket {
     router: Arc<Router>,

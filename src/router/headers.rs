@@ -1,4 +1,4 @@
-//! The headers that the protocol gives a meaning to.
+//! The HTTP headers that the endpoint picker protocol defines.
 
 use std::{borrow::Cow, net::SocketAddr, time::Duration};
 
@@ -39,7 +39,7 @@ const FOR_SIDECAR: [&[&str]; 4] = [PREFILLER, ENCODERS, CACHE_SOURCE, &[RANK]];
 const VIDEO: [&str; 3] =
     ["x-llm-d-video-fps", "x-llm-d-video-duration-seconds", "x-llm-d-video-resolution"];
 
-/// Meant for the picker, or its own to set. Like [`FOR_SIDECAR`], a client's copy never reaches a pod.
+/// Headers that only the picker reads or sets. A client's copy never reaches a pod.
 const CONTROL: [&[&str]; 9] = [
     &MODEL_REWRITE,
     &FAIRNESS,
@@ -56,18 +56,14 @@ pub fn list<'a>(addresses: impl Iterator<Item = &'a SocketAddr>) -> String {
     Vec::from_iter(addresses.map(SocketAddr::to_string)).join(",")
 }
 
-/// What tells the destination's sidecar whom to call.
+/// The headers that tell the destination's sidecar which other endpoints to call.
 pub fn for_sidecar(assignment: &Assignment) -> Vec<(&'static str, String)> {
     let helpers = |stage| {
         let parts = assignment.helpers.iter().filter(|helper| helper.stage == stage);
         list(parts.map(|helper| &helper.endpoint.target.address))
     };
-    let rank = assignment
-        .features
-        .policy
-        .handler
-        .primary_port
-        .map(|_| &assignment.endpoint.target.address);
+    let primary_port = assignment.features.policy.handler.primary_port;
+    let rank = primary_port.map(|_| &assignment.endpoint.target.address);
     let all = [
         (PREFILLER, helpers(Stage::Prefill)),
         (ENCODERS, helpers(Stage::Encode)),
@@ -95,13 +91,13 @@ impl Headers {
         self.first_of(&[":path", "x-original-path", "x-forwarded-path"])
     }
 
-    /// A gateway that does not even send `:path` only asks where the request should go. It closes its
-    /// side of the stream once it has asked, and shows us no reply.
+    /// True if the gateway sends no `:path`. Such a gateway only asks for a destination, then
+    /// closes its side of the stream and shows no reply.
     pub fn is_from_bare_gateway(&self) -> bool {
         self.get(":path").is_none()
     }
 
-    /// NGINX Gateway Fabric takes one address from our answer, and ignores every other change.
+    /// True for NGINX Gateway Fabric, which takes one address and ignores every other change.
     pub fn is_from_nginx(&self) -> bool {
         self.is_from_bare_gateway() && self.get("x-epp-host").is_some()
     }
@@ -117,7 +113,7 @@ impl Headers {
         }
     }
 
-    /// The headers of an upgrade do not end the stream, yet no body follows until it is answered.
+    /// True for a protocol upgrade, which keeps the stream open but sends no body until answered.
     pub fn is_upgrade(&self) -> bool {
         match self.get(":method").as_deref() {
             Some("CONNECT") => true,
@@ -136,11 +132,11 @@ impl Headers {
         self.first_of(&OBJECTIVE)
     }
 
-    /// Without one, the first of the `stand_ins` that has a value.
-    pub fn fairness_id(&self, stand_ins: &[String]) -> Option<Cow<'_, str>> {
-        let others = stand_ins.iter().filter_map(|name| {
+    /// The fairness header, or else the first of `fallbacks` that has a value.
+    pub fn fairness_id(&self, fallbacks: &[String]) -> Option<Cow<'_, str>> {
+        let others = fallbacks.iter().filter_map(|name| {
             let value = self.get(name).filter(|value| !value.is_empty())?;
-            // A tenant's name is shown in metrics and logs.
+            // The id appears in metrics and logs, so a credential is hashed.
             Some(match CREDENTIALS.iter().any(|secret| name.eq_ignore_ascii_case(secret)) {
                 true => format!("{:016x}", XxHash3_64::oneshot(value.as_bytes())).into(),
                 false => value,
@@ -149,12 +145,12 @@ impl Headers {
         self.first_of(&FAIRNESS).into_iter().chain(others).find(|id| !id.is_empty())
     }
 
-    /// Where another picker has sent the request.
+    /// The destination that another picker chose for the request.
     pub fn destination(&self) -> Option<SocketAddr> {
         self.get(DESTINATION)?.split(',').next()?.trim().parse().ok()
     }
 
-    /// The endpoint behind a destination, which differs if a pod's sidecar deals among its ranks.
+    /// The endpoint behind a destination. It differs if a sidecar forwards to one of its ranks.
     pub fn endpoint_behind(&self, destination: SocketAddr) -> SocketAddr {
         let rank = self.get(RANK).and_then(|rank| rank.parse::<SocketAddr>().ok());
         rank.filter(|_| self.destination() == Some(destination)).unwrap_or(destination)
@@ -165,17 +161,17 @@ impl Headers {
         (0.0..1e12).contains(&milliseconds).then(|| Duration::from_secs_f64(milliseconds / 1e3))
     }
 
-    /// The longest that its client wants it queued. One that cannot be read is ignored.
+    /// The client's limit on time in the queue. An invalid value is ignored.
     pub fn queue_ttl(&self) -> Option<Duration> {
         text::parse_duration(self.get(QUEUE_TTL)?.trim()).filter(|ttl| !ttl.is_zero())
     }
 
-    /// Those that the client sent, and that no pod may see.
+    /// The names of the request's headers that must not reach a pod.
     pub fn control_headers(&self) -> impl Iterator<Item = &'static str> {
         self.present(&CONTROL).chain(self.sidecar_headers())
     }
 
-    /// Those in which the client has named a host for a sidecar to call.
+    /// The names of the request's headers that give a host for a sidecar to call.
     pub fn sidecar_headers(&self) -> impl Iterator<Item = &'static str> {
         self.present(&FOR_SIDECAR)
     }
@@ -188,7 +184,7 @@ impl Headers {
         self.get(":status")?.parse().ok()
     }
 
-    /// `None` if the content type does not tell.
+    /// The framing of the reply's body; `None` if the content type does not tell.
     pub fn framing(&self) -> Option<Framing> {
         if self.is_compressed() {
             return Some(Framing::Opaque);

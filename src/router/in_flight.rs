@@ -19,12 +19,12 @@ use crate::telemetry::Decision;
 #[derive(Debug)]
 pub struct InFlightGuard {
     router: Arc<Router>,
-    /// Taken only on drop.
+    /// The assignment, which is `None` only during drop.
     assignment: Option<Assignment>,
     pub outcome: Outcome,
-    /// Its end will not be seen, so it stays counted after this is dropped.
+    /// True if the gateway will not show the reply, so the request stays counted after drop.
     pub is_unobserved: bool,
-    /// The tenant whose service its output counts towards.
+    /// The program that its output tokens are charged to, under program-aware fairness.
     pub(super) program: Option<Arc<str>>,
 }
 
@@ -55,7 +55,7 @@ impl InFlightGuard {
         }
     }
 
-    /// Lets the reply's status count for or against the endpoints. A 4xx is the client's own.
+    /// Records the reply's status for the endpoints' health. A 4xx is the client's fault.
     pub fn record_response(&self, status: u16, now: Instant) {
         if !matches!(status, 200..300 | 500..) {
             return;
@@ -68,7 +68,7 @@ impl InFlightGuard {
         self.report(changes, status);
     }
 
-    /// Has the endpoints scraped at once.
+    /// Requests an immediate scrape of the assigned endpoints.
     pub fn request_scrape(&self) {
         self.assignment().parts().for_each(|part| part.endpoint.scrape_now.notify_one());
     }
@@ -84,7 +84,7 @@ impl InFlightGuard {
             let changes = self.router.scheduler().record_no_response(self.assignment(), now);
             self.report(changes, http::StatusCode::BAD_GATEWAY.as_u16());
         }
-        self.assignment.as_mut().is_some_and(|p| self.router.scheduler().relocate(p, address))
+        self.assignment.as_mut().is_some_and(|a| self.router.scheduler().relocate(a, address))
     }
 
     fn report(&self, changes: HealthChanges, status: u16) {

@@ -12,15 +12,15 @@ use crate::core::{
 };
 use crate::telemetry::Labels;
 
-/// Scanning more than this would delay the tokens of other streams by over a millisecond.
+/// The largest body scanned inline. More would delay other streams' tokens by over a millisecond.
 const INLINE_SCAN_BYTES: usize = 1 << 20;
-/// A name lasts as long as its stream, and after a rewrite it is written into every event.
+/// The limit on a model name, which a stream keeps and, after a rewrite, writes into every event.
 const MAX_MODEL_BYTES: usize = 1024;
 
 #[derive(Debug)]
 pub struct ParseJob {
     pub router: Arc<Router>,
-    /// `None` for a body that is not read.
+    /// The body's API; `None` for a body that is not parsed.
     pub api: Option<Api>,
     pub body: Vec<u8>,
     pub headers: Arc<Headers>,
@@ -30,7 +30,7 @@ pub struct ParseJob {
 
 #[derive(Debug)]
 pub struct Parsed {
-    /// As it should reach the engine.
+    /// The body to forward, after any model rewrite.
     pub body: Vec<u8>,
     pub summary: RequestSummary,
     pub features: RequestFeatures,
@@ -43,7 +43,7 @@ pub fn unread_features(router: &Router, has_body: bool) -> RequestFeatures {
     RequestFeatures { fingerprint, ..RequestFeatures::empty(router.policy(), has_body) }
 }
 
-/// The default is a request that was not read.
+/// What later stages need to know of a request. The default stands for an unparsed one.
 #[derive(Debug, Default)]
 pub struct RequestSummary {
     pub is_understood: bool,
@@ -93,7 +93,7 @@ impl ParseJob {
         Ok(parsed)
     }
 
-    /// Parsing needs no policy, so the request's model is known before anything is hashed.
+    /// Scans the body and hashes its prompt. Also returns the tokenizer call, if one is needed.
     fn parse(self) -> Result<(Parsed, Option<RenderJob>), Refusal> {
         let api = self.api.filter(|_| !self.body.is_empty());
         match api.map(|api| Request::scan(api, &self.body)) {
@@ -113,7 +113,7 @@ impl ParseJob {
     /// Chooses the target model, writes it into the body, and hashes the prompt for it.
     fn hash(self, mut request: Request) -> Result<(Parsed, Option<RenderJob>), Refusal> {
         let Self { router, mut body, headers, may_rewrite, .. } = self;
-        // A rule beats the header.
+        // An InferenceModelRewrite takes precedence over the rewrite header.
         let rules = router.pool.rules.load_full();
         let rule = rules.rewrite_of(&request.model).filter(|_| may_rewrite);
         let drawn = rule.map(|rule| rule.draw(&mut fastrand::Rng::new()).to_owned());
@@ -139,12 +139,11 @@ impl ParseJob {
             target_model
         };
         let features = RequestFeatures::of(&request, &target_model, policy, &router.pool.members());
-        let (features, model) =
-            (RequestFeatures { fingerprint, ..features }, shorten(&request.model));
+        let features = RequestFeatures { fingerprint, ..features };
         let summary = RequestSummary {
             is_understood: true,
             asks_for_stream: request.stream,
-            model,
+            model: shorten(&request.model),
             target_model,
             rule: rule.map(|rule| Arc::clone(&rule.source)),
             ..RequestSummary::default()

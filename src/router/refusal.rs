@@ -32,10 +32,12 @@ pub enum Refusal {
     Bug,
 }
 
-/// A status, and the error that it counts as.
+/// An HTTP status, and the error code under which metrics count it.
 type Class = (StatusCode, ErrorCode);
 
 const BAD: Class = (StatusCode::BAD_REQUEST, ErrorCode::BadRequest);
+const TOO_LARGE: Class = (StatusCode::PAYLOAD_TOO_LARGE, ErrorCode::BadRequest);
+const TIMED_OUT: Class = (StatusCode::REQUEST_TIMEOUT, ErrorCode::BadRequest);
 const BUSY: Class = (StatusCode::TOO_MANY_REQUESTS, ErrorCode::ResourceExhausted);
 const UNMET: Class = (StatusCode::PRECONDITION_FAILED, ErrorCode::PreconditionFailed);
 const UNAVAILABLE: Class = (StatusCode::SERVICE_UNAVAILABLE, ErrorCode::ServiceUnavailable);
@@ -89,14 +91,10 @@ impl Refusal {
     fn classify(&self) -> (Class, &'static str) {
         match self {
             Self::BadJson(_) => (BAD, "invalid_json"),
-            Self::TooLarge(..) => {
-                ((StatusCode::PAYLOAD_TOO_LARGE, ErrorCode::BadRequest), "request_too_large")
-            }
+            Self::TooLarge(..) => (TOO_LARGE, "request_too_large"),
             Self::BuffersFull(_) => (BUSY, "buffers_full"),
             Self::ModelTooLong(_) => (BAD, "model_too_long"),
-            Self::Stalled => {
-                ((StatusCode::REQUEST_TIMEOUT, ErrorCode::BadRequest), "upload_stalled")
-            }
+            Self::Stalled => (TIMED_OUT, "upload_stalled"),
             Self::NoParser => (BAD, "unsupported_path"),
             Self::ForbiddenHeader(_) => (BAD, "forbidden_header"),
             Self::Rejected(rejection) => {
@@ -127,7 +125,7 @@ impl Refusal {
         if let Self::Rejected(rejection) = self { explain(*rejection).dropped_reason } else { None }
     }
 
-    /// In OpenAI's form, which the client libraries turn into a readable exception.
+    /// The error body, in OpenAI's format, which client libraries turn into a readable exception.
     pub fn body(&self) -> String {
         let kind = match self.status().as_u16() {
             429 => "rate_limit_error",

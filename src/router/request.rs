@@ -1,4 +1,4 @@
-//! A request that has been read, and wants an endpoint.
+//! A parsed request that needs an endpoint.
 
 use std::{fmt, sync::Arc, time::Instant};
 
@@ -11,14 +11,14 @@ use crate::telemetry::{Labels, RequestSeries};
 
 pub struct RouteRequest {
     pub features: Arc<RequestFeatures>,
-    /// Unlike those of `series`, these two are never lumped with others.
+    /// The real fairness id and priority, which in `series` may be merged into overflow labels.
     pub tenant: Arc<str>,
     pub priority: i32,
     pub series: Arc<RequestSeries>,
     pub headers: Arc<Headers>,
     pub subset: Option<Subset>,
     pub bytes: u64,
-    /// When its client wants a first token.
+    /// The client's deadline for the first token.
     pub due_at: Option<Instant>,
 }
 
@@ -41,21 +41,18 @@ impl RouteRequest {
         }
     }
 
-    /// One that no gateway sent.
+    /// A request with no headers, for tests and benchmarks.
     #[cfg(any(test, feature = "internals"))]
     pub fn bare(router: &Router, features: RequestFeatures) -> Self {
         Self::new(router, features, Labels::new("m", "m", None, 0), Arc::default())
     }
 
-    /// The in-flight gauges know its tenant only as the other metrics do.
+    /// The scheduler's view of the request. It has the bounded tenant label, since gauges show it.
     pub fn pick_request(&self) -> PickRequest<'_> {
-        let flow = Flow {
-            fairness_id: Arc::clone(&self.series.labels.fairness_id),
-            priority: self.priority,
-        };
+        let fairness_id = Arc::clone(&self.series.labels.fairness_id);
         PickRequest {
             features: Arc::clone(&self.features),
-            flow,
+            flow: Flow { fairness_id, priority: self.priority },
             headers: &*self.headers,
             subset: self.subset.as_ref(),
         }
@@ -66,7 +63,7 @@ impl RouteRequest {
     }
 }
 
-/// The headers may hold secrets.
+/// Omits the headers, which may hold secrets.
 impl fmt::Debug for RouteRequest {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.debug_struct("RouteRequest").field("flow", &self.queue_flow()).finish_non_exhaustive()

@@ -15,19 +15,19 @@ use crate::core::{
 use crate::support::log::Throttle;
 use crate::telemetry::{Ending, ErrorCode, OpenDecision, RequestSeries};
 
-/// Hardly any reply takes less, so a stream that closes this soon was not followed to its end.
-const AT_ONCE: Duration = Duration::from_millis(20);
+/// The shortest plausible reply. A stream that closes sooner did not last until the reply's end.
+const MIN_REPLY_TIME: Duration = Duration::from_millis(20);
 
 #[derive(Debug)]
 pub struct ResponseTracker {
     in_flight: InFlightGuard,
-    /// `None` for a request with no body, which is not inference.
+    /// The request's metrics; `None` for a request with no body, which is not inference.
     series: Option<Arc<RequestSeries>>,
     summary: RequestSummary,
     status: Option<u16>,
     framing: Option<Framing>,
     reader: Option<ReplyReader>,
-    /// For the unfinished line that the reader keeps.
+    /// The buffer budget for the unfinished line that the reader keeps.
     claim: Claim,
     decision: OpenDecision,
     reply_bytes: u64,
@@ -96,7 +96,7 @@ impl ResponseTracker {
         self.first_token_at.is_some()
     }
 
-    /// `served` is the gateway's report. A stranger's reply says nothing about our endpoint.
+    /// Records the reply's headers. The status counts for health unless `served` is another host.
     pub fn handle_headers(&mut self, headers: &Headers, served: Option<&str>, now: Instant) {
         (self.status, self.framing) = (headers.status(), headers.framing());
         self.headers_at = Some(now);
@@ -106,12 +106,12 @@ impl ResponseTracker {
         }
     }
 
-    /// With no body sent to us, the stream's end is the only sign of the reply's. True if it came
-    /// too soon to be that, so that only the engine's gauges can tell when the request ends.
+    /// Ends a request whose reply body is not sent to usher, so that the stream's close marks its
+    /// end. True if the close came too soon for that, leaving only the engine's gauges to tell.
     pub fn close_unseen(self, now: Instant) -> bool {
         let has_more_to_come = self.headers_at.is_none() || self.framing == Some(Framing::Events);
         let last_heard_at = self.headers_at.unwrap_or(self.assignment().dispatched_at);
-        let is_early = has_more_to_come && now - last_heard_at < AT_ONCE;
+        let is_early = has_more_to_come && now - last_heard_at < MIN_REPLY_TIME;
         if is_early {
             self.assignment().endpoint.gauges_wanted.notify_one();
         }
@@ -123,7 +123,7 @@ impl ResponseTracker {
         is_early
     }
 
-    /// The gateway has its destination, and will tell us no more.
+    /// Stops tracking a request whose reply the gateway will not show.
     pub fn hand_off(mut self) {
         match self.assignment().features.has_body {
             true => self.in_flight.is_unobserved = true,
@@ -131,7 +131,7 @@ impl ResponseTracker {
         }
     }
 
-    /// How long it was queued, if flow control had a say.
+    /// The time spent in the queue, if flow control applied to the request.
     pub fn queue_duration(&self) -> Option<Duration> {
         let features = &self.assignment().features;
         (features.has_body && features.policy.queueing.is_some())
@@ -147,7 +147,7 @@ impl ResponseTracker {
         }
     }
 
-    /// Returns what to send in the chunk's place, if that differs.
+    /// Reads a chunk of the reply, and returns a replacement if it must change.
     pub fn handle_chunk(&mut self, chunk: &[u8], is_last: bool, now: Instant) -> Option<Vec<u8>> {
         if self.reader.is_none() {
             self.reader = Some(self.new_reader());
@@ -174,17 +174,17 @@ impl ResponseTracker {
         replacement
     }
 
-    /// The whole reply has passed.
+    /// Ends the request after its whole reply has passed.
     pub fn complete(mut self, now: Instant) {
         self.ended_at = Some(now);
     }
 
-    /// The reply has no body, and so no duration worth recording.
+    /// Ends a request whose reply has no body, and so no duration worth recording.
     pub fn end_on_headers(mut self) {
         self.is_headers_only = true;
     }
 
-    /// The stream ended before its reply did. That may be the client's doing, so it is no strike.
+    /// Ends a request whose stream closed early. The client may have left, so it is no failure.
     pub fn abandon(self) {
         if !self.reader.as_ref().is_some_and(ReplyReader::has_last_event) {
             self.in_flight.request_scrape();
@@ -207,7 +207,7 @@ impl ResponseTracker {
         self.status.is_some_and(|status| status >= 400)
     }
 
-    /// Clients may hang up on seeing the last event.
+    /// The reply's end time. The last event counts as the end, since clients may disconnect on it.
     fn reply_ended_at(&self) -> Option<Instant> {
         let has_last_event = self.reader.as_ref().is_some_and(ReplyReader::has_last_event);
         self.ended_at.or(self.last_chunk_at.filter(|_| has_last_event))

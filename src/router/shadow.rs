@@ -17,12 +17,12 @@ use crate::core::scheduler::{PickRequest, Preview, Stage};
 use crate::support::log::Throttle;
 use crate::telemetry::{Agreement, Comparison, Decision, Ending, OpenDecision};
 
-/// The comparison is counted when this is dropped.
+/// A shadow's pick for one request. The comparison is recorded on drop.
 #[derive(Debug)]
 pub struct ShadowPick {
     router: Arc<Router>,
     request: RouteRequest,
-    /// Taken when the request is first counted on an endpoint.
+    /// The summary, which moves to the tracker when the request is first counted on an endpoint.
     summary: Option<RequestSummary>,
     preview: Preview,
     served_by: Option<SocketAddr>,
@@ -57,33 +57,18 @@ impl ShadowPick {
         }
     }
 
-    fn track(
-        &mut self,
-        address: SocketAddr,
-        claim: Claim,
-        now: Instant,
-    ) -> Option<ResponseTracker> {
-        let (endpoint, series) =
-            (self.router.pool.find(address)?, Arc::clone(&self.request.series));
+    fn track(&mut self, served: SocketAddr, claim: Claim, now: Instant) -> Option<ResponseTracker> {
+        let router = &self.router;
+        let endpoint = router.pool.find(served)?;
+        let series = Arc::clone(&self.request.series);
         let PickRequest { features, flow, .. } = self.request.pick_request();
-        let assignment = self.router.scheduler().assign_to(
-            &endpoint,
-            Stage::Whole,
-            &features,
-            Some(flow),
-            now,
-        )?;
+        let assignment =
+            router.scheduler().assign_to(&endpoint, Stage::Whole, &features, Some(flow), now)?;
         endpoint.count_pick(&series.labels.target_model);
-        let in_flight = InFlightGuard::new(&self.router, assignment);
-        let (decision, summary) = (self.open_decision(now - self.arrived_at), self.summary.take()?);
-        Some(ResponseTracker::new(
-            in_flight,
-            Some(series),
-            summary,
-            claim,
-            decision,
-            self.arrived_at,
-        ))
+        let guard = InFlightGuard::new(router, assignment);
+        let decision = self.open_decision(now - self.arrived_at);
+        let summary = self.summary.take()?;
+        Some(ResponseTracker::new(guard, Some(series), summary, claim, decision, self.arrived_at))
     }
 
     pub fn warn_if_unassigned(&self, now: Instant) {
@@ -115,8 +100,8 @@ impl ShadowPick {
 impl Drop for ShadowPick {
     fn drop(&mut self) {
         if self.summary.is_some() {
-            let (duration, served_by) =
-                (self.arrived_at.elapsed(), self.served_by.map(|at| at.to_string()));
+            let duration = self.arrived_at.elapsed();
+            let served_by = self.served_by.map(|at| at.to_string());
             let ending =
                 Ending { outcome: "outside_pool", served_by, duration, ..Ending::default() };
             self.open_decision(duration).close(ending);

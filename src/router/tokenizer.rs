@@ -33,34 +33,34 @@ use crate::support::{
 use crate::telemetry::{RenderFailure, RenderMetrics};
 
 const MAX_REPLY_BYTES: usize = 32 << 20;
-/// Reading more would delay the tokens of other streams by over a millisecond.
+/// The largest reply parsed inline. More would delay other streams' tokens by over a millisecond.
 const INLINE_REPLY_BYTES: usize = 256 << 10;
-const REMEMBERED_PROMPTS: NonZeroUsize = NonZeroUsize::new(256).unwrap();
+const CACHED_PROMPTS: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct TokenizerSpec {
-    /// The plugin's, for its metrics.
+    /// The plugin's name, for its metrics.
     pub name: String,
-    /// With no slash at its end.
+    /// The base URL, with no trailing slash.
     pub url: String,
     pub model: String,
     pub timeout: Duration,
     pub media_timeout: Duration,
 }
 
-/// One request's call. It has no `Debug`, since it holds the prompt.
+/// One request's call to the tokenizer. It has no `Debug`, since it holds the prompt.
 pub struct RenderJob {
     tokenizer: Arc<Tokenizer>,
     api: Api,
-    /// Between `/v1/` and `/render`.
+    /// The part of the path between `/v1/` and `/render`.
     route: &'static str,
-    /// The client's own, which a server with an API key asks for here too.
+    /// The client's Authorization header, which a server with an API key requires here too.
     authorization: Option<HeaderValue>,
     body: Bytes,
     salt: Vec<u8>,
     adapter: String,
-    /// The exact index's, if there is one.
+    /// The exact index's block size, if there is such an index.
     block_tokens: Option<u32>,
     timeout: Duration,
 }
@@ -72,7 +72,7 @@ pub struct Tokenizer {
     client: HttpClient<Full<Bytes>>,
     is_down: watch::Sender<bool>,
     next_probe_at: Mutex<Instant>,
-    remembered: Mutex<LruCache<u64, Tokenized>>,
+    cache: Mutex<LruCache<u64, Tokenized>>,
 }
 
 #[derive(Deserialize)]
@@ -118,7 +118,7 @@ impl Tokenizer {
             client: http_client::with_buffer(trust.client_config()?, 256 << 10),
             is_down: watch::Sender::new(false),
             next_probe_at: Mutex::new(Instant::now()),
-            remembered: Mutex::new(LruCache::sparse(REMEMBERED_PROMPTS)),
+            cache: Mutex::new(LruCache::sparse(CACHED_PROMPTS)),
         })
     }
 
@@ -126,7 +126,7 @@ impl Tokenizer {
         *self.is_down.borrow()
     }
 
-    /// `None` for an API that cannot be rendered. `body` is the one that `request` was read from.
+    /// Prepares a call for the `body` that `request` was read from; `None` for an unsupported API.
     pub fn job(
         self: &Arc<Self>,
         request: &Request,
@@ -142,7 +142,8 @@ impl Tokenizer {
             Api::Responses => "responses",
             _ => return None,
         };
-        let (mut body, has_media) = (body.to_vec(), request.prompt.has_media());
+        let mut body = body.to_vec();
+        let has_media = request.prompt.has_media();
         request.set_model(&mut body, &self.spec.model);
         // Otherwise the reply holds each image's pixels.
         if has_media
@@ -168,21 +169,20 @@ impl Tokenizer {
 
     fn set_fault(&self, fault: Option<String>) {
         let is_down = fault.is_some();
-        if self.is_down.send_if_modified(|was_down| std::mem::replace(was_down, is_down) != is_down)
-        {
-            match fault {
-                Some(error) => warn!(
-                    error,
-                    "no tokenizer, so the approximate index stands in until it answers"
-                ),
-                None => info!("the tokenizer answers again"),
+        if !self.is_down.send_if_modified(|was| std::mem::replace(was, is_down) != is_down) {
+            return;
+        }
+        match fault {
+            Some(error) => {
+                warn!(error, "no tokenizer, so the approximate index stands in until it answers")
             }
+            None => info!("the tokenizer answers again"),
         }
     }
 }
 
 impl RenderJob {
-    /// While the tokenizer is down nobody waits for it, and a copy of one request at a time tries it.
+    /// Gets the tokens. While the tokenizer is down, returns at once and probes in the background.
     pub async fn run(self) -> Option<Tokenized> {
         let tokenizer = Arc::clone(&self.tokenizer);
         // A longer text may be tokenized differently from its start, and a chat template may hold
@@ -191,10 +191,9 @@ impl RenderJob {
             ^ u64::from(self.block_tokens.unwrap_or(0));
         let digest =
             (self.api == Api::Completions).then(|| XxHash3_64::oneshot_with_seed(seed, &self.body));
-        if let Some(known) =
-            digest.and_then(|digest| tokenizer.remembered.lock().get(&digest).cloned())
-        {
-            return Some(known);
+        let known = digest.and_then(|digest| tokenizer.cache.lock().get(&digest).cloned());
+        if known.is_some() {
+            return known;
         }
         if tokenizer.is_down() {
             self.probe_if_due();
@@ -207,7 +206,7 @@ impl RenderJob {
             _ = is_down.wait_for(|&is_down| is_down) => None,
         };
         if let Some((digest, read)) = digest.zip(read.clone()) {
-            tokenizer.remembered.lock().put(digest, read);
+            tokenizer.cache.lock().put(digest, read);
         }
         read
     }
@@ -291,30 +290,28 @@ impl RenderJob {
         }
     }
 
-    /// Of several prompts, the first is matched and all are counted.
+    /// Parses the tokenizer's reply. Of several prompts, the first is matched and all are counted.
     fn read(&self, reply: &[u8]) -> Option<Tokenized> {
         let prompts: Result<Vec<Rendered>, _> = match self.api {
             Api::Completions => serde_json::from_slice(reply),
             _ => serde_json::from_slice(reply).map(|one| vec![one]),
         };
         let prompts = prompts.ok()?;
-        let (first, mut marks) = (prompts.first()?, Vec::new());
-        marks.extend((!self.salt.is_empty()).then(|| Mark::new(0, &self.salt)));
+        let first = prompts.first()?;
+        let mut marks = Vec::from_iter((!self.salt.is_empty()).then(|| Mark::new(0, &self.salt)));
         for features in first.features.iter() {
             for (modality, ids) in &features.mm_hashes {
                 let positions = features.mm_placeholders.get(modality).into_iter().flatten();
-                marks.extend(
-                    positions
-                        .zip(ids)
-                        .map(|(position, id)| Mark::new(position.offset as usize, id.as_bytes())),
-                );
+                for (position, id) in positions.zip(ids) {
+                    marks.push(Mark::new(position.offset as usize, id.as_bytes()));
+                }
             }
         }
         marks.sort_by_key(|mark| mark.offset);
         let keys_of = |block_tokens| {
             // An engine always computes the last token, since that yields the first output.
-            let (reusable, mut keys) =
-                (first.token_ids.split_last().map_or(&[][..], |(_, rest)| rest), Vec::new());
+            let reusable = first.token_ids.split_last().map_or(&[][..], |(_, rest)| rest);
+            let mut keys = Vec::new();
             Cursor::start(&self.adapter).advance(reusable, &marks, block_tokens, &mut keys);
             TokenKeys { block_tokens, keys: keys.into() }
         };

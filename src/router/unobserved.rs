@@ -1,7 +1,7 @@
 //! Requests whose replies the gateway does not show us.
 //!
-//! Were they forgotten at once, every pick between two scrapes would see the same load. So each
-//! stays counted on its endpoint, and the oldest are let go as the engine's gauges fall.
+//! If they were released at once, every pick between two scrapes would see the same load. So each
+//! stays counted on its endpoint, and the oldest are released as the engine's gauges fall.
 
 use std::{
     collections::VecDeque,
@@ -20,7 +20,7 @@ use crate::core::{
 };
 
 const TICK: Duration = Duration::from_millis(50);
-/// By now a request has reached its engine, and shows in the next scrape.
+/// The time after which a request has reached its engine, and shows in the next scrape.
 const TRAVEL_TIME: Duration = Duration::from_millis(100);
 /// How long a request is taken to run on an endpoint whose load cannot be read.
 const ASSUMED_DURATION: Duration = Duration::from_secs(10);
@@ -28,15 +28,15 @@ const MAX_PER_ENDPOINT: usize = 4096;
 
 #[derive(Debug, Default)]
 pub struct Unobserved {
-    /// Oldest first. No list is empty. This lock is taken before the scheduler's.
+    /// Non-empty lists of requests, oldest first. This lock is taken before the scheduler's.
     by_endpoint: Mutex<HashMap<EndpointId, VecDeque<Request>>>,
-    has_some: Notify,
+    wakeup: Notify,
 }
 
 #[derive(Debug)]
 struct Request {
     assignment: Assignment,
-    /// The endpoint's count of snapshots when the request must have reached it.
+    /// The endpoint's snapshot count once `TRAVEL_TIME` had passed. Later ones include the request.
     arrived_by: Option<u32>,
     has_first_token: bool,
 }
@@ -47,20 +47,20 @@ impl Router {
         let mut all = self.unobserved.by_endpoint.lock();
         let requests = all.entry(assignment.endpoint.id).or_default();
         requests.push_back(Request { assignment, arrived_by: None, has_first_token: false });
-        self.unobserved.has_some.notify_one();
+        self.unobserved.wakeup.notify_one();
     }
 
-    /// No request stays counted for more than `longest`.
+    /// Releases unobserved requests in the background. None stays counted beyond `longest`.
     pub async fn follow_unobserved(self: Arc<Self>, longest: Duration) {
         loop {
-            self.unobserved.has_some.notified().await;
+            self.unobserved.wakeup.notified().await;
             while self.settle_unobserved(longest, Instant::now()) {
                 sleep(TICK).await;
             }
         }
     }
 
-    /// True if some are still counted.
+    /// Releases the requests that have probably ended. True if some are still counted.
     pub fn settle_unobserved(&self, longest: Duration, now: Instant) -> bool {
         let mut all = self.unobserved.by_endpoint.lock();
         all.retain(|_, requests| {

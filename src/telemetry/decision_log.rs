@@ -34,14 +34,14 @@ struct Counts {
 }
 
 impl DecisionLog {
-    /// `-` is standard output.
+    /// Opens the log for appending. The path `-` is standard output.
     pub fn open(path: &Path) -> io::Result<Self> {
         let out: Box<dyn Write + Send> = match path.to_str() {
             Some("-") => Box::new(io::stdout()),
             _ => Box::new(File::options().create(true).append(true).open(path)?),
         };
-        let ((lines, waiting), counts) =
-            (mpsc::sync_channel(MAX_WAITING), Arc::<Counts>::default());
+        let (lines, waiting) = mpsc::sync_channel(MAX_WAITING);
+        let counts = Arc::<Counts>::default();
         let shared = Arc::clone(&counts);
         thread::Builder::new()
             .name("usher-decisions".into())
@@ -61,9 +61,9 @@ impl DecisionLog {
         self.counts.dropped.load(Relaxed)
     }
 
-    /// Blocks until every line is written, or for `idle_timeout`.
-    pub fn flush(&self, idle_timeout: Duration) {
-        let deadline = Instant::now() + idle_timeout;
+    /// Blocks until every line is written, or for `timeout`.
+    pub fn flush(&self, timeout: Duration) {
+        let deadline = Instant::now() + timeout;
         while self.counts.waiting.load(Relaxed) > 0 && Instant::now() < deadline {
             thread::sleep(Duration::from_millis(2));
         }
@@ -71,13 +71,13 @@ impl DecisionLog {
 }
 
 fn copy(waiting: &Receiver<Arc<Decision>>, mut out: impl Write, counts: &Counts) {
-    let complaints = Throttle::new();
+    let throttle = Throttle::new();
     while let Ok(first) = waiting.recv() {
         let batch = [first].into_iter().chain(waiting.try_iter()).take(LINES_PER_WRITE);
         let lines: Vec<_> = batch.map(|decision| format!("{}\n", decision.to_json())).collect();
         if let Err(error) = out.write_all(lines.concat().as_bytes()).and_then(|()| out.flush()) {
             counts.dropped.fetch_add(lines.len() as u64, Relaxed);
-            if complaints.allows(Instant::now()) {
+            if throttle.allows(Instant::now()) {
                 warn!(%error, "cannot write to --decision-log");
             }
         }

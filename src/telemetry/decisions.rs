@@ -21,26 +21,26 @@ use crate::core::{
 const KEPT: usize = 500;
 const MAX_ID_BYTES: usize = 128;
 
-/// It has no prompt text.
+/// The record of one request's routing. It holds no prompt text.
 #[derive(Debug)]
 pub struct Decision {
     pub request_id: Box<str>,
     pub arrived_at: SystemTime,
     pub labels: Labels,
     pub prompt_tokens: u32,
-    /// In flow control's queue.
+    /// The time spent in flow control's queue.
     pub wait: Duration,
-    /// The destination's comes first. A refusal has none.
+    /// The reasoning behind each pick, the destination's first. Empty for a refused request.
     pub picks: Vec<Reasoning>,
     pub ending: OnceLock<Ending>,
 }
 
 #[derive(Debug, Default)]
 pub struct Ending {
-    /// `completed`, `failed`, `abandoned` or `unobserved`, a refusal's code, or a shadow's `outside_pool`.
+    /// `completed`, `failed`, `abandoned`, `unobserved`, `outside_pool`, or a refusal's code.
     pub outcome: &'static str,
     pub status: Option<u16>,
-    /// Only if that is not the pick.
+    /// The endpoint that served the request, if it differs from the pick.
     pub served_by: Option<String>,
     pub usage: Option<Usage>,
     pub first_token: Option<Duration>,
@@ -48,10 +48,10 @@ pub struct Ending {
 }
 
 impl Decision {
-    /// Of a request that arrived `age` ago, and has no endpoint.
+    /// A record with no picks, for a request that arrived `age` ago.
     pub fn new(id: &str, labels: Labels, age: Duration, wait: Duration) -> Self {
         Self {
-            request_id: Self::kept_part_of(id).into(),
+            request_id: Self::truncate_id(id).into(),
             arrived_at: SystemTime::now() - age,
             labels,
             prompt_tokens: 0,
@@ -61,7 +61,7 @@ impl Decision {
         }
     }
 
-    pub fn kept_part_of(id: &str) -> &str {
+    pub fn truncate_id(id: &str) -> &str {
         &id[..id.floor_char_boundary(MAX_ID_BYTES)]
     }
 
@@ -106,18 +106,19 @@ impl Decisions {
         Self { recent: Mutex::default(), log, tracer }
     }
 
-    /// `headers` may name the caller's trace.
+    /// Stores a record and starts its span, under the caller's trace if `headers` name one.
     pub fn open(self: &Arc<Self>, decision: Decision, headers: &dyn HeaderLookup) -> OpenDecision {
         let span =
             self.tracer.as_ref().map(|tracer| Box::new(tracer.start(decision.arrived_at, headers)));
-        let (decision, mut recent) = (Arc::new(decision), self.recent.lock());
+        let decision = Arc::new(decision);
+        let mut recent = self.recent.lock();
         let oldest = if recent.len() == KEPT { recent.pop_front() } else { None };
         recent.push_back(Arc::clone(&decision));
         drop((recent, oldest));
         OpenDecision { all: Arc::clone(self), decision, span }
     }
 
-    /// Newest first.
+    /// The stored records, newest first.
     pub fn recent(&self) -> Vec<Arc<Decision>> {
         self.recent.lock().iter().rev().cloned().collect()
     }
@@ -131,7 +132,7 @@ pub struct OpenDecision {
 }
 
 impl OpenDecision {
-    /// Those that make the engine's work part of our span.
+    /// The trace headers that make the engine's span a child of ours.
     pub fn trace_headers(&self) -> Vec<(String, String)> {
         self.span.as_ref().map(|span| span.headers()).unwrap_or_default()
     }

@@ -7,7 +7,7 @@ use std::{
 
 use super::page::Value;
 
-/// The bounds are label values in users' stored series, so 32778 and 0.00205 stay as they are.
+/// Bucket bounds. They are label values in users' stored series, so 32778 and 0.00205 must stay.
 #[rustfmt::skip]
 pub mod bounds {
     pub const TOKENS: &[f64] = &[
@@ -59,7 +59,7 @@ pub mod bounds {
         &[0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1., 2.5, 5.];
 }
 
-/// The bound that the status page and the older generations of metrics lack.
+/// True for the token bound that the status page and the older metric generations lack.
 pub fn is_newer_token_bound(bound: f64) -> bool {
     bound == 32768.0
 }
@@ -67,7 +67,7 @@ pub fn is_newer_token_bound(bound: f64) -> bool {
 #[derive(Debug)]
 pub struct Histogram {
     bounds: &'static [f64],
-    /// One for each bound, and one for what lies above them all.
+    /// A count for each bound, and a last one for larger values.
     counts: Box<[AtomicU64]>,
     sum_bits: AtomicU64,
 }
@@ -91,7 +91,7 @@ impl Histogram {
         self.counts.iter().map(|count| count.load(Relaxed))
     }
 
-    /// `None` before the first observation.
+    /// A snapshot of the histogram; `None` before the first observation.
     pub fn value(&self) -> Option<Value> {
         let counts: Vec<_> = self.counts().collect();
         let sum = f64::from_bits(self.sum_bits.load(Relaxed));
@@ -99,7 +99,7 @@ impl Histogram {
         is_used.then(|| Value::Histogram { bounds: self.bounds.into(), counts, sum })
     }
 
-    /// The value as it would be without the bounds that `is_dropped`.
+    /// A snapshot in which each bucket whose bound `is_dropped` is merged into the next.
     pub fn value_without(&self, is_dropped: impl Fn(f64) -> bool) -> Option<Value> {
         let mut value = self.value()?;
         if let Value::Histogram { bounds, counts, .. } = &mut value {

@@ -1,4 +1,4 @@
-//! What has come of the engines' KV-cache events.
+//! Metrics of the engines' KV-cache events and of the exact index.
 
 use std::{
     collections::BTreeMap,
@@ -50,12 +50,12 @@ pub enum Break {
 
 pub const BREAKS: [&str; 4] = ["replayed", "lost", "unreadable", "restarted"];
 
-/// The connection to one publisher, or to all that call us.
+/// The counters of one publisher's connection, or of all inbound connections together.
 #[derive(Debug, Default)]
 pub struct Publisher {
     pub messages: AtomicU64,
     pub reconnections: AtomicU64,
-    /// By what was being done.
+    /// Error counts by operation.
     pub errors: Mutex<BTreeMap<&'static str, u64>>,
 }
 
@@ -65,13 +65,13 @@ impl Publisher {
     }
 }
 
-/// Counts by the kind of cache and the reason.
+/// Counts of skipped events, by cache kind and reason.
 pub type Skips = Mutex<BTreeMap<(&'static str, &'static str), u64>>;
 
 #[derive(Debug)]
 pub struct KvEvents {
     pub events: AtomicU64,
-    /// Hashes in removals that took a block's last copy, and in those that left another.
+    /// Removed hashes: forwarded if that was a block's last copy, and suppressed if not.
     pub removals_forwarded: AtomicU64,
     pub removals_suppressed: AtomicU64,
     pub admissions: AtomicU64,
@@ -88,29 +88,18 @@ pub struct KvEvents {
 
 impl Default for KvEvents {
     fn default() -> Self {
-        let [
-            events,
-            removals_forwarded,
-            removals_suppressed,
-            admissions,
-            evictions,
-            lookups,
-            hits,
-            best_hits,
-        ] = Default::default();
+        let skipped_stores = UNINDEXED.map(|reason| ((CACHE_KINDS[0], reason), 0));
         Self {
-            events,
-            removals_forwarded,
-            removals_suppressed,
-            admissions,
-            evictions,
-            lookups,
-            hits,
-            best_hits,
+            events: AtomicU64::default(),
+            removals_forwarded: AtomicU64::default(),
+            removals_suppressed: AtomicU64::default(),
+            admissions: AtomicU64::default(),
+            evictions: AtomicU64::default(),
+            lookups: AtomicU64::default(),
+            hits: AtomicU64::default(),
+            best_hits: AtomicU64::default(),
             lookup_time: Histogram::new(bounds::LOOKUP),
-            skipped_stores: Mutex::new(
-                UNINDEXED.map(|reason| ((CACHE_KINDS[0], reason), 0)).into(),
-            ),
+            skipped_stores: Mutex::new(skipped_stores.into()),
             skipped_removals: Skips::default(),
             breaks: Default::default(),
             publishers: Mutex::default(),
@@ -119,9 +108,10 @@ impl Default for KvEvents {
 }
 
 impl KvEvents {
-    /// Its series last as long as what this returns.
+    /// Registers a publisher, whose series last until the result is dropped.
     pub fn add_publisher(&self, identifier: String) -> Arc<Publisher> {
-        let (publisher, mut all) = (Arc::<Publisher>::default(), self.publishers.lock());
+        let publisher = Arc::<Publisher>::default();
+        let mut all = self.publishers.lock();
         all.retain(|_, publisher| publisher.strong_count() > 0);
         all.insert(identifier, Arc::downgrade(&publisher));
         publisher
@@ -129,9 +119,7 @@ impl KvEvents {
 
     pub fn publishers(&self) -> Vec<(String, Arc<Publisher>)> {
         let all = self.publishers.lock();
-        all.iter()
-            .filter_map(|(name, publisher)| Some((name.clone(), publisher.upgrade()?)))
-            .collect()
+        all.iter().filter_map(|(name, weak)| Some((name.clone(), weak.upgrade()?))).collect()
     }
 
     pub fn skip(&self, reason: Unindexed, cache_kind: Option<&str>, is_removal: bool) {

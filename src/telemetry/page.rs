@@ -35,10 +35,10 @@ impl Value {
             (Self::Gauge(total), Self::Gauge(more)) => *total += more,
             (
                 Self::Histogram { counts, sum, .. },
-                Self::Histogram { counts: more, sum: add, .. },
+                Self::Histogram { counts: more, sum: more_sum, .. },
             ) => {
                 counts.iter_mut().zip(more).for_each(|(count, more)| *count += more);
-                *sum += add;
+                *sum += more_sum;
             }
             (kept, other) => debug_assert!(false, "{kept:?} and {other:?} share a name"),
         }
@@ -71,7 +71,7 @@ pub struct Family {
 }
 
 impl Family {
-    /// Values with the same labels add up, which is how a view drops a label.
+    /// Adds a series. Values with equal labels are summed, which is how a view drops a label.
     pub fn add(&mut self, labels: &[(&'static str, &str)], value: impl Into<Option<Value>>) {
         let Some(value) = value.into() else { return };
         let mut labels: Vec<_> = labels.iter().map(|&(name, text)| (name, text.into())).collect();
@@ -82,7 +82,7 @@ impl Family {
         }
     }
 
-    /// One counter for each value of a label.
+    /// Adds one counter for each value of a label.
     pub fn add_each<const N: usize>(
         &mut self,
         label: &'static str,
@@ -99,7 +99,7 @@ impl Family {
 pub struct Page(BTreeMap<String, Family>);
 
 impl Page {
-    /// A family that gets no series is left out.
+    /// Finds or creates a family. One that gets no series is left out of the text.
     pub fn family(&mut self, name: impl Into<String>, help: impl Into<String>) -> &mut Family {
         let empty = || Family { help: help.into(), series: BTreeMap::new() };
         self.0.entry(name.into()).or_insert_with(empty)
@@ -119,7 +119,7 @@ impl Collector for Page {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
         for (name, family) in &self.0 {
             let Some(first) = family.series.values().next() else { continue };
-            // The encoder appends this to counters.
+            // The encoder appends `_total` to counters itself.
             let name = name.strip_suffix("_total").unwrap_or(name);
             let mut encoder = encoder.encode_descriptor(name, &family.help, None, first.kind())?;
             for (labels, value) in &family.series {

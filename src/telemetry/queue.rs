@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::histogram::{Histogram, bounds};
 use crate::core::flow_control::Dropped;
 
-/// The variants' names are the label's values.
+/// How a request left the queue. The variants' names are the `outcome` label's values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum QueueOutcome {
     NotYetFinalized,

@@ -1,4 +1,4 @@
-//! How the calls to the tokenizer have fared.
+//! Metrics of the calls to the tokenizer.
 
 use std::{
     sync::atomic::{AtomicU64, Ordering::Relaxed},

@@ -51,36 +51,26 @@ pub enum ErrorCode {
 }
 
 impl ErrorCode {
-    pub const ALL: [Self; 6] = [
-        Self::BadRequest,
-        Self::ResourceExhausted,
-        Self::ServiceUnavailable,
-        Self::Internal,
-        Self::ModelServerError,
-        Self::PreconditionFailed,
+    /// The values of the `error_code` label, in the order of the variants.
+    pub const NAMES: [&str; 6] = [
+        "BadRequest",
+        "ResourceExhausted",
+        "ServiceUnavailable",
+        "Internal",
+        "ModelServerError",
+        "PreconditionFailed",
     ];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::BadRequest => "BadRequest",
-            Self::ResourceExhausted => "ResourceExhausted",
-            Self::ServiceUnavailable => "ServiceUnavailable",
-            Self::Internal => "Internal",
-            Self::ModelServerError => "ModelServerError",
-            Self::PreconditionFailed => "PreconditionFailed",
-        }
-    }
 }
 
-/// A stream holds on to its series, so a token costs no lookup.
+/// The metrics of one label set. A stream keeps a reference, so a token costs no lookup.
 #[derive(Debug)]
 pub struct RequestSeries {
     pub labels: Labels,
     pub requests: AtomicU64,
     pub running: AtomicU64,
     pub without_usage: AtomicU64,
-    pub errors: [AtomicU64; ErrorCode::ALL.len()],
-    /// By the InferenceModelRewrite that decided.
+    pub errors: [AtomicU64; ErrorCode::NAMES.len()],
+    /// Request counts by the InferenceModelRewrite that matched.
     pub rewrites: Mutex<BTreeMap<Arc<str>, u64>>,
     pub queue: QueueSeries,
     pub shadow: ShadowSeries,
@@ -91,7 +81,7 @@ pub struct RequestSeries {
     pub output_tokens: Histogram,
     pub cached_tokens: Histogram,
     pub normalized_per_token: Histogram,
-    /// Not streamed, then streamed.
+    /// Time to first token: index 0 for whole replies, 1 for streamed ones.
     pub first_token: [Histogram; 2],
     pub per_token: Histogram,
     pub between_tokens: Histogram,
@@ -131,7 +121,7 @@ pub struct RequestMetrics {
     series: RwLock<HashMap<Labels, Arc<RequestSeries>>>,
     overflow: Arc<RequestSeries>,
     capacity: usize,
-    /// How many fairness ids may have a label of their own, and those that have one.
+    /// The number of fairness ids that may have a label value of their own.
     pub max_tenants: Option<usize>,
     tenants: Mutex<HashSet<Arc<str>>>,
     pub request_processing: Histogram,
@@ -140,7 +130,7 @@ pub struct RequestMetrics {
 
 impl RequestMetrics {
     pub fn new(max_label_sets: usize) -> Self {
-        // Requests that name nothing choose no label, so theirs is not one of the limited sets.
+        // No client chooses the labels of a request without a model, so that set is not limited.
         let unnamed = Labels::new("", "", None, 0);
         Self {
             series: RwLock::new(HashMap::from([(unnamed.clone(), RequestSeries::new(unnamed))])),
@@ -153,7 +143,8 @@ impl RequestMetrics {
         }
     }
 
-    /// Autoscalers go by the model, so a tenth more sets keep that when tenants have used up the rest.
+    /// The series for `labels`, or an overflow series. Autoscalers need the model label, so when
+    /// tenants fill the capacity, a tenth more sets keep the model under the tenant `other`.
     pub fn series(&self, mut labels: Labels) -> Arc<RequestSeries> {
         if !self.has_own_label(&labels.fairness_id) {
             labels.fairness_id = OVERFLOW.into();

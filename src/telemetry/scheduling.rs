@@ -19,10 +19,10 @@ pub struct Hits {
     pub bytes: Histogram,
 }
 
-/// An index, the role of the endpoint that prefills, and the prompt's media.
+/// An index's name, the role of the endpoint that prefills, and the prompt's modalities.
 type PredictionKey = (Arc<str>, &'static str, Modalities);
 
-/// In tokens: what one index says of each prompt.
+/// Histograms of prompt tokens, and of the cached tokens that one index predicts.
 #[derive(Debug)]
 pub struct Predictions {
     pub prompt: Histogram,
@@ -45,12 +45,12 @@ impl Default for Predictions {
 pub struct SchedulingMetrics {
     pub duration: Histogram,
     pub steps: Mutex<BTreeMap<StepKey, Histogram>>,
-    /// By index.
+    /// Prefix hits by index name.
     pub hits: Mutex<BTreeMap<Arc<str>, Hits>>,
     pub predictions: Mutex<BTreeMap<PredictionKey, Predictions>>,
-    /// By target model.
+    /// Failed picks by target model.
     pub failures: Mutex<BTreeMap<Arc<str>, u64>>,
-    /// By target model, and the stages that were handed over.
+    /// Disaggregation decisions by target model and decision type.
     pub splits: Mutex<BTreeMap<(Arc<str>, &'static str), u64>>,
 }
 
@@ -107,10 +107,11 @@ impl SchedulingMetrics {
         }
     }
 
-    /// They are those of the endpoint that prefills the prompt.
+    /// Records the cache predictions for the endpoint that prefills the prompt.
     fn record_predictions(&self, assignment: &Assignment) {
         let prefiller = assignment.parts().find(|part| part.stage == Stage::Prefill);
-        let (role, features) = (prefiller.map_or("decode", |_| "prefill"), &assignment.features);
+        let role = prefiller.map_or("decode", |_| "prefill");
+        let features = &assignment.features;
         let mut all = self.predictions.lock();
         for (index, spec) in features.policy.indexes.iter().enumerate() {
             let tokens = |blocks| features.tokens_in(index, blocks).min(features.prompt_tokens);
@@ -133,11 +134,11 @@ impl SchedulingMetrics {
         }
     }
 
-    /// Ends the series of plugins that a reload removed.
+    /// Drops the series of plugins that a reload removed.
     pub fn retain(&self, policy: &Policy) {
-        self.steps
-            .lock()
-            .retain(|(_, name, _), _| policy.plugins.iter().any(|step| step.info.name == *name));
+        let has_plugin =
+            |name: &Arc<str>| policy.plugins.iter().any(|step| step.info.name == *name);
+        self.steps.lock().retain(|(_, name, _), _| has_plugin(name));
         let is_kept = |name: &Arc<str>| policy.indexes.iter().any(|index| index.name == *name);
         self.hits.lock().retain(|name, _| is_kept(name));
         self.predictions.lock().retain(|(name, ..), _| is_kept(name));

@@ -1,4 +1,4 @@
-//! How a shadow's own choices compare with those that were made.
+//! Metrics that compare a shadow's picks with those of the active picker.
 
 use std::sync::{
     Arc,
@@ -23,7 +23,7 @@ pub const CHOICES: [&str; 4] = ["same", "tie", "other", "unknown"];
 pub struct Comparison {
     pub agreement: Agreement,
     pub prompt_tokens: u32,
-    /// What our choice was thought to hold, less what the one that served was.
+    /// The estimated cached tokens on usher's pick, minus those on the endpoint that served.
     pub gain: i64,
 }
 

@@ -1,4 +1,4 @@
-//! How the sharing of state between replicas fares.
+//! Metrics of the state that replicas share.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 

@@ -23,7 +23,7 @@ use tracing::info;
 use super::Decision;
 use crate::core::scheduler::HeaderLookup;
 
-/// As in the Go picker.
+/// The default share of root spans that are sampled, as in the Go picker.
 const SAMPLED_SHARE: f64 = 0.1;
 
 #[derive(Debug)]
@@ -36,13 +36,13 @@ fn variable(name: &str) -> Option<String> {
     env::var(format!("OTEL_{name}")).ok().filter(|value| !value.is_empty())
 }
 
-/// A setting for traces wins over the general one.
+/// An OTLP exporter variable. Its `TRACES_` form overrides the general one.
 fn otlp_variable(name: &str) -> Option<String> {
     variable(&format!("EXPORTER_OTLP_TRACES_{name}")).or(variable(&format!("EXPORTER_OTLP_{name}")))
 }
 
 impl Tracer {
-    /// `None` unless the variables ask for an OTLP exporter.
+    /// The tracer that the `OTEL_` variables describe; `None` unless they ask for OTLP.
     pub fn from_environment() -> anyhow::Result<Option<Self>> {
         let is_wanted = match variable("TRACES_EXPORTER").as_deref() {
             None => otlp_variable("ENDPOINT").is_some(),
@@ -82,17 +82,14 @@ impl Tracer {
             ["traceparent", "tracestate"].into_iter().filter_map(found).collect();
         let parent = TraceContextPropagator::new().extract_with_context(&Context::new(), &caller);
         let span = SpanBuilder::from_name("gateway.request").with_kind(SpanKind::Server);
-        Span(
-            parent.with_span(
-                span.with_start_time(arrived_at).start_with_context(&self.tracer, &parent),
-            ),
-        )
+        let span = span.with_start_time(arrived_at).start_with_context(&self.tracer, &parent);
+        Span(parent.with_span(span))
     }
 
-    /// Blocks until the last spans are sent, or for `idle_timeout`.
-    pub fn shut_down(&self, idle_timeout: Duration) {
-        // The exporter has said so already if the collector is away.
-        let _ = self.provider.shutdown_with_timeout(idle_timeout);
+    /// Blocks until the last spans are sent, or for `timeout`.
+    pub fn shut_down(&self, timeout: Duration) {
+        // The exporter has already logged it if the collector is unreachable.
+        let _ = self.provider.shutdown_with_timeout(timeout);
     }
 }
 
@@ -109,7 +106,8 @@ impl Span {
     pub fn end(self, decision: &Decision) {
         let span = self.0.span();
         let Some(ending) = decision.ending.get().filter(|_| span.is_recording()) else { return };
-        let (pick, usage) = (decision.picks.first(), ending.usage.unwrap_or_default());
+        let pick = decision.picks.first();
+        let usage = ending.usage.unwrap_or_default();
         let chosen = pick.map(|pick| pick.chosen());
         let texts = [
             ("gen_ai.request.model", Some(&*decision.labels.model)),
@@ -126,12 +124,10 @@ impl Span {
             ("usher.cached_tokens", usage.cached),
             ("usher.matched_tokens", chosen.map(|chosen| chosen.matched_tokens)),
         ];
-        span.set_attributes(
-            texts.into_iter().filter_map(|(key, text)| Some(KeyValue::new(key, text?.to_owned()))),
-        );
-        span.set_attributes(
-            counts.into_iter().filter_map(|(key, n)| Some(KeyValue::new(key, i64::from(n?)))),
-        );
+        let text = |(key, text): (_, Option<&str>)| Some(KeyValue::new(key, text?.to_owned()));
+        let count = |(key, n): (_, Option<u32>)| Some(KeyValue::new(key, i64::from(n?)));
+        span.set_attributes(texts.into_iter().filter_map(text));
+        span.set_attributes(counts.into_iter().filter_map(count));
         span.set_attribute(KeyValue::new("usher.wait_seconds", decision.wait.as_secs_f64()));
         if let Some(time) = ending.first_token {
             span.add_event_with_timestamp("first token", decision.arrived_at + time, Vec::new());

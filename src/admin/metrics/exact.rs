@@ -1,6 +1,6 @@
 //! The families of the exact index and its tokenizer.
 
-use super::alpha;
+use super::{alpha, endpoint_labels};
 use crate::core::scheduler::Overview;
 use crate::router::{Router, tokenizer::Tokenizer};
 use crate::telemetry::{
@@ -9,95 +9,60 @@ use crate::telemetry::{
     renders::{FAILURES, RESULTS},
 };
 
-pub(super) fn write(
-    page: &mut Page,
-    shows_upstream: bool,
-    router: &Router,
-    endpoints: &[Overview],
-) {
+pub(super) fn write(page: &mut Page, shows_llm_d: bool, router: &Router, endpoints: &[Overview]) {
     if let Some(tokenizer) = &*router.tokenizer.load() {
         page.family("usher_tokenizer_up", "0 while requests do not wait for the tokenizer.")
             .add(&[], Value::Gauge((!tokenizer.is_down()).into()));
-        if shows_upstream {
+        if shows_llm_d {
             write_renders(page, tokenizer);
         }
     }
     if router.policy().exact_index().is_none() {
         return;
     }
-    let (metrics, mut subscribers) = (&router.metrics.kv_events, 0);
+    let metrics = &router.metrics.kv_events;
+    let mut subscribers = 0;
     for &Overview { ref endpoint, exact_index: [feeds, is_partial, blocks], .. } in endpoints {
         subscribers += feeds;
-        let labels =
-            [("endpoint_name", &*endpoint.target.name), ("namespace", &endpoint.target.namespace)];
-        for (suffix, help, value) in [
-            (
-                "events_connected",
-                "0 while the approximate index stands in for an endpoint.",
-                feeds.min(1),
-            ),
-            (
-                "index_partial",
-                "1 if an endpoint may hold blocks that the exact index lacks.",
-                is_partial,
-            ),
-            ("index_blocks", "An endpoint's blocks in the exact index.", blocks),
-        ] {
-            page.family(format!("usher_kv_{suffix}"), help)
-                .add(&labels, Value::Gauge(value as f64));
-        }
+        let mut gauge = |name, help, value| {
+            page.family(name, help).add(&endpoint_labels(endpoint), Value::Gauge(value as f64));
+        };
+        let help = "0 while the approximate index stands in for an endpoint.";
+        gauge("usher_kv_events_connected", help, feeds.min(1));
+        let help = "1 if an endpoint may hold blocks that the exact index lacks.";
+        gauge("usher_kv_index_partial", help, is_partial);
+        gauge("usher_kv_index_blocks", "An endpoint's blocks in the exact index.", blocks);
     }
     page.family("usher_kv_events_total", "KV-cache events that were read.")
         .add(&[], Value::from(&metrics.events));
-    page.family("usher_kv_events_breaks_total", "Breaks in the publishers' sequences.").add_each(
-        "cause",
-        BREAKS,
-        &metrics.breaks,
-    );
-    if !shows_upstream {
+    let breaks =
+        page.family("usher_kv_events_breaks_total", "Breaks in the publishers' sequences.");
+    breaks.add_each("cause", BREAKS, &metrics.breaks);
+    if !shows_llm_d {
         return;
     }
 
     let prefix = "llm_d_epp_kv_cache";
-    for (suffix, help, value) in [
-        ("events_active_subscribers", "Connected publishers.", Value::Gauge(subscribers as f64)),
-        (
-            "events_dedup_removed_hashes_forwarded_total",
-            "Removals of a last copy.",
-            Value::from(&metrics.removals_forwarded),
-        ),
-        (
-            "events_dedup_removed_hashes_suppressed_total",
-            "Removals that left a copy.",
-            Value::from(&metrics.removals_suppressed),
-        ),
-        (
-            "index_max_pod_hit_count_total",
-            "Blocks that the best candidates held.",
-            Value::from(&metrics.best_hits),
-        ),
-        (
-            "index_admissions_total",
-            "Blocks that entered the index.",
-            Value::from(&metrics.admissions),
-        ),
-        ("index_evictions_total", "Blocks that left the index.", Value::from(&metrics.evictions)),
-        (
-            "index_lookup_requests_total",
-            "Requests that were looked up.",
-            Value::from(&metrics.lookups),
-        ),
-        ("index_lookup_hits_total", "Blocks that their picks held.", Value::from(&metrics.hits)),
+    alpha(page, prefix, "events_active_subscribers", "Connected publishers.")
+        .add(&[], Value::Gauge(subscribers as f64));
+    for (what, help, counter) in [
+        ("forwarded", "Removals of a last copy.", &metrics.removals_forwarded),
+        ("suppressed", "Removals that left a copy.", &metrics.removals_suppressed),
     ] {
-        alpha(page, prefix, suffix, help).add(&[], value);
+        let suffix = format!("events_dedup_removed_hashes_{what}_total");
+        alpha(page, prefix, &suffix, help).add(&[], Value::from(counter));
     }
-    alpha(
-        page,
-        prefix,
-        "index_lookup_latency_seconds",
-        "Seconds of each pick that used the index.",
-    )
-    .add(&[], metrics.lookup_time.value());
+    for (what, help, counter) in [
+        ("max_pod_hit_count", "Blocks that the best candidates held.", &metrics.best_hits),
+        ("admissions", "Blocks that entered the index.", &metrics.admissions),
+        ("evictions", "Blocks that left the index.", &metrics.evictions),
+        ("lookup_requests", "Requests that were looked up.", &metrics.lookups),
+        ("lookup_hits", "Blocks that their picks held.", &metrics.hits),
+    ] {
+        alpha(page, prefix, &format!("index_{what}_total"), help).add(&[], Value::from(counter));
+    }
+    let help = "Seconds of each pick that used the index.";
+    alpha(page, prefix, "index_lookup_latency_seconds", help).add(&[], metrics.lookup_time.value());
     for (what, counts) in
         [("stores", &metrics.skipped_stores), ("removals", &metrics.skipped_removals)]
     {
@@ -127,14 +92,8 @@ fn write_publishers(page: &mut Page, metrics: &KvEvents) {
 
 fn write_renders(page: &mut Page, Tokenizer { spec, metrics, .. }: &Tokenizer) {
     let prefix = "llm_d_epp_token_producer_render";
-    let with = |label| {
-        [
-            ("plugin_type", "token-producer"),
-            ("plugin_name", &*spec.name),
-            ("backend", "vllm"),
-            label,
-        ]
-    };
+    let name = ("plugin_name", &*spec.name);
+    let with = |label| [("plugin_type", "token-producer"), name, ("backend", "vllm"), label];
     for (result, durations) in RESULTS.into_iter().zip(&metrics.durations) {
         alpha(page, prefix, "duration_seconds", "Seconds of each call to the tokenizer.")
             .add(&with(("result", result)), durations.value());

@@ -13,7 +13,7 @@ use crate::core::{
 use crate::router::Router;
 use crate::telemetry::{Page, RequestSeries, Value};
 
-/// Clients choose the ids, so only the latest have series.
+/// The limit on programs with series. Clients choose the ids, so only the latest are shown.
 const MAX_PROGRAM_SERIES: usize = 1000;
 
 pub(super) fn write_queues(page: &mut Page, era: Era, pool: &str, all: &[Arc<RequestSeries>]) {
@@ -46,15 +46,10 @@ pub(super) fn write_queues(page: &mut Page, era: Era, pool: &str, all: &[Arc<Req
     }
 }
 
-pub(super) fn write_controller(
-    page: &mut Page,
-    era: Era,
-    pool: &str,
-    router: &Router,
-    now: Instant,
-) {
+pub(super) fn write_load(page: &mut Page, era: Era, pool: &str, router: &Router, now: Instant) {
     let prefix = era.choose("inference_extension_flow_control", "llm_d_epp_flow_control");
-    let (policy, pool) = (router.policy(), ("inference_pool", pool));
+    let policy = router.policy();
+    let pool = ("inference_pool", pool);
     let Some(rules) = &policy.queueing else { return };
     alpha(page, prefix, "dispatch_cycle_duration_seconds", "Seconds to let one request go.")
         .add(&[], router.metrics.dispatch_cycle.value());
@@ -87,7 +82,7 @@ pub(super) fn write_controller(
             add("", 0);
         }
     }
-    let mut add_use = |scope: &str, labels: &[_], load: Load, limits: Limits| {
+    let mut add_use = |scope: &str, labels: &[(&'static str, &str)], load: Load, limits: Limits| {
         for (unit, used, limit) in
             [("requests", load.requests, limits.requests), ("bytes", load.bytes, limits.bytes)]
         {
@@ -97,11 +92,10 @@ pub(super) fn write_controller(
         }
     };
     let (total, bands) = router.flow_control.loads();
-    let bands: Vec<_> =
-        bands.into_iter().map(|(p, load)| (p.to_string(), rules.band(p), load)).collect();
     add_use("global_", &[pool], total, rules.limits);
-    for (priority, band, load) in &bands {
-        add_use("", &[pool, ("priority", priority)], *load, band.limits);
+    for (priority, load) in bands {
+        let limits = rules.band(priority).limits;
+        add_use("", &[pool, ("priority", &priority.to_string())], load, limits);
     }
     write_programs(page, router, now);
 }
@@ -112,8 +106,8 @@ fn write_programs(page: &mut Page, router: &Router, now: Instant) {
         router.flow_control.programs.lock().reports(now).take(MAX_PROGRAM_SERIES).collect();
     let (mut sum, mut squares) = (0.0, 0.0);
     for program in &programs {
-        let (labels, wait) =
-            ([("program_id", &*program.id)], program.mean_wait.as_secs_f64() * 1e3);
+        let labels = [("program_id", &*program.id)];
+        let wait = program.mean_wait.as_secs_f64() * 1e3;
         (sum, squares) = (sum + wait, squares + wait * wait);
         alpha(page, prefix, "avg_wait_time_milliseconds", "Each program's mean wait in the queue.")
             .add(&labels, Value::Gauge(wait));

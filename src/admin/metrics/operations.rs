@@ -1,8 +1,8 @@
-//! The gauges that autoscalers read, and what tells of failing endpoints, scrapes and reloads.
+//! The in-flight gauges for autoscalers, and the families for ejections, scrapes and reloads.
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Era, alpha};
+use super::{Era, alpha, endpoint_labels};
 use crate::core::scheduler::{Account, Overview};
 use crate::router::Router;
 use crate::telemetry::{Metrics, Page, Value};
@@ -24,7 +24,7 @@ pub(super) fn write_in_flight(page: &mut Page, router: &Router, endpoints: &[Ove
                     .add(&labels, Value::Gauge(count as f64));
             }
         };
-        // An idle endpoint has series too, so that no load can be told from no data.
+        // An idle endpoint has series too, so that zero load differs from missing data.
         let tenant = router.metrics.requests.idle_tenant();
         policy.loads.iter().for_each(|load| add(&load.name, tenant, 0, [0, 0]));
         for Account { producer, flow, requests, tokens } in accounts {
@@ -49,9 +49,7 @@ pub(super) fn write_scrape_errors(page: &mut Page, era: Era, metrics: &Metrics) 
 pub(super) fn write_ejections(page: &mut Page, router: &Router, endpoints: &[Overview]) {
     let gauges = page.family("usher_endpoint_ejected", "1 while an endpoint is out of use.");
     for Overview { endpoint, is_out_of_use, .. } in endpoints {
-        let labels =
-            [("endpoint_name", &*endpoint.target.name), ("namespace", &endpoint.target.namespace)];
-        gauges.add(&labels, Value::Gauge(f64::from(*is_out_of_use)));
+        gauges.add(&endpoint_labels(endpoint), Value::Gauge(f64::from(*is_out_of_use)));
     }
     page.family("usher_ejections_total", "Times that failed replies ejected an endpoint.")
         .add(&[], Value::from(&router.metrics.ejections));
@@ -61,11 +59,9 @@ pub(super) fn write_reloads(page: &mut Page, Metrics { reloads, .. }: &Metrics) 
     let counts = page.family("usher_config_reloads_total", "Changes to the config file.");
     counts.add(&[("result", "success")], Value::from(&reloads.successes));
     counts.add(&[("result", "failure")], Value::from(&reloads.failures));
-    page.family(
-        "usher_config_last_reload_successful",
-        "0 while the config file is not the one in force.",
-    )
-    .add(&[], Value::Gauge(f64::from(!reloads.is_failing.load(Relaxed))));
+    let help = "0 while the config file is not the one in force.";
+    page.family("usher_config_last_reload_successful", help)
+        .add(&[], Value::Gauge(f64::from(!reloads.is_failing.load(Relaxed))));
 }
 
 pub(super) fn write_decision_log(page: &mut Page, metrics: &Metrics) {

@@ -6,7 +6,8 @@ use crate::router::Router;
 use crate::telemetry::{Page, Value};
 
 pub(super) fn write(page: &mut Page, era: Era, router: &Router) {
-    let (policy, prefix) = (router.policy(), era.choose("llm_d_inference_scheduler", "llm_d_epp"));
+    let policy = router.policy();
+    let prefix = era.choose("llm_d_inference_scheduler", "llm_d_epp");
     let handler = [("plugin_name", &*policy.handler.name), ("plugin_type", policy.handler.kind)];
     let is_older = policy.handler.kind == "pd-profile-handler";
     let suffix = if is_older { "pd_decision_total" } else { "disagg_decision_total" };
@@ -24,13 +25,11 @@ pub(super) fn write(page: &mut Page, era: Era, router: &Router) {
             let mut all = vec![("plugin_name", &*step.info.name)];
             all.extend(has_type_label.then_some(("plugin_type", step.info.kind)));
             all.extend(labels.iter().map(|(name, value)| (*name, &**value)));
-            alpha(page, prefix, suffix, help).add(
-                &all,
-                match value {
-                    MetricValue::Counter(count) => Value::Counter(count),
-                    MetricValue::Gauge(level) => Value::Gauge(level),
-                },
-            );
+            let value = match value {
+                MetricValue::Counter(count) => Value::Counter(count),
+                MetricValue::Gauge(level) => Value::Gauge(level),
+            };
+            alpha(page, prefix, suffix, help).add(&all, value);
         }
     }
 }

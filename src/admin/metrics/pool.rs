@@ -3,7 +3,8 @@
 use std::{sync::Arc, time::Instant};
 
 use super::{Era, alpha};
-use crate::core::pool::{Endpoint, Reading};
+use crate::core::pool::Reading;
+use crate::router::Router;
 use crate::telemetry::{Page, Value};
 
 type Gauge = (&'static str, &'static str, fn(&Reading) -> Option<f64>);
@@ -14,25 +15,16 @@ const GAUGES: [Gauge; 3] = [
     ("running_requests", "running requests", |reading| Some(reading.running? as f64)),
 ];
 
-pub(super) fn write(
-    page: &mut Page,
-    era: Era,
-    name: &str,
-    members: &[Arc<Endpoint>],
-    now: Instant,
-) {
+pub(super) fn write(page: &mut Page, era: Era, name: &str, router: &Router, now: Instant) {
+    let members = router.pool.members();
     let prefix = era.choose("inference_pool", "llm_d_epp");
     let pool = ("name", name);
     let snapshots: Vec<_> = members.iter().map(|member| Arc::clone(&member.snapshot())).collect();
     let fresh: Vec<_> = snapshots.iter().filter_map(|snapshot| snapshot.fresh(now)).collect();
 
-    alpha(
-        page,
-        prefix,
-        era.choose("ready_pods", "ready_endpoints"),
-        "Endpoints with fresh metrics.",
-    )
-    .add(&[pool], Value::Gauge(fresh.len() as f64));
+    let suffix = era.choose("ready_pods", "ready_endpoints");
+    alpha(page, prefix, suffix, "Endpoints with fresh metrics.")
+        .add(&[pool], Value::Gauge(fresh.len() as f64));
 
     for (suffix, what, read) in GAUGES {
         // With nothing known there is no series, since 0 would read as an idle pool.

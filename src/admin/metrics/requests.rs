@@ -7,49 +7,42 @@ use crate::telemetry::{
     ErrorCode, Page, RequestSeries, Value, histogram::Histogram, is_newer_token_bound,
 };
 
-/// Dashboards and tests hold this one to the letter.
+/// The Go picker's help text, which dashboards and tests match exactly.
 const FIRST_INPUT_TOKENS_HELP: &str =
     "Inference model input token count distribution for requests in each model.";
 
-/// The suffix in each generation (empty where it has none), the help, and the source.
-type Row = ([&'static str; 3], &'static str, fn(&RequestSeries) -> &Histogram);
+/// A histogram's old suffix (empty if it had none), its `llm_d_epp` suffix, its help and its data.
+type Row<'a> = (&'static str, &'static str, &'static str, &'a Histogram);
 
-const HISTOGRAMS: [Row; 9] = [
-    (
-        ["request_sizes", "request_sizes", "request_size_bytes"],
-        "Bytes in each request body.",
-        |s| &s.request_bytes,
-    ),
-    (["response_sizes", "response_sizes", "response_size_bytes"], "Bytes in each reply.", |s| {
-        &s.response_bytes
-    }),
-    (
-        ["request_duration_seconds"; 3],
-        "Seconds from a request's arrival to its reply's end.",
-        |s| &s.duration,
-    ),
-    (["input_tokens", "input_tokens", "request_input_tokens"], "Prompt tokens per request.", |s| {
-        &s.input_tokens
-    }),
-    (["output_tokens", "output_tokens", "request_output_tokens"], "Tokens per reply.", |s| {
-        &s.output_tokens
-    }),
-    (["", "prompt_cached_tokens", "request_cached_tokens"], "Prompt tokens found in cache.", |s| {
-        &s.cached_tokens
-    }),
-    (
-        [NORMALIZED, NORMALIZED, "request_ntpot_seconds"],
-        "A request's duration divided by its output tokens.",
-        |s| &s.normalized_per_token,
-    ),
-    (["", "", "request_streaming_tpot_seconds"], "Mean seconds per token after the first.", |s| {
-        &s.per_token
-    }),
-    (["", "", "request_streaming_itl_seconds"], "Seconds between streamed chunks.", |s| {
-        &s.between_tokens
-    }),
-];
-const NORMALIZED: &str = "normalized_time_per_output_token_seconds";
+fn histograms(s: &RequestSeries, generation: Generation) -> [Row<'_>; 9] {
+    let (input_help, cached) = match generation {
+        Generation::InferenceModel => (FIRST_INPUT_TOKENS_HELP, ""),
+        _ => ("Prompt tokens per request.", "prompt_cached_tokens"),
+    };
+    let duration = "request_duration_seconds";
+    let tpot_help = "Mean seconds per token after the first.";
+    [
+        ("request_sizes", "request_size_bytes", "Bytes in each request body.", &s.request_bytes),
+        ("response_sizes", "response_size_bytes", "Bytes in each reply.", &s.response_bytes),
+        (duration, duration, "Seconds from a request's arrival to its reply's end.", &s.duration),
+        ("input_tokens", "request_input_tokens", input_help, &s.input_tokens),
+        ("output_tokens", "request_output_tokens", "Tokens per reply.", &s.output_tokens),
+        (cached, "request_cached_tokens", "Prompt tokens found in cache.", &s.cached_tokens),
+        (
+            "normalized_time_per_output_token_seconds",
+            "request_ntpot_seconds",
+            "A request's duration divided by its output tokens.",
+            &s.normalized_per_token,
+        ),
+        ("", "request_streaming_tpot_seconds", tpot_help, &s.per_token),
+        (
+            "",
+            "request_streaming_itl_seconds",
+            "Seconds between streamed chunks.",
+            &s.between_tokens,
+        ),
+    ]
+}
 
 pub(super) fn write(page: &mut Page, generation: Generation, all: &[Arc<RequestSeries>]) {
     use Generation::*;
@@ -68,10 +61,10 @@ pub(super) fn write(page: &mut Page, generation: Generation, all: &[Arc<RequestS
         alpha(page, prefix, "request_total", "Requests, routed or refused.")
             .add(&total_labels, Value::from(&series.requests));
 
-        for (code, count) in ErrorCode::ALL.into_iter().zip(&series.errors) {
+        for (code, count) in ErrorCode::NAMES.into_iter().zip(&series.errors) {
             let count = Some(count.load(Relaxed)).filter(|&count| count > 0);
             alpha(page, prefix, "request_error_total", "Requests that were refused or failed.")
-                .add(&with(("error_code", code.name())), count.map(Value::Counter));
+                .add(&with(("error_code", code)), count.map(Value::Counter));
         }
 
         if !series.labels.model.is_empty() {
@@ -83,18 +76,16 @@ pub(super) fn write(page: &mut Page, generation: Generation, all: &[Arc<RequestS
                 .add(labels, Value::Gauge(series.running.load(Relaxed) as f64));
         }
 
-        for (suffixes, help, source) in HISTOGRAMS {
-            let help = match (generation, suffixes[generation as usize]) {
-                (_, "") => continue,
-                (InferenceModel, "input_tokens") => FIRST_INPUT_TOKENS_HELP,
-                _ => help,
-            };
-            // The older generations have 32778 alone, where the newest has 32768 too.
-            let has_older_bound = !std::ptr::eq(source(series), &series.request_bytes);
+        for (old, new, help, histogram) in histograms(series, generation) {
+            let suffix = if generation == LlmDEpp { new } else { old };
+            if suffix.is_empty() {
+                continue;
+            }
+            // Token buckets: the older generations have only 32778, the newest has 32768 too.
+            let has_older_bound = !std::ptr::eq(histogram, &series.request_bytes);
             let is_newer =
                 |bound| generation != LlmDEpp && has_older_bound && is_newer_token_bound(bound);
-            alpha(page, prefix, suffixes[generation as usize], help)
-                .add(&labels, source(series).value_without(is_newer));
+            alpha(page, prefix, suffix, help).add(&labels, histogram.value_without(is_newer));
         }
 
         if generation == LlmDEpp {

@@ -29,20 +29,13 @@ pub(super) fn write(page: &mut Page, era: Era, router: &Router) {
         write_predictions(page, router);
         write_streams(page, router);
         let requests = &router.metrics.requests;
-        alpha(
-            page,
-            prefix,
-            "request_processing_duration_seconds",
-            "Seconds from arrival to routing.",
-        )
-        .add(&[], requests.request_processing.value());
-        alpha(
-            page,
-            prefix,
-            "response_processing_duration_seconds",
-            "Seconds of work on each reply.",
-        )
-        .add(&[], requests.response_processing.value());
+        for (side, help, histogram) in [
+            ("request", "Seconds from arrival to routing.", &requests.request_processing),
+            ("response", "Seconds of work on each reply.", &requests.response_processing),
+        ] {
+            let suffix = format!("{side}_processing_duration_seconds");
+            alpha(page, prefix, &suffix, help).add(&[], histogram.value());
+        }
     }
 }
 
@@ -63,61 +56,39 @@ fn write_attempts(page: &mut Page, era: Era, prefix: &str, router: &Router) {
         add_attempts("failure", &model, [""; 3], count);
     }
     for endpoint in router.pool.members().iter() {
-        let port = endpoint.target.address.port().to_string();
+        let target = &endpoint.target;
+        let port = target.address.port().to_string();
         let picks = endpoint.picks.lock().clone();
         for (model, count) in picks {
-            add_attempts(
-                "success",
-                &model,
-                [&endpoint.target.name, &endpoint.target.namespace, &port],
-                count,
-            );
+            add_attempts("success", &model, [&target.name, &target.namespace, &port], count);
         }
     }
 }
 
 fn write_rewrites(page: &mut Page, prefix: &str, router: &Router) {
-    let rewrites = alpha(
-        page,
-        prefix,
-        "model_rewrite_decisions_total",
-        "Requests that a rewrite rule matched.",
-    );
+    let help = "Requests that a rewrite rule matched.";
+    let rewrites = alpha(page, prefix, "model_rewrite_decisions_total", help);
     for series in router.metrics.requests.used() {
         let Labels { model, target_model, .. } = &series.labels;
         for (rule, count) in series.rewrites.lock().iter() {
-            let labels = [
-                ("model_rewrite_name", &**rule),
-                ("model_name", model),
-                ("target_model", target_model),
-            ];
+            let rule = ("model_rewrite_name", &**rule);
+            let labels = [rule, ("model_name", model), ("target_model", target_model)];
             rewrites.add(&labels, Value::Counter(*count));
         }
     }
 }
 
 fn write_indexes(page: &mut Page, era: Era, prefix: &str, router: &Router) {
-    let sizes = router.index_sizes();
-    for (name, blocks) in sizes {
+    for (name, blocks) in router.index_sizes() {
         let producer = producer_labels(router, &name);
         let producer = era.choose(&[][..], &producer);
         alpha(page, prefix, "prefix_indexer_size", "Blocks in the prefix index.")
             .add(producer, Value::Gauge(blocks as f64));
         if let Some(hits) = router.metrics.scheduling.hits.lock().get(&name) {
-            alpha(
-                page,
-                prefix,
-                "prefix_indexer_hit_ratio",
-                "Share of each prompt that the pick holds.",
-            )
-            .add(producer, hits.ratio.value());
-            alpha(
-                page,
-                prefix,
-                "prefix_indexer_hit_bytes",
-                "Bytes of each prompt that the pick holds.",
-            )
-            .add(producer, hits.bytes.value());
+            let help = "Share of each prompt that the pick holds.";
+            alpha(page, prefix, "prefix_indexer_hit_ratio", help).add(producer, hits.ratio.value());
+            let help = "Bytes of each prompt that the pick holds.";
+            alpha(page, prefix, "prefix_indexer_hit_bytes", help).add(producer, hits.bytes.value());
         }
     }
 }
@@ -154,11 +125,8 @@ fn write_streams(page: &mut Page, router: &Router) {
     let prefix = "llm_d_epp_extproc";
     alpha(page, prefix, "streams_inflight", "Open gRPC streams.")
         .add(&[], Value::Gauge(streams.open.load(Relaxed) as f64));
-    alpha(page, prefix, "streams_total", "gRPC streams that have ended.").add_each(
-        "code",
-        CODES,
-        &streams.ended,
-    );
+    let ended = alpha(page, prefix, "streams_total", "gRPC streams that have ended.");
+    ended.add_each("code", CODES, &streams.ended);
     alpha(page, prefix, "stream_duration_seconds", "Seconds for which each gRPC stream was open.")
         .add(&[], streams.duration.value());
 }

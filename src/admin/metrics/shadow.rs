@@ -7,10 +7,8 @@ use crate::telemetry::{Page, RequestSeries, Value, shadow::CHOICES};
 pub(super) fn write(page: &mut Page, all: &[Arc<RequestSeries>]) {
     for RequestSeries { labels, shadow, .. } in all.iter().map(|series| &**series) {
         let model = ("model_name", &*labels.model);
-        let requests = page.family(
-            "usher_shadow_requests_total",
-            "Requests that were watched, by how usher's choice compares.",
-        );
+        let help = "Requests that were watched, by how usher's choice compares.";
+        let requests = page.family("usher_shadow_requests_total", help);
         for (choice, counter) in CHOICES.iter().zip(&shadow.choices) {
             requests.add(&[model, ("choice", choice)], Value::from(counter));
         }
@@ -19,11 +17,9 @@ pub(super) fn write(page: &mut Page, all: &[Arc<RequestSeries>]) {
             ("gained", "cached tokens that usher's choices would have added", &shadow.gained),
             ("lost", "cached tokens that usher's choices would have given up", &shadow.lost),
         ] {
-            page.family(
-                format!("usher_shadow_estimated_{name}_tokens_total"),
-                format!("An estimate of the {help}."),
-            )
-            .add(&[model], Value::from(counter));
+            let name = format!("usher_shadow_estimated_{name}_tokens_total");
+            page.family(name, format!("An estimate of the {help}."))
+                .add(&[model], Value::from(counter));
         }
     }
 }

@@ -27,7 +27,7 @@ pub struct ElectionFlags {
 }
 
 impl ElectionFlags {
-    /// `None` if there is no election.
+    /// The validated Lease settings; `None` if there is no election.
     pub fn settings(&self) -> anyhow::Result<Option<lease::Settings>> {
         if !self.ha_enable_leader_election {
             return Ok(None);

@@ -67,14 +67,12 @@ impl PoolFlags {
     pub fn idle_flags(&self, is_in_cluster: bool) -> Vec<&'static str> {
         let has_selector = given(self.endpoint_selector.clone()).is_some();
         let has_ports = self.endpoint_target_ports.iter().any(|list| !list.0.is_empty());
+        let has_election = self.election.ha_enable_leader_election;
         let flags = [
             ("--endpoint-selector", has_selector && !is_in_cluster),
             ("--endpoint-target-ports", has_ports && !(has_selector && is_in_cluster)),
             ("--kubeconfig", self.kubeconfig.is_some() && !is_in_cluster),
-            (
-                "--ha-enable-leader-election",
-                self.election.ha_enable_leader_election && !is_in_cluster,
-            ),
+            ("--ha-enable-leader-election", has_election && !is_in_cluster),
         ];
         flags.into_iter().filter_map(|(flag, is_idle)| is_idle.then_some(flag)).collect()
     }
@@ -108,7 +106,7 @@ impl PoolFlags {
 fn workload_of(pod: &str) -> &str {
     let Some((rest, last)) = pod.rsplit_once('-') else { return pod };
     match rest.rsplit_once('-') {
-        // A long name is cut to 58 characters, before five random ones that then have no dash of their own.
+        // Kubernetes cuts a long name to 58 characters and appends five random ones with no dash.
         _ if pod.len() == 63 && last.len() > 5 => rest,
         Some((deployment, _hash)) if last.len() == 5 => deployment,
         _ if last.bytes().all(|byte| byte.is_ascii_digit()) => rest,

@@ -42,7 +42,7 @@ impl SharingFlags {
     }
 }
 
-/// The URL may hold a password.
+/// Omits the URL, which may hold a password.
 impl fmt::Debug for SharingFlags {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.debug_struct("SharingFlags").finish_non_exhaustive()

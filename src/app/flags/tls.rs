@@ -36,8 +36,8 @@ pub struct TlsFlags {
 impl TlsFlags {
     /// TLS for the ext_proc port and for the metrics port. Reloading runs in `tasks`.
     pub fn open(&self, tasks: &mut JoinSet<()>) -> anyhow::Result<[Option<ServerConfig>; 2]> {
-        let (folder, metrics_folder) =
-            (given_path(&self.cert_path), given_path(&self.metrics_cert_dir));
+        let folder = given_path(&self.cert_path);
+        let metrics_folder = given_path(&self.metrics_cert_dir);
         let client_ca = given_path(&self.metrics_client_ca_file);
         ensure!(
             client_ca.is_none() || metrics_folder.is_some(),

@@ -97,7 +97,7 @@ pub fn verbosity(text: &str) -> Result<LevelFilter, &'static str> {
     }
 }
 
-/// Charts pass an empty value for a path that is not set.
+/// A flag's path, unless it is empty, which is how charts pass an unset one.
 pub fn given_path(value: &Option<String>) -> Option<&Path> {
     value.as_deref().filter(|path| !path.is_empty()).map(Path::new)
 }

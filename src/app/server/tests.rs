@@ -20,7 +20,7 @@ fn server(routes: axum::Router) -> Arc<Server> {
     Arc::new(Server::new(routes, Protocol::Grpc, &PortErrors::new("test")))
 }
 
-/// Panics under the scheduler's lock, on the second request.
+/// A filter that panics under the scheduler's lock, on the second request.
 #[derive(Debug)]
 struct Bomb(AtomicBool);
 

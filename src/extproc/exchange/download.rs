@@ -1,6 +1,6 @@
-//! The reply's direction: pass it on at once, and let the flight see it.
+//! The response direction: each message is passed on at once and shown to the `ResponseTracker`.
 //!
-//! Envoy's own replies come this way too, so there may be no flight.
+//! Envoy's local replies come this way too, so there may be no tracker.
 
 use std::{
     sync::{
@@ -56,10 +56,9 @@ impl Exchange {
                 observer
                     .reply_headers(assignment, served, &mut |name, value| changes.set(name, value));
             }
-            let has_chunks = matches!(
-                self.modes.response,
-                ResponseMode::FullDuplexStreamed | ResponseMode::Streamed
-            );
+            let mode = self.modes.response;
+            let has_chunks =
+                matches!(mode, ResponseMode::FullDuplexStreamed | ResponseMode::Streamed);
             if tracker.restores_model() && has_chunks && !is_whole_reply {
                 changes.remove("content-length");
             }
@@ -81,14 +80,12 @@ impl Exchange {
         }
         let mode = self.modes.response;
         let is_last = chunk.end_of_stream || mode == ResponseMode::Buffered;
+        let tracker = self.tracker.as_mut();
         let replacement =
-            self.tracker.as_mut().and_then(|f| f.handle_chunk(&chunk.body, is_last, now));
+            tracker.and_then(|tracker| tracker.handle_chunk(&chunk.body, is_last, now));
         if mode == ResponseMode::FullDuplexStreamed {
-            self.outbox.stream_body(
-                Side::Response,
-                replacement.map_or(chunk.body, Into::into),
-                is_last,
-            );
+            let body = replacement.map_or(chunk.body, Into::into);
+            self.outbox.stream_body(Side::Response, body, is_last);
         } else {
             let mut changes = Changes::default();
             if let (ResponseMode::Buffered, Some(body)) = (mode, &replacement) {
@@ -124,15 +121,15 @@ impl Exchange {
     }
 }
 
-/// One early close may be a very short reply, or a client that left.
+/// Warns after several early closes in a row. One alone may be a short reply or a disconnect.
 pub(super) fn note_close(is_early: bool) {
-    const TELLING_RUN: u64 = 3;
-    static RUN: AtomicU64 = AtomicU64::new(0);
-    static SAID: Once = Once::new();
+    const WARN_AFTER: u64 = 3;
+    static CONSECUTIVE: AtomicU64 = AtomicU64::new(0);
+    static LOGGED: Once = Once::new();
     if !is_early {
-        RUN.store(0, Relaxed);
-    } else if RUN.fetch_add(1, Relaxed) + 1 >= TELLING_RUN {
-        SAID.call_once(|| {
+        CONSECUTIVE.store(0, Relaxed);
+    } else if CONSECUTIVE.fetch_add(1, Relaxed) + 1 >= WARN_AFTER {
+        LOGGED.call_once(|| {
             warn!(
                 "the gateway ends its streams before the replies end, so usher leans on scraped \
                  load; set response_header_mode and response_trailer_mode to SEND for exact counts"
@@ -141,7 +138,7 @@ pub(super) fn note_close(is_early: bool) {
     }
 }
 
-/// Envoy answers 503 to a request that has no destination, before we have heard of it.
+/// Logs a 503 for a request that usher never saw, which Envoy sends when it has no destination.
 fn note_unseen_request(reply: &Headers, now: Instant) {
     static UNSEEN: Throttle = Throttle::new();
     if reply.status() == Some(503) && UNSEEN.allows(now) {

@@ -1,4 +1,4 @@
-//! Applies for an endpoint, waits if flow control says so, and sends the request on its way.
+//! Requests an endpoint, waits in flow control's queue if necessary, and forwards the request.
 
 use std::{
     borrow::Cow,
@@ -21,7 +21,7 @@ use crate::router::{
 };
 use crate::telemetry::RequestSeries;
 
-/// What of the request usher holds while it is routed.
+/// The part of the request that usher holds while routing it.
 #[derive(Debug)]
 pub(super) enum Held {
     /// Any body is still with the gateway.
@@ -39,7 +39,7 @@ pub(super) struct PendingRequest {
     held: Held,
     pub summary: RequestSummary,
     series: Arc<RequestSeries>,
-    /// They came while it waited, and are answered after it.
+    /// True if trailers arrived while the request was queued. They are answered after it.
     pub has_late_trailers: bool,
 }
 
@@ -52,12 +52,10 @@ impl Exchange {
         now: Instant,
     ) {
         let summary = RequestSummary { prompt_tokens: features.prompt_tokens, ..summary };
-
         let bytes = if let Held::Body { body, .. } = &held { body.len() } else { 0 };
         let request = RouteRequest {
             bytes: bytes as u64,
             due_at: self.headers.first_token_objective().map(|time| self.arrived_at + time),
-
             ..self.route_request(&summary, features)
         };
         let (series, priority) = (Arc::clone(&request.series), request.priority);
@@ -77,12 +75,9 @@ impl Exchange {
         summary: &RequestSummary,
         features: RequestFeatures,
     ) -> RouteRequest {
-        let (labels, headers) =
-            (summary.labels(&self.headers, &self.router), Arc::clone(&self.headers));
-        RouteRequest {
-            subset: self.subset.take(),
-            ..RouteRequest::new(&self.router, features, labels, headers)
-        }
+        let labels = summary.labels(&self.headers, &self.router);
+        let request = RouteRequest::new(&self.router, features, labels, Arc::clone(&self.headers));
+        RouteRequest { subset: self.subset.take(), ..request }
     }
 
     /// Ready once a request that was queued has its verdict, which is then acted on.
@@ -102,7 +97,7 @@ impl Exchange {
             Err(rejection) => return self.refuse(&Refusal::Rejected(rejection), &summary, now),
         };
         let headers = Arc::clone(&self.headers);
-        let (mut changes, request_id) = directions(&in_flight, &headers);
+        let (mut changes, request_id) = routing_changes(&in_flight, &headers);
         let decision = in_flight.explain(self.decision(&request_id, &summary, now));
         let decision = self.router.metrics.decisions.open(decision, &*mem::take(&mut self.headers));
         decision.trace_headers().into_iter().for_each(|(name, value)| changes.set(&name, value));
@@ -111,14 +106,9 @@ impl Exchange {
         let is_rewritten = summary.is_rewritten();
         let series = in_flight.assignment().features.has_body.then_some(series);
         let claim = Claim::on(&self.settings.budget);
-        let tracker = self.tracker.insert(ResponseTracker::new(
-            in_flight,
-            series,
-            summary,
-            claim,
-            decision,
-            self.arrived_at,
-        ));
+        let tracker =
+            ResponseTracker::new(in_flight, series, summary, claim, decision, self.arrived_at);
+        let tracker = self.tracker.insert(tracker);
         match held {
             Held::Headers { has_body } => {
                 self.outbox.answer_headers(Side::Request, changes);
@@ -166,19 +156,16 @@ impl Exchange {
 }
 
 /// The changes that send a request to its endpoints, and the request's id.
-fn directions<'h>(in_flight: &InFlightGuard, headers: &'h Headers) -> (Changes, Cow<'h, str>) {
-    let assignment = in_flight.assignment();
+fn routing_changes<'h>(guard: &InFlightGuard, headers: &'h Headers) -> (Changes, Cow<'h, str>) {
+    let assignment = guard.assignment();
     let fallbacks = if headers.is_from_nginx() { &[][..] } else { &assignment.fallbacks };
-    let destination = headers::list([&in_flight.address()].into_iter().chain(fallbacks));
+    let destination = headers::list([&guard.address()].into_iter().chain(fallbacks));
     let mut changes = Changes::default();
     changes.set(DESTINATION, &destination);
     changes.routing = Some(metadata::destination(destination, &assignment.scores));
     let for_sidecar = headers::for_sidecar(assignment);
-    for name in
-        headers.control_headers().filter(|name| for_sidecar.iter().all(|(own, _)| own != name))
-    {
-        changes.remove(name);
-    }
+    let is_not_replaced = |name: &&str| for_sidecar.iter().all(|(own, _)| own != name);
+    headers.control_headers().filter(is_not_replaced).for_each(|name| changes.remove(name));
     for_sidecar.into_iter().for_each(|(name, value)| changes.set(name, value));
     let request_id = headers.get(REQUEST_ID).unwrap_or_else(|| {
         let id = uuid::Builder::from_random_bytes(fastrand::u128(..).to_le_bytes()).into_uuid();

@@ -18,11 +18,11 @@ const NOT_OBSERVING: &str =
 
 impl Exchange {
     pub(super) fn watch(&mut self, message: Inbound, now: Instant) -> Option<ParseJob> {
-        static IN_LINE: Throttle = Throttle::new();
+        static MISCONFIGURED: Throttle = Throttle::new();
         let message = match message {
             Inbound::Other(message) if message.observability_mode => *message,
             _ => {
-                IN_LINE.allows(now).then(|| error!("{NOT_OBSERVING}"));
+                MISCONFIGURED.allows(now).then(|| error!("{NOT_OBSERVING}"));
                 (self.is_refused, self.stream_error) = (true, Some(NOT_OBSERVING));
                 return None;
             }
@@ -40,10 +40,9 @@ impl Exchange {
                 let api = self.router.policy().parsers.api_of(self.headers.path().as_deref());
                 let api = api.filter(|_| !self.headers.is_compressed());
                 let is_inference = has_body && !self.headers.is_upgrade();
-                self.upload = if is_inference {
-                    Upload::Collecting { api, body: Vec::new() }
-                } else {
-                    Upload::Done
+                self.upload = match is_inference {
+                    true => Upload::Collecting { api, body: Vec::new() },
+                    false => Upload::Done,
                 };
             }
             Request::RequestHeaders(_) => {}
@@ -74,9 +73,9 @@ impl Exchange {
             }
             Request::ResponseBody(chunk) => {
                 has_ended = chunk.end_of_stream;
-                self.tracker
-                    .as_mut()
-                    .map(|tracker| tracker.handle_chunk(&chunk.body, has_ended, now));
+                if let Some(tracker) = &mut self.tracker {
+                    tracker.handle_chunk(&chunk.body, has_ended, now);
+                }
             }
             Request::ResponseTrailers(_) => has_ended = true,
         }

@@ -39,10 +39,8 @@ fn r16_the_destination_comes_first_then_the_body_in_order() {
     assert_eq!(stream.send(upload(&body[10..99_999], false)), []);
     let replies = stream.send(upload(&body[99_999..], true));
 
-    assert_eq!(
-        kinds(&replies),
-        ["request headers", "request body", "request body", "request body"]
-    );
+    let expected = ["request headers", "request body", "request body", "request body"];
+    assert_eq!(kinds(&replies), expected);
     assert_eq!((replies[0].destination(), replies[0].clears_route), (FIRST, true));
     assert_eq!(replies[0].set["content-length"], body.len().to_string());
     assert_eq!(replies.iter().map(|r| r.ends).collect::<Vec<_>>(), [false, false, false, true]);
@@ -100,10 +98,8 @@ fn r20_only_headers_that_must_change_are_touched() {
     ];
     let mut stream = Rig::new(1).stream();
     let routed = stream.request(CHAT, &sent, BODY).remove(0);
-    assert_eq!(
-        Vec::from_iter(routed.set.keys()),
-        ["content-length", "x-gateway-destination-endpoint"]
-    );
+    let set = Vec::from_iter(routed.set.keys());
+    assert_eq!(set, ["content-length", "x-gateway-destination-endpoint"]);
     assert_eq!(routed.removed, ["x-gateway-inference-objective", "x-prefiller-host-port"]);
     assert_eq!(routed.destination(), FIRST);
 
@@ -147,19 +143,15 @@ fn r24_an_empty_pool_gets_503_and_a_foreign_server_harms_no_count() {
     assert_eq!(refused.set["x-llm-d-request-dropped-reason"], "rejected-no-endpoints");
     let errors =
         r#"inference_model_request_error_total{error_code="ServiceUnavailable",model_name="m""#;
-    assert_eq!(
-        (rig.metric(errors), rig.metric("inference_model_request_total")),
-        (Some(1.0), Some(1.0))
-    );
+    assert_eq!(rig.metric(errors), Some(1.0));
+    assert_eq!(rig.metric("inference_model_request_total"), Some(1.0));
 
     let rig = Rig::new(2);
     let mut stream = rig.stream();
     stream.request(CHAT, &[], BODY);
     let before = rig.in_flight();
-    stream.send(ProcessingRequest {
-        metadata_context: Some(served("192.0.2.1:80")),
-        ..status(200, &[])
-    });
+    let metadata_context = Some(served("192.0.2.1:80"));
+    stream.send(ProcessingRequest { metadata_context, ..status(200, &[]) });
     assert_eq!(rig.in_flight(), before);
     stream.send(download("{}", true));
     assert_eq!(rig.in_flight(), [0, 0]);
@@ -184,12 +176,10 @@ fn malformed_json_gets_400_that_says_where() {
 
 #[test]
 fn r26_r27_what_usher_cannot_read_is_routed_untouched() {
+    let unknown_fields =
+        r#"{"reasoning_effort":"xhigh","messages":[{"role":"x","content":[{"type":"y"}]}]}"#;
     for (path, header, body) in [
-        (
-            CHAT,
-            ("a", "b"),
-            r#"{"reasoning_effort":"xhigh","messages":[{"role":"x","content":[{"type":"y"}]}]}"#,
-        ),
+        (CHAT, ("a", "b"), unknown_fields),
         (CHAT, ("a", "b"), "{}"),
         (CHAT, ("a", "b"), ""),
         (CHAT, ("content-encoding", "gzip"), "\u{1f}not json"),
@@ -242,10 +232,8 @@ fn buffered_and_streamed_modes_answer_each_message() {
 fn without_bodies_the_count_lasts_until_the_stream_closes() {
     let rig = Rig::new(1);
     let mut stream = rig.stream();
-    assert_eq!(
-        stream.send(in_modes(Mode::None, Mode::None, post(CHAT, &[])))[0].destination(),
-        FIRST
-    );
+    let replies = stream.send(in_modes(Mode::None, Mode::None, post(CHAT, &[])));
+    assert_eq!(replies[0].destination(), FIRST);
     stream.send(status(200, &[EVENTS]));
     assert_eq!(rig.in_flight(), [1]);
     drop(stream);
@@ -256,12 +244,10 @@ fn without_bodies_the_count_lasts_until_the_stream_closes() {
 #[test]
 fn a_mode_that_cannot_work_is_named() {
     let upgrade = headers(&[(":method", "GET"), ("upgrade", "websocket")], false);
+    let chat_in = |request, response| in_modes(request, response, post(CHAT, &[]));
     for (message, named) in [
-        (in_modes(Mode::Streamed, Mode::None, post(CHAT, &[])), "request_body_mode is STREAMED"),
-        (
-            in_modes(Mode::None, Mode::BufferedPartial, post(CHAT, &[])),
-            "response_body_mode is BUFFERED_P",
-        ),
+        (chat_in(Mode::Streamed, Mode::None), "request_body_mode is STREAMED"),
+        (chat_in(Mode::None, Mode::BufferedPartial), "response_body_mode is BUFFERED_P"),
         (in_modes(Mode::Buffered, Mode::None, upgrade), "request_body_mode is BUFFERED"),
         (upload(BODY, true), "request_header_mode is SKIP"),
         (ProcessingRequest { observability_mode: true, ..post(CHAT, &[]) }, "observability_mode"),
@@ -285,10 +271,8 @@ fn exposes_the_required_input_token_histogram() {
     for (model, target, tokens) in
         [("m10", "t10", 10), ("m10", "t10", 20), ("m10", "t11", 30), ("m20", "t20", 40)]
     {
-        let mut stream = rig.stream();
-        stream.request(CHAT, &[(REWRITE.0, target)], &json!({"model": model}).to_string());
-        stream.send(status(200, &[]));
-        stream.send(download(&json!({"usage": {"prompt_tokens": tokens}}).to_string(), true));
+        let reply = json!({"usage": {"prompt_tokens": tokens}}).to_string();
+        rig.complete(&[(REWRITE.0, target)], &json!({"model": model}).to_string(), 200, &reply);
     }
     let required = include_str!("../../../tests/fixtures/input_tokens.prom");
     assert!(rig.page().contains(required));
@@ -331,10 +315,7 @@ fn a_stream_is_timed_and_its_usage_counts_once_even_if_the_client_leaves_at_done
 fn failures_and_missing_usage_are_counted_apart() {
     let rig = Rig::new(1);
     for code in [500, 200] {
-        let mut stream = rig.stream();
-        stream.request(CHAT, &[], BODY);
-        stream.send(status(code, &[]));
-        stream.send(download("{}", true));
+        rig.complete(&[], BODY, code, "{}");
         assert_eq!(rig.metric("llm_d_epp_prefix_indexer_size"), Some(f64::from(code == 200)));
     }
     let failed = r#"inference_objective_request_error_total{error_code="ModelServerError""#;
@@ -450,22 +431,17 @@ fn the_configs_parsers_decide_what_is_read() {
     let with = |kind| {
         Rig::configured(&format!("plugins: [{{type: {kind}}}]\nparser: {{pluginRef: {kind}}}"), 1)
     };
-    assert_eq!(
-        with("passthrough-parser").stream().request(CHAT, &[], "not json")[0].destination(),
-        FIRST
-    );
+    let lenient = with("passthrough-parser");
+    assert_eq!(lenient.stream().request(CHAT, &[], "not json")[0].destination(), FIRST);
     let strict = with("openai-parser");
     assert_eq!(strict.stream().request("/v1/messages", &[], BODY)[0].status, Some(400));
-    assert_eq!(
-        strict.stream().send(headers(&[(":path", "/v1/models")], true))[0].destination(),
-        FIRST
-    );
+    assert_eq!(strict.stream().send(list_models())[0].destination(), FIRST);
 }
 
 #[test]
 fn filters_that_leave_nothing_give_429_even_without_a_body() {
     let rig = Rig::configured("plugins: [{type: prefill-filter}]", 1);
-    let refused = rig.stream().send(headers(&[(":path", "/v1/models")], true)).remove(0);
+    let refused = rig.stream().send(list_models()).remove(0);
     assert_eq!(refused.status, Some(429));
     assert_eq!(refused.set["x-llm-d-request-dropped-reason"], "rejected-saturated");
 }
@@ -482,16 +458,12 @@ fn plugins_add_fallbacks_and_reply_headers() {
     {
         let mut stream = rig.stream();
         let token = ("x-session-token", "ZGVmYXVsdC8xMjcuMC4wLjE6ODAwMQ==");
-        assert_eq!(
-            stream.request(CHAT, &[token], BODY)[0].destination(),
-            format!("{SECOND},{FIRST}")
-        );
+        let routed = stream.request(CHAT, &[token], BODY).remove(0);
+        assert_eq!(routed.destination(), format!("{SECOND},{FIRST}"));
         let reply =
             stream.send(ProcessingRequest { metadata_context, ..status(200, &[]) }).remove(0);
-        assert_eq!(
-            (&*reply.set["x-conformance-test-served-endpoint"], &*reply.set[token.0]),
-            (echoed, token.1)
-        );
+        assert_eq!(reply.set["x-conformance-test-served-endpoint"], echoed);
+        assert_eq!(reply.set[token.0], token.1);
     }
 }
 
@@ -503,6 +475,6 @@ fn r14_a_silent_request_is_counted_for_as_long_as_its_stream_lasts() {
     let [mut first, mut second, mut third] = [(); 3].map(|()| rig.stream());
     first.request(CHAT, &[], BODY);
     second.request(CHAT, &[], BODY);
-    third.now += std::time::Duration::from_secs(600);
+    third.now += Duration::from_secs(600);
     assert_eq!((third.request(CHAT, &[], BODY)[0].status, rig.in_flight()), (Some(429), vec![2]));
 }

@@ -1,4 +1,4 @@
-//! The request's direction: collect it for routing, or pass it on unread.
+//! The request direction: the body is collected for routing, or passed on unread.
 
 use std::{
     mem,
@@ -24,15 +24,15 @@ use crate::router::{
 };
 use crate::support::log::Throttle;
 
-/// An upload that is too large is read to its end first, because some clients cannot see a reply
-/// while they write. This much more of it is enough.
+/// The most that is discarded of a refused upload. It is read to its end before the refusal,
+/// because some clients cannot see a reply while they write.
 const MAX_DISCARDED_BYTES: usize = 256 << 20;
 
 #[derive(Debug)]
 pub(super) enum Upload {
     AwaitingHeaders,
     Collecting {
-        /// `None` if it is collected only because it may have to wait.
+        /// The body's API; `None` if it is collected only because it may be queued.
         api: Option<Api>,
         body: Vec<u8>,
     },
@@ -80,7 +80,8 @@ impl Exchange {
         if self.headers.is_from_nginx() {
             self.check_nginx_request()?;
         }
-        let (policy, is_inference) = (self.router.policy(), has_body && !is_upgrade);
+        let policy = self.router.policy();
+        let is_inference = has_body && !is_upgrade;
         let path = self.headers.path();
         if is_inference && !policy.parsers.accepts(path.as_deref()) {
             return Err(Refusal::NoParser);
@@ -91,8 +92,8 @@ impl Exchange {
             Some(_) if self.modes.request == RequestMode::None => self.warn_of_lost_rewrite(now),
             Some(api) => {
                 if self.modes.request == RequestMode::Buffered {
-                    // The body comes only after this answer. Should none come, the client's own
-                    // destination must not stand, nor a host that it names for a sidecar.
+                    // The body comes only after this answer. In case none comes, the client's own
+                    // destination and sidecar headers are removed now.
                     let mut changes = Changes::default();
                     changes.remove(DESTINATION);
                     self.headers.sidecar_headers().for_each(|name| changes.remove(name));
@@ -101,7 +102,7 @@ impl Exchange {
                 self.upload = Upload::Collecting { api: Some(api), body: Vec::new() };
                 return Ok(());
             }
-            // Its chunks come whether or not it may go on, and must not be left unread.
+            // Chunks keep arriving while the request is queued, so they must be buffered.
             None if is_inference
                 && policy.queueing.is_some()
                 && self.modes.request == RequestMode::FullDuplexStreamed =>
@@ -112,12 +113,8 @@ impl Exchange {
             None => {}
         }
 
-        self.route(
-            Held::Headers { has_body },
-            RequestSummary::default(),
-            unread_features(&self.router, is_inference),
-            now,
-        );
+        let features = unread_features(&self.router, is_inference);
+        self.route(Held::Headers { has_body }, RequestSummary::default(), features, now);
         Ok(())
     }
 
@@ -217,17 +214,15 @@ impl Exchange {
 
     /// NGINX would pass on a header that we remove, so a request with a dangerous one is refused.
     fn check_nginx_request(&self) -> Result<(), Refusal> {
-        static SAID: Once = Once::new();
-        SAID.call_once(|| {
+        static LOGGED: Once = Once::new();
+        LOGGED.call_once(|| {
             info!(
                 "NGINX Gateway Fabric takes only a destination from usher, so model rewrites, \
                  fallback lists and disaggregation have no effect"
             );
         });
-        self.headers
-            .sidecar_headers()
-            .next()
-            .map_or(Ok(()), |name| Err(Refusal::ForbiddenHeader(name)))
+        let forbidden = self.headers.sidecar_headers().next();
+        forbidden.map_or(Ok(()), |name| Err(Refusal::ForbiddenHeader(name)))
     }
 
     fn warn_of_lost_rewrite(&self, now: Instant) {

@@ -32,7 +32,7 @@ use crate::support::{
 
 const HTTP_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Logs only when the collector goes away or comes back.
+/// A span exporter that logs only when the collector becomes unreachable or recovers.
 #[derive(Debug)]
 pub struct Exporter {
     inner: SpanExporter,
@@ -43,8 +43,8 @@ pub struct Exporter {
 impl Exporter {
     pub fn new() -> anyhow::Result<Self> {
         let runtime = run_on_own_thread("usher-traces".into(), single_threaded_runtime()?)?;
-        let (_entered, ca_file) =
-            (runtime.enter(), otlp_variable("CERTIFICATE").map(PathBuf::from));
+        let _entered = runtime.enter();
+        let ca_file = otlp_variable("CERTIFICATE").map(PathBuf::from);
         let is_secure = otlp_variable("ENDPOINT").is_some_and(|url| !url.starts_with("http://"));
         let inner = match otlp_variable("PROTOCOL").as_deref() {
             None | Some("grpc") => {
@@ -103,10 +103,8 @@ impl opentelemetry_http::HttpClient for Client {
     ) -> Result<http::Response<Bytes>, HttpError> {
         let exchange = async {
             let (head, body) = self.0.request(request.map(Full::new)).await?.into_parts();
-            Ok(http::Response::from_parts(
-                head,
-                Limited::new(body, 1 << 20).collect().await?.to_bytes(),
-            ))
+            let body = Limited::new(body, 1 << 20).collect().await?.to_bytes();
+            Ok(http::Response::from_parts(head, body))
         };
         timeout(HTTP_TIMEOUT, exchange).await?
     }

@@ -10,7 +10,7 @@ use std::{
 use envoy_types::pb::{
     envoy::{
         config::core::v3::{HeaderMap, HeaderValue, Metadata},
-        extensions::filters::http::ext_proc::v3::processing_mode::BodySendMode,
+        extensions::filters::http::ext_proc::v3::processing_mode::BodySendMode as Mode,
         service::ext_proc::v3::{
             CommonResponse, HttpBody, HttpHeaders, HttpTrailers, ProcessingRequest,
             ProcessingResponse, ProtocolConfiguration, body_mutation::Mutation,
@@ -53,6 +53,14 @@ impl Rig {
         Stream { exchange: Exchange::new(Arc::clone(&self.0), Arc::new(settings), now), now }
     }
 
+    /// Runs one chat request through to the end of its reply.
+    pub fn complete(&self, headers: &[(&str, &str)], body: &str, code: u16, reply: &str) {
+        let mut stream = self.stream();
+        stream.request(super::CHAT, headers, body);
+        stream.send(status(code, &[]));
+        stream.send(download(reply, true));
+    }
+
     pub fn in_flight(&self) -> Vec<u32> {
         self.0.pool.members().iter().map(|endpoint| endpoint.in_flight.load(Relaxed)).collect()
     }
@@ -83,7 +91,7 @@ impl Stream {
         self.replies()
     }
 
-    /// Lets the exchange's patience run out, if it has a limit.
+    /// Fires the exchange's idle timeout, if it has one.
     pub fn fall_silent(&mut self) -> Vec<Reply> {
         if self.exchange.idle_timeout().is_some() {
             self.exchange.handle_idle_timeout(self.now);
@@ -134,7 +142,7 @@ pub struct Reply {
 }
 
 impl Reply {
-    /// The header's value, which the metadata must repeat.
+    /// The destination header's value, which the metadata must repeat.
     pub fn destination(&self) -> &str {
         let header = &self.set["x-gateway-destination-endpoint"];
         assert_eq!(self.metadata, Some(metadata::destination(header.clone(), &Vec::new())));
@@ -159,12 +167,10 @@ impl From<ProcessingResponse> for Reply {
             Response::RequestTrailers(_) => ("request trailers", None),
             Response::ResponseTrailers(_) => ("response trailers", None),
             Response::ImmediateResponse(refusal) => {
-                (reply.status, reply.body) =
-                    (refusal.status.map(|s| s.code), Some(text(refusal.body)));
-                (
-                    "refusal",
-                    Some(CommonResponse { header_mutation: refusal.headers, ..Default::default() }),
-                )
+                reply.status = refusal.status.map(|status| status.code);
+                reply.body = Some(text(refusal.body));
+                let header_mutation = refusal.headers;
+                ("refusal", Some(CommonResponse { header_mutation, ..Default::default() }))
             }
             other => panic!("unexpected {other:?}"),
         };
@@ -220,6 +226,10 @@ pub fn status(code: u16, more: &[(&str, &str)]) -> ProcessingRequest {
     message(Request::ResponseHeaders(header_list(&[&[(":status", &*code)], more].concat(), false)))
 }
 
+pub fn list_models() -> ProcessingRequest {
+    headers(&[(":path", "/v1/models")], true)
+}
+
 pub fn upload(text: &str, ends: bool) -> ProcessingRequest {
     message(Request::RequestBody(chunk(text, ends)))
 }
@@ -236,11 +246,7 @@ pub fn response_trailers() -> ProcessingRequest {
     message(Request::ResponseTrailers(HttpTrailers::default()))
 }
 
-pub fn in_modes(
-    request: BodySendMode,
-    response: BodySendMode,
-    first: ProcessingRequest,
-) -> ProcessingRequest {
+pub fn in_modes(request: Mode, response: Mode, first: ProcessingRequest) -> ProcessingRequest {
     let config = ProtocolConfiguration {
         request_body_mode: request.into(),
         response_body_mode: response.into(),

@@ -18,7 +18,6 @@ fn only_a_5xx_of_the_endpoint_that_served_counts_against_it() {
 
 #[test]
 fn unread_requests_and_retries_on_a_fallback_each_count_as_a_failure() {
-    const SECOND: &str = "127.0.0.1:8001";
     let listing = "plugins: [{type: random-picker, parameters: {maxNumOfEndpoints: 2}}]";
     for (code, report) in [(500, None), (200, Some(SECOND))] {
         let (rig, mut sent_first) = (Rig::configured(listing, 2), 0);

@@ -78,7 +78,7 @@ fn queued_bodies_fill_the_buffer_limit() {
 }
 
 #[test]
-fn a_reload_keeps_the_queue_and_one_without_the_gate_empties_it() {
+fn a_reload_keeps_the_queue_and_one_without_flow_control_empties_it() {
     let filtering = format!(
         "{ONE_AT_A_TIME}schedulingProfiles: [{{name: p, plugins: [{{pluginRef: concurrency-detector}}]}}]"
     );
@@ -92,18 +92,14 @@ fn a_reload_keeps_the_queue_and_one_without_the_gate_empties_it() {
 }
 
 #[test]
-fn neither_an_idle_reading_nor_a_stale_one_opens_or_shuts_the_gate_for_good() {
+fn neither_an_idle_reading_nor_a_stale_one_releases_or_blocks_the_queue_for_good() {
     let rig = Rig::configured("featureGates: [flowControl]", 0);
     let mut streams = Vec::from_iter((0..20).map(|_| sent(&rig, CHAT, BODY).0));
     rig.0.pool.replace([found(0)]);
     let report = |waiting, ours| {
         let reading = Reading { waiting: Some(waiting), ..Reading::default() };
-        rig.0.pool.members()[0].publish(
-            reading,
-            ours,
-            Instant::now() + Duration::from_secs(5),
-            Duration::ZERO,
-        );
+        let fresh_until = Instant::now() + Duration::from_secs(5);
+        rig.0.pool.members()[0].publish(reading, ours, fresh_until, Duration::ZERO);
     };
     for (waiting, ours, expected) in [(0, 0, 5), (3, 5, 7), (9, 7, 7)] {
         report(waiting, ours);

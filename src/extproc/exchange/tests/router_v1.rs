@@ -2,12 +2,7 @@
 
 use super::*;
 
-fn complete(rig: &Rig, headers: &[(&str, &str)], body: &str) {
-    let mut stream = rig.stream();
-    stream.request(CHAT, headers, body);
-    stream.send(status(200, &[]));
-    stream.send(download(r#"{"usage":{"prompt_tokens":32770}}"#, true));
-}
+const REPLY: &str = r#"{"usage":{"prompt_tokens":32770}}"#;
 
 #[test]
 fn predictions_tell_the_pick_from_the_best_that_was_filtered_out() {
@@ -17,7 +12,7 @@ fn predictions_tell_the_pick_from_the_best_that_was_filtered_out() {
     );
     let body = BODY.replace("Hi", &"word".repeat(127));
     for endpoint in [FIRST, SECOND, SECOND] {
-        complete(&rig, &[("test-epp-endpoint-selection", endpoint)], &body);
+        rig.complete(&[("test-epp-endpoint-selection", endpoint)], &body, 200, REPLY);
     }
     let labels = r#"_sum{endpoint_role="decode",modality="none",plugin_name="approx-"#;
     for (name, tokens) in [
@@ -36,7 +31,7 @@ fn predictions_tell_the_pick_from_the_best_that_was_filtered_out() {
 #[test]
 fn only_the_newest_generation_has_the_corrected_token_bound() {
     let rig = Rig::new(1);
-    complete(&rig, &[], BODY);
+    rig.complete(&[], BODY, 200, REPLY);
     let page = rig.page();
     let count = |name: &str, bound: &str| {
         let mut lines = page.lines().filter(|line| line.starts_with(name));
@@ -54,7 +49,7 @@ fn tenants_past_their_limit_are_lumped_but_keep_their_model() {
         let mut rig = Rig::new(1);
         Arc::get_mut(&mut rig.0).unwrap().metrics.requests.max_tenants = Some(limit);
         for tenant in ["a", "b", "c", "a", "d"] {
-            complete(&rig, &[("x-llm-d-inference-fairness-id", tenant)], BODY);
+            rig.complete(&[("x-llm-d-inference-fairness-id", tenant)], BODY, 200, REPLY);
         }
         let page = rig.page();
         let totals =

@@ -8,9 +8,8 @@ const LONGEST: Duration = Duration::from_secs(300);
 fn hand_off(rig: &Rig) -> String {
     let mut stream = rig.stream();
     stream.send(headers(&[("x-epp-host", "usher")], false));
-    stream.send(upload(&BODY.replace("Hi", &fastrand::u64(..).to_string()), true))[0]
-        .destination()
-        .into()
+    let body = BODY.replace("Hi", &fastrand::u64(..).to_string());
+    stream.send(upload(&body, true))[0].destination().into()
 }
 
 fn after(seconds: u64) -> Instant {
@@ -43,9 +42,7 @@ fn the_count_follows_only_gauges_that_were_read_after_the_requests_arrived() {
 fn with_no_gauges_a_request_counts_for_ten_seconds() {
     let rig = Rig::new(1);
     hand_off(&rig);
-    assert_eq!(
-        [9, 11].map(|seconds| rig.0.settle_unobserved(LONGEST, after(seconds))),
-        [true, false]
-    );
+    let is_counted = [9, 11].map(|seconds| rig.0.settle_unobserved(LONGEST, after(seconds)));
+    assert_eq!(is_counted, [true, false]);
     assert_eq!(rig.in_flight(), [0]);
 }
