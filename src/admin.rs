@@ -68,7 +68,9 @@ async fn render(
 
 async fn authorize(State(pages): Shared, request: Request, next: Next) -> Response {
     let verdict = match &pages.reviewer {
-        Some(reviewer) => reviewer.judge(&token(request.headers()).unwrap_or_default()).await,
+        Some(reviewer) => {
+            reviewer.review_token(&token(request.headers()).unwrap_or_default()).await
+        }
         None => Verdict::Allowed,
     };
     match verdict {

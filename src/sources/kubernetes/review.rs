@@ -48,7 +48,7 @@ impl Reviewer {
         }
     }
 
-    pub async fn judge(&self, token: &str) -> Verdict {
+    pub async fn review_token(&self, token: &str) -> Verdict {
         if token.is_empty() || token.len() > MAX_TOKEN_BYTES {
             return Verdict::Unauthenticated;
         }

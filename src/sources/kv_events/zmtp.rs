@@ -94,7 +94,7 @@ impl Socket {
             _ => self.0.read_u64().await?,
         };
         if length > limit {
-            return refuse("a message is larger than 8 MiB");
+            return refuse("a message is larger than 8 MiB, or a handshake than 4 KiB");
         }
         let mut frame = vec![0; length as usize];
         self.0.read_exact(&mut frame).await?;
