@@ -28,13 +28,15 @@ need_python() {
   fi
 }
 
-# Installs hack/requirements/NAME.txt, unless it is unchanged since the last time.
+# Installs hack/requirements/NAME.txt, unless it is unchanged since the last time. Further
+# arguments go to pip.
 install_requirements() {
   local list=hack/requirements/$1.txt
   need_python
   cmp -s "$list" "$venv/$1.txt" && return
   echo "Installing $list into $venv" >&2
-  "$venv/bin/pip" install --quiet --disable-pip-version-check -r "$list" && cp "$list" "$venv/$1.txt"
+  "$venv/bin/pip" install --quiet --disable-pip-version-check "${@:2}" -r "$list" &&
+    cp "$list" "$venv/$1.txt"
 }
 
 need_envoy() {
