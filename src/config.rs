@@ -27,7 +27,8 @@ use crate::support::yaml::{Fields, Node, Report};
 
 pub const MAX_BYTES: u64 = 1 << 20;
 
-/// The config that applies when none is given.
+/// The config that applies when none is given. `add_defaults`, in `profile.rs`, gives it
+/// `usher-cost-scorer` and `max-score-picker`.
 pub const EMPTY: &str = "{apiVersion: llm-d.ai/v1, kind: EndpointPickerConfig}";
 
 /// The conformance suite's fixture, for its releases that pass no config.

@@ -1,4 +1,8 @@
 //! usher, an endpoint picker for LLM inference gateways. The product is the binary.
+//!
+//! `cmd` starts `app`, which serves `extproc`. A request goes from there through `router` to
+//! `core::scheduler`. `router::response` follows its reply and records it in `telemetry`, which
+//! `admin` shows. `docs/architecture.md` lists the files in order.
 
 mod admin;
 mod app;

@@ -87,7 +87,7 @@ impl Router {
         self.warn_of_capped_indexes();
     }
 
-    /// Assigns an endpoint immediately, bypassing flow control.
+    /// Assigns an endpoint now. Requests come here through [`Self::admit`], in `flow_control.rs`.
     pub fn dispatch(
         self: &Arc<Self>,
         request: &RouteRequest,

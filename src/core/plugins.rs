@@ -1,6 +1,8 @@
 //! The filters, scorers and pickers that a config can name.
 //!
-//! To add one, write a file with a `build` function, and give it a line in [`CATALOGUE`].
+//! To add one, write a file like `scorers/load_aware.rs`: a `build` function, the role's trait
+//! from `scheduler/roles.rs`, and `Observer`. Declare its module, give it a line in
+//! [`CATALOGUE`], and list it in `docs/plugins.md`, which a test checks.
 
 mod cache_source;
 mod deciders;

@@ -174,7 +174,7 @@ impl ResponseTracker {
         replacement
     }
 
-    /// Ends the request after its whole reply has passed.
+    /// Ends the request after its whole reply has passed. Dropping `self` records it.
     pub fn complete(mut self, now: Instant) {
         self.ended_at = Some(now);
     }

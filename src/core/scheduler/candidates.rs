@@ -58,7 +58,8 @@ impl<'a> Candidate<'a> {
         self.state.load.backlog_tokens
     }
 
-    /// The prompt tokens of our requests in flight.
+    /// The prompt tokens, cached or not, of the requests in flight from this replica and those
+    /// that share state with it. Unlike the backlog, they count until the reply ends.
     pub fn context_tokens(&self) -> u64 {
         self.state.load.context_tokens
     }
@@ -107,6 +108,8 @@ impl<'a> Candidate<'a> {
         ctx.features.uncached_tokens(Some(index), self.matched)
     }
 
+    /// The uncached tokens that a load producer counts: until the first token or, with an output
+    /// estimate added, until the reply ends.
     pub fn tokens_in_flight(&self, ctx: PluginContext, LoadRef(load): LoadRef) -> u64 {
         let name = &ctx.features.policy.loads[load].name;
         let accounts = self.state.load.accounts.iter();

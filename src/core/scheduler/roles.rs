@@ -83,7 +83,8 @@ pub trait Filter: Observer {
 }
 
 pub trait Scorer: Observer {
-    /// Gives each candidate a score from 0 to 1, where 1 is best. They all start at 0.
+    /// Gives each candidate a score, where 1 is best. Scores start at 0, and the profile clamps
+    /// them to `0.0..=1.0` before it applies the weight.
     fn score(&self, ctx: PluginContext, candidates: &[Candidate], scores: &mut [f64]);
 
     /// The figures behind a candidate's score, for the status page.
