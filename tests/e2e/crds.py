@@ -1,4 +1,4 @@
-"""The custom resources. src/cluster/schemas.rs derives their specs from usher's own types."""
+"""The custom resources. kubernetes/schemas.rs in src/sources derives their specs."""
 
 import json
 from pathlib import Path
