@@ -11,7 +11,7 @@ use anyhow::{Context as _, bail};
 use serde::Serialize;
 
 use crate::app::flags::ScrapeAccessFlags;
-use crate::core::pool::Reading;
+use crate::core::pool::{Rank, Reading};
 use crate::sources::scrape::{self, Engine, Fetcher, MAX_PAGE_BYTES, ScrapeError};
 use crate::support::{address::metrics_url, text};
 
@@ -80,6 +80,19 @@ impl Report {
             ("KV capacity", capacity_tokens.map(|tokens| format!("{tokens} tokens"))),
             ("prefix hits", prefix.map(hit_rate)),
         ];
+        let Reading { halted, slots, host_capacity_tokens, host_hits, .. } = self.reading;
+        let unusual = [
+            ("halted", halted.map(|why| format!("the engine {why}"))),
+            ("slots", slots.map(|count| count.to_string())),
+            ("host tier", host_capacity_tokens.map(|tokens| format!("{tokens} tokens"))),
+            ("host hits", host_hits.filter(|&hits| hits > 0).map(|hits| hits.to_string())),
+        ];
+        rows.extend(unusual.into_iter().filter(|(_, value)| value.is_some()));
+        for Rank { id, reading, .. } in &self.reading.ranks {
+            let [waiting, running] = [reading.waiting, reading.running]
+                .map(|count| count.map_or("unknown".into(), |count| count.to_string()));
+            rows.push(("rank", Some(format!("{id}: waiting {waiting}, running {running}"))));
+        }
         if let Some(lora) = &self.reading.lora {
             let max = lora.max.map_or("unknown".into(), |max| max.to_string());
             let text =

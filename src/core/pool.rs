@@ -21,7 +21,7 @@ use std::{
 use arc_swap::{ArcSwap, Guard};
 pub use numbered::FIRST_NUMBERED_PORT;
 use parking_lot::Mutex;
-pub use reading::{LoraSlots, Reading, Snapshot};
+pub use reading::{LoraSlots, Rank, Reading, Snapshot};
 pub use rules::{Rewrite, Rules};
 
 use super::signal::Signal;

@@ -7,14 +7,29 @@ use serde::Serialize;
 /// The metrics from one scrape of a model server. `None` is unknown, which is not zero.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Reading {
+    /// Why the engine says that it cannot take work, in words that follow "the engine".
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub halted: Option<&'static str>,
+    /// The requests in all of the engine's queues.
     pub waiting: Option<u64>,
     pub running: Option<u64>,
     /// From 0 to 1.
     pub kv_usage: Option<f64>,
+    /// The size of the cache on the device.
     pub capacity_tokens: Option<u64>,
+    /// The size of the cache that blocks are offloaded to. Few engines state it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host_capacity_tokens: Option<u64>,
+    /// The most requests that llama.cpp runs at once.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub slots: Option<u64>,
     #[serde(skip)]
     pub block_tokens: Option<u64>,
+    /// The prompt tokens that were found in any tier of the cache.
     pub prefix_hits: Option<u64>,
+    /// The part of `prefix_hits` that was loaded from host memory or a tier below it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host_hits: Option<u64>,
     pub prefix_queries: Option<u64>,
     #[serde(skip)]
     pub is_prefix_caching_off: bool,
@@ -24,6 +39,22 @@ pub struct Reading {
     #[serde(skip)]
     pub device_losses: Option<u64>,
     pub lora: Option<LoraSlots>,
+    /// In order of id, if the port has several that a request can name. The other fields are then
+    /// their total.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub ranks: Vec<Rank>,
+}
+
+/// One of the data-parallel ranks behind a port. Each has its own queue and cache.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Rank {
+    /// What the header `x-data-parallel-rank` names it by.
+    pub id: u16,
+    /// What metrics and KV events name it by. It differs from `id` where vLLM spreads its ranks
+    /// over several ports.
+    pub global_id: u16,
+    #[serde(flatten)]
+    pub reading: Reading,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]

@@ -3,9 +3,11 @@
 mod custom;
 mod family;
 mod mappings;
+mod ranks;
 
 pub use custom::{CustomEngine, Extraction, MetricSpec, Renames};
 use family::Families;
+use ranks::Ranking;
 
 use super::exposition::{Sample, sample_lines};
 use crate::core::pool::Reading;
@@ -50,6 +52,16 @@ struct Mapping {
     /// The names, without the prefix, that `read` asks for.
     names: &'static [&'static str],
     read: fn(&Families) -> Reading,
+    /// `None` if a request cannot name a data-parallel rank.
+    ranking: Option<Ranking>,
+}
+
+impl Mapping {
+    fn read_with_ranks(&self, page: &Families) -> Reading {
+        let whole = (self.read)(page);
+        let ranks = self.ranking.as_ref().map(|ranking| ranking.read(page, self.read, &whole));
+        Reading { ranks: ranks.unwrap_or_default(), ..whole }
+    }
 }
 
 pub fn engine_names<'a>() -> impl Iterator<Item = &'a str> {
@@ -85,13 +97,20 @@ pub fn read_page(page: &str) -> Option<(Engine, Reading)> {
             break;
         }
     }
-    let readings = mappings::ALL.iter().zip(&found).filter_map(|(mapping, families)| {
-        Some((mapping.engine, (mapping.read)(families.as_ref()?)))
+    let mut readings = mappings::ALL.iter().zip(&found).filter_map(|(mapping, families)| {
+        Some((mapping.engine, mapping.read_with_ranks(families.as_ref()?)))
     });
     // Triton's vLLM backend shows `vllm:` names too, but only Triton's own tell the load.
-    let best = readings.min_by_key(|(_, reading)| reading.waiting.or(reading.running).is_none());
+    let best =
+        readings.clone().min_by_key(|(_, reading)| reading.waiting.or(reading.running).is_none());
     let (engine, reading) = match best {
         Some((Engine::LlamaCpp, reading)) if is_gufo => (Engine::Gufo, reading),
+        // Triton holds requests in a queue of its own until its backend takes them.
+        Some((Engine::TritonTrtllm, reading)) => {
+            let triton = readings.find(|(engine, _)| *engine == Engine::Triton);
+            let waiting = mappings::plus(reading.waiting, triton.and_then(|(_, r)| r.waiting));
+            (Engine::TritonTrtllm, Reading { waiting, ..reading })
+        }
         None if is_gufo => (Engine::Gufo, Reading::default()),
         best => best?,
     };

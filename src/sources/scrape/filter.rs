@@ -30,7 +30,7 @@ impl Filter {
     ) -> Self {
         let applies = *engine == Engine::Vllm
             && bytes >= WORTHWHILE_BYTES
-            && url.path_and_query().is_some_and(|path| path == "/metrics");
+            && url.path_and_query().is_some_and(|path| path == "/metrics" || path == "/metrics/");
         if !applies {
             return Self::Undecided;
         }

@@ -1,6 +1,6 @@
 //! Ways to combine the series of one metric. One nonsensical series makes the result unknown.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use crate::sources::scrape::exposition::Sample;
 
@@ -22,6 +22,24 @@ impl<'a> Families<'a> {
         let mut families = names.iter().map(|name| self.get(name));
         families.find(|family| !family.0.is_empty()).unwrap_or_default()
     }
+
+    /// The samples for each number that `label` has, if it has from two to `most`.
+    pub fn split_by(&self, label: &str, most: usize) -> BTreeMap<u16, Self> {
+        let numbered = self.0.iter().filter_map(|&(name, sample)| {
+            Some((sample.label(label).parse::<u16>().ok()?, name, sample))
+        });
+        let mut numbers = numbered.clone().map(|(number, ..)| number);
+        let (first, mut parts) = (numbers.next(), BTreeMap::<_, Self>::new());
+        if numbers.any(|number| Some(number) != first) {
+            for (number, name, sample) in numbered {
+                parts.entry(number).or_default().push(name, sample);
+                if parts.len() > most {
+                    return BTreeMap::new();
+                }
+            }
+        }
+        parts
+    }
 }
 
 #[derive(Clone, Default)]
@@ -35,6 +53,19 @@ impl<'a> Family<'a> {
     pub fn with(mut self, label: &str, value: &str) -> Self {
         self.0.retain(|sample| sample.label(label) == value);
         self
+    }
+
+    pub fn without(mut self, label: &str, values: &[&str]) -> Self {
+        self.0.retain(|sample| !values.contains(&&*sample.label(label)));
+        self
+    }
+
+    pub fn has_zero(&self) -> bool {
+        self.0.iter().any(|sample| sample.value == 0.0)
+    }
+
+    pub fn is_positive(&self) -> bool {
+        self.sum().is_some_and(|sum| sum > 0)
     }
 
     /// Takes each series' value from one of its labels, as info metrics need.

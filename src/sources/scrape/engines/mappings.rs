@@ -1,7 +1,14 @@
 //! Each engine's metric names, and how their series combine.
 
-use super::{Engine, Mapping, family::Family};
+use super::{
+    Engine, Mapping,
+    family::{Families, Family},
+    ranks::Ranking,
+};
 use crate::core::pool::{LoraSlots, Reading};
+
+const MAX_ADAPTERS: usize = 1024;
+const MAX_ADAPTER_NAME_BYTES: usize = 1024;
 
 /// Where a page has the names of several, the earlier one wins.
 pub(super) const ALL: [Mapping; 7] =
@@ -12,7 +19,11 @@ pub(super) const VLLM: Mapping = Mapping {
     prefix: "vllm",
     names: &[
         "num_requests_waiting",
+        "num_requests_swapped",
         "num_requests_running",
+        "engine_sleep_state",
+        "sleep_mode_operations_in_flight",
+        "rl_weight_update_operations_in_flight",
         "kv_cache_usage_perc",
         "gpu_cache_usage_perc",
         "cache_config_info",
@@ -23,7 +34,13 @@ pub(super) const VLLM: Mapping = Mapping {
         "prefix_cache_queries_total",
         "prefix_cache_queries",
         "gpu_prefix_cache_queries_total",
+        "external_prefix_cache_hits_total",
+        "external_prefix_cache_hits",
+        "prompt_tokens_cached_by_source_total",
+        "nixl_bytes_transferred_count",
+        "simple_kv_offload_info",
     ],
+    ranking: Some(Ranking { label: "engine", counts_from_port: true }),
     read: |page| {
         let config = |label| page.get("cache_config_info").valued_by(label);
         // Each data-parallel engine reports its own size in tokens, but the blocks of all.
@@ -35,13 +52,18 @@ pub(super) const VLLM: Mapping = Mapping {
             "gpu_prefix_cache_queries_total",
         ];
         let uncached = page.get("cache_config_info").with("enable_prefix_caching", "False");
+        let host_blocks = page.get("simple_kv_offload_info").valued_by("capacity_blocks").sum();
+        let (host_hits, swapped) = (vllm_host_hits(page), page.get("num_requests_swapped").sum());
         Reading {
-            waiting: page.get("num_requests_waiting").sum(),
+            halted: vllm_halt(page),
+            waiting: plus(page.get("num_requests_waiting").sum(), swapped),
             running: page.get("num_requests_running").sum(),
             kv_usage: page.first_of(&["kv_cache_usage_perc", "gpu_cache_usage_perc"]).mean_share(),
             capacity_tokens: positive(capacity)
                 .or_else(|| product(config("num_gpu_blocks").max(), config("block_size").max())),
-            prefix_hits: page.first_of(&hits).sum(),
+            host_capacity_tokens: product(host_blocks, config("block_size").max()),
+            prefix_hits: plus(page.first_of(&hits).sum(), host_hits),
+            host_hits,
             prefix_queries: page.first_of(&queries).sum(),
             block_tokens: config("block_size").max(),
             is_prefix_caching_off: !uncached.is_empty(),
@@ -51,12 +73,39 @@ pub(super) const VLLM: Mapping = Mapping {
     },
 };
 
+fn vllm_halt(page: &Families) -> Option<&'static str> {
+    if page.get("engine_sleep_state").with("sleep_state", "awake").has_zero() {
+        Some("is asleep")
+    } else if page.get("sleep_mode_operations_in_flight").is_positive() {
+        Some("is going to sleep or waking")
+    } else if page.get("rl_weight_update_operations_in_flight").is_positive() {
+        Some("is updating its weights")
+    } else {
+        None
+    }
+}
+
+/// vLLM counts what a prefill server or a peer sent as an external hit too, though no cache of
+/// this server held it.
+fn vllm_host_hits(page: &Families) -> Option<u64> {
+    let by_source = page.get("prompt_tokens_cached_by_source_total");
+    let external =
+        page.first_of(&["external_prefix_cache_hits_total", "external_prefix_cache_hits"]);
+    if page.get("nixl_bytes_transferred_count").is_positive() {
+        by_source.without("source", &["device", "p2p", "external_unspecified"]).sum()
+    } else {
+        Some(external.sum()?.saturating_sub(by_source.with("source", "p2p").sum().unwrap_or(0)))
+    }
+}
+
 /// Old label sets stay on the page; the value is the time at which each was current.
 pub(super) fn adapters(series: &Family) -> Option<LoraSlots> {
     let latest = series.largest()?;
     let names = |label| {
         let list = latest.label(label);
-        list.split(',').map(str::trim).filter(|name| !name.is_empty()).map(Into::into).collect()
+        let names = list.split(',').map(str::trim);
+        let names = names.filter(|name| (1..=MAX_ADAPTER_NAME_BYTES).contains(&name.len()));
+        names.take(MAX_ADAPTERS).map(Into::into).collect()
     };
     Some(LoraSlots {
         max: latest.label("max_lora").parse().ok(),
@@ -70,38 +119,69 @@ const SGLANG: Mapping = Mapping {
     prefix: "sglang",
     names: &[
         "num_queue_reqs",
+        "num_grammar_queue_reqs",
+        "num_paused_reqs",
+        "num_prefill_bootstrap_queue_reqs",
+        "num_prefill_prealloc_queue_reqs",
+        "num_prefill_inflight_queue_reqs",
+        "num_prefill_infight_queue_reqs",
+        "num_decode_prealloc_queue_reqs",
+        "num_decode_transfer_queue_reqs",
         "num_running_reqs",
         "token_usage",
         "max_total_num_tokens",
         "num_pages",
         "page_size",
+        "hicache_host_total_tokens",
         "cached_tokens_total",
         "prompt_tokens_total",
     ],
+    ranking: Some(Ranking { label: "dp_rank", counts_from_port: false }),
     read: |page| {
+        let queues = SGLANG_SIDE_QUEUES.map(|names| per_scheduler(page.first_of(names)).sum());
         let per_scheduler = |name| per_scheduler(page.get(name));
-        let hits = per_scheduler("cached_tokens_total").sum();
+        // A counter's `priority=""` is no total: it counts the requests that had no priority.
+        let counter = |name| page.get(name).max_over(&SGLANG_SHARDS);
+        let cached = counter("cached_tokens_total");
+        let hits = cached.sum();
+        // A source has no series until its first hit.
+        let host_hits = cached.without("cache_source", &["", "device", "total"]).sum();
         Reading {
-            waiting: per_scheduler("num_queue_reqs").sum(),
+            waiting: queues.into_iter().fold(per_scheduler("num_queue_reqs").sum(), plus),
             running: per_scheduler("num_running_reqs").sum(),
             kv_usage: per_scheduler("token_usage").mean_share(),
             capacity_tokens: positive(per_scheduler("max_total_num_tokens").sum())
                 .or_else(|| product(per_scheduler("num_pages").sum(), page.get("page_size").max())),
+            host_capacity_tokens: positive(per_scheduler("hicache_host_total_tokens").sum()),
             prefix_hits: hits,
-            prefix_queries: hits.and(per_scheduler("prompt_tokens_total").sum()),
+            host_hits: hits.map(|_| host_hits.unwrap_or(0)),
+            prefix_queries: hits.and(counter("prompt_tokens_total").sum()),
             block_tokens: page.get("page_size").max(),
             ..Reading::default()
         }
     },
 };
 
-/// One series for each of SGLang's schedulers.
+/// The queues whose requests are not in `num_queue_reqs`, each with its names, newest first.
+/// Retracted requests go back to that queue, and the host-receive queue is part of the transfer's.
+const SGLANG_SIDE_QUEUES: [&[&str]; 6] = [
+    &["num_grammar_queue_reqs"],
+    &["num_paused_reqs"],
+    &["num_prefill_bootstrap_queue_reqs", "num_prefill_prealloc_queue_reqs"],
+    &["num_prefill_inflight_queue_reqs", "num_prefill_infight_queue_reqs"],
+    &["num_decode_prealloc_queue_reqs"],
+    &["num_decode_transfer_queue_reqs"],
+];
+
+/// The ranks of one data-parallel group, which repeat one scheduler's numbers.
+const SGLANG_SHARDS: [&str; 3] = ["tp_rank", "pp_rank", "moe_ep_rank"];
+
+/// One series of a gauge for each of SGLang's schedulers.
 pub(super) fn per_scheduler(series: Family) -> Family {
     // Numbered priorities break down the unnumbered total.
     let totals = series.clone().with("priority", "");
     let series = if totals.is_empty() { series } else { totals };
-    // The ranks of one data-parallel group repeat one scheduler's numbers.
-    series.max_over(&["tp_rank", "pp_rank", "moe_ep_rank"])
+    series.max_over(&SGLANG_SHARDS)
 }
 
 const TRTLLM_SERVE: Mapping = Mapping {
@@ -110,21 +190,29 @@ const TRTLLM_SERVE: Mapping = Mapping {
     names: &[
         "num_requests_waiting",
         "num_requests_running",
+        "num_paused_requests",
         "kv_cache_utilization",
         "kv_cache_max_blocks",
         "kv_cache_tokens_per_block",
         "prompt_cached_tokens_total",
+        "prompt_cache_hit_tokens_total",
         "prompt_tokens_total",
     ],
+    ranking: None,
     read: |page| {
         let hits = page.get("prompt_cached_tokens_total").sum();
         let block_tokens = page.get("kv_cache_tokens_per_block").max();
+        let by_tier = page.get("prompt_cache_hit_tokens_total");
+        // The running count includes requests that were paused for want of KV cache.
+        let active = page.get("num_requests_running").sum();
+        let paused = page.get("num_paused_requests").sum().min(active);
         Reading {
-            waiting: page.get("num_requests_waiting").sum(),
-            running: page.get("num_requests_running").sum(),
+            waiting: plus(page.get("num_requests_waiting").sum(), paused),
+            running: active.map(|active| active - paused.unwrap_or(0)),
             kv_usage: page.get("kv_cache_utilization").mean_share(),
             capacity_tokens: product(page.get("kv_cache_max_blocks").sum(), block_tokens),
             prefix_hits: hits,
+            host_hits: by_tier.without("cache_tier", &["", "gpu", "remote"]).sum().min(hits),
             prefix_queries: hits.and(page.get("prompt_tokens_total").sum()),
             block_tokens,
             ..Reading::default()
@@ -136,6 +224,7 @@ const TRITON_TRTLLM: Mapping = Mapping {
     engine: Engine::TritonTrtllm,
     prefix: "nv_trt_llm",
     names: &["request_metrics", "kv_cache_block_metrics"],
+    ranking: None,
     read: |page| {
         let requests = |kind| page.get("request_metrics").with("request_type", kind).sum();
         let blocks = |kind| page.get("kv_cache_block_metrics").with("kv_cache_block_type", kind);
@@ -158,6 +247,7 @@ const TRITON: Mapping = Mapping {
     engine: Engine::Triton,
     prefix: "nv_inference",
     names: &["pending_request_count"],
+    ranking: None,
     read: |page| Reading { waiting: page.get("pending_request_count").sum(), ..Reading::default() },
 };
 
@@ -165,6 +255,7 @@ const TGI: Mapping = Mapping {
     engine: Engine::Tgi,
     prefix: "tgi",
     names: &["queue_size", "batch_current_size", "batch_max_total_tokens"],
+    ranking: None,
     read: |page| Reading {
         waiting: page.get("queue_size").sum(),
         running: page.get("batch_current_size").sum(),
@@ -183,6 +274,7 @@ const LLAMA_CPP: Mapping = Mapping {
         "prompt_tokens_cached_total",
         "prompt_tokens_total",
     ],
+    ranking: None,
     read: |page| {
         let hits = page.get("prompt_tokens_cached_total").sum();
         let misses = page.get("prompt_tokens_total").sum();
@@ -200,6 +292,11 @@ const LLAMA_CPP: Mapping = Mapping {
 /// A cache of no size is one that has not been measured yet.
 fn positive(size: Option<u64>) -> Option<u64> {
     size.filter(|&size| size > 0)
+}
+
+/// Adds a count that only some releases or set-ups have.
+pub(super) fn plus(count: Option<u64>, more: Option<u64>) -> Option<u64> {
+    Some(count?.saturating_add(more.unwrap_or(0)))
 }
 
 pub(super) fn product(blocks: Option<u64>, block_tokens: Option<u64>) -> Option<u64> {
