@@ -24,7 +24,7 @@ use reload::{Applier, Source};
 use server::Server;
 use tokio::{
     sync::watch,
-    task::{JoinHandle, JoinSet},
+    task::JoinHandle,
     time::{sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
@@ -38,7 +38,7 @@ use crate::sources::{
     kubernetes::{Cluster, PoolSource, Reviewer, lease},
     replicas,
 };
-use crate::support::process::{Signal, Signals};
+use crate::support::process::{Signal, Signals, vital};
 use crate::telemetry::{DecisionLog, Decisions, Metrics, Tracer};
 use flags::{PoolFlags, ServeFlags};
 
@@ -72,12 +72,12 @@ pub struct App {
     gateways: Arc<Server>,
     is_in_cluster: bool,
     election: Option<(CancellationToken, JoinHandle<()>)>,
-    _tasks: JoinSet<()>,
+    _tasks: Vec<vital::Task>,
 }
 
 impl App {
     pub async fn start(flags: &ServeFlags) -> anyhow::Result<Self> {
-        let mut tasks = JoinSet::new();
+        let mut tasks = Vec::new();
         let (source, config) = Source::open(&flags.config)?;
         let has_listed_endpoints = !flags.pool.endpoints.is_empty();
         let lease = flags.pool.election.settings()?;
@@ -105,11 +105,12 @@ impl App {
         let file_lists = Some(list).filter(|_| !has_listed_endpoints && !is_in_cluster);
         let mut applier = Applier::new(router.clone(), flags.scrape.settings(), file_lists);
         applier.apply(config)?;
-        tasks.spawn(applier.follow(source));
-        tasks.spawn(router.clone().follow_pool());
-        tasks.spawn(router.clone().run_queue());
+        tasks.push(vital::spawn("the config's reloading", applier.follow(source)));
+        tasks.push(vital::spawn("the watch on the pool", router.clone().follow_pool()));
+        tasks.push(vital::spawn("the queue", router.clone().run_queue()));
         let longest = flags.routing.plugin_state_staleness_threshold;
-        tasks.spawn(router.clone().follow_unobserved(longest));
+        let settle = router.clone().follow_unobserved(longest);
+        tasks.push(vital::spawn("the count of unobserved requests", settle));
 
         let has_election = lease.is_some() && is_in_cluster;
         let health = Health::new(has_election);
@@ -127,9 +128,10 @@ impl App {
             election =
                 lease.map(|lease| stand_for_election(&cluster, lease, &flags.pool, health.clone()));
             reviewer = flags.telemetry.metrics_endpoint_auth.then(|| Reviewer::new(&cluster));
-            tasks.spawn(cluster.follow(source, pool.clone(), set_loaded));
+            let follow = cluster.follow(source, pool.clone(), set_loaded);
+            tasks.push(vital::spawn("the watch on the cluster", follow));
         } else {
-            tasks.spawn(resolver::follow(pool.clone(), lists));
+            tasks.push(vital::spawn("the lookup of names", resolver::follow(pool.clone(), lists)));
             set_loaded(true);
             if flags.telemetry.metrics_endpoint_auth {
                 warn!("/metrics is open to any token or none: there is no cluster to check tokens");
@@ -167,7 +169,6 @@ impl App {
     async fn resign(&mut self) {
         if let Some((resign, election)) = self.election.take() {
             resign.cancel();
-            // If it panicked, the lease expires by itself.
             let _ = election.await;
         }
     }
@@ -227,7 +228,7 @@ fn stand_for_election(
         lease::Candidate::new(cluster, lease, &flags.name(), flags.pod_name().as_deref());
     let resign = CancellationToken::new();
     let run = candidate.run(resign.clone(), move |leadership| health.set_leadership(leadership));
-    (resign, tokio::spawn(run))
+    (resign, tokio::spawn(vital::finite("the election", run)))
 }
 
 async fn warm_up(pool: &Pool) {

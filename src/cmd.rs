@@ -117,19 +117,7 @@ pub fn run() -> ExitCode {
             Some(Command::Simulate(args)) => simulate::run(&args),
         }
     };
-    let result = process::single_threaded_runtime().map_err(Into::into).and_then(|runtime| {
-        let result = runtime.block_on(command);
-        // A name lookup that hangs must not keep the process alive.
-        runtime.shutdown_background();
-        result
-    });
-    match result {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
+    process::run(command)
 }
 
 #[cfg(test)]

@@ -1,6 +1,13 @@
 //! Helpers for the unit tests.
 
-use std::{fs, path::Path, sync::Arc};
+use std::{
+    env, fs,
+    path::Path,
+    process::{Command, ExitCode, exit},
+    sync::Arc,
+    thread,
+    time::Duration,
+};
 
 use proptest::test_runner::{Config as Cases, RngSeed};
 
@@ -48,4 +55,23 @@ pub fn policy(body: &str) -> Arc<Policy> {
     let config = Config::load(&format!("{PREAMBLE}{body}"), PolicyChoice::Config, None, &report);
     assert!(report.problems().iter().all(|p| p.severity == Severity::Note), "{report:?}");
     config.unwrap().policy
+}
+
+/// Runs the calling test again in a process of its own, where `start` is the command and what it
+/// returns is kept. That process must fail; this returns the last line of its standard error.
+pub fn last_words<T>(start: impl AsyncFnOnce() -> T) -> String {
+    const IS_CHILD: &str = "USHER_TEST_IS_CHILD";
+    if env::var_os(IS_CHILD).is_some() {
+        let status = crate::support::process::run(async {
+            let _kept = start().await;
+            tokio::time::sleep(Duration::from_secs(30)).await;
+            Ok(())
+        });
+        exit(i32::from(status != ExitCode::SUCCESS));
+    }
+    let mut child = Command::new(env::current_exe().unwrap());
+    child.args([thread::current().name().unwrap(), "--exact", "--nocapture"]).env(IS_CHILD, "1");
+    let output = child.output().unwrap();
+    assert_eq!(output.status.code(), Some(1), "{output:?}");
+    String::from_utf8(output.stderr).unwrap().lines().last().unwrap().to_owned()
 }

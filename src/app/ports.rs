@@ -2,7 +2,7 @@
 
 use std::{io, net::SocketAddr, sync::Arc};
 
-use tokio::{net::TcpListener, task::JoinSet};
+use tokio::net::TcpListener;
 
 use super::{
     flags::{ListenFlags, ServeFlags},
@@ -12,7 +12,10 @@ use super::{
 };
 use crate::admin::Pages;
 use crate::extproc;
-use crate::support::{process::listen, tls::ServerConfig};
+use crate::support::{
+    process::{listen, vital},
+    tls::ServerConfig,
+};
 
 pub struct Ports {
     grpc: TcpListener,
@@ -41,7 +44,7 @@ impl Ports {
         [grpc_tls, metrics_tls]: [Option<ServerConfig>; 2],
         health: &Health,
         pages: Pages,
-        tasks: &mut JoinSet<()>,
+        tasks: &mut Vec<vital::Task>,
     ) -> io::Result<Arc<Server>> {
         let router = Arc::clone(&pages.router);
         let routes =
@@ -57,9 +60,9 @@ impl Ports {
         let probes = Server::new(health.routes(), Protocol::Grpc, &errors.health);
         let mut pages = Server::new(pages.into_router(), Protocol::Http1, &errors.metrics);
         pages.tls = metrics_tls.map(Arc::new);
-        tasks.spawn(gateways.clone().accept(self.grpc));
-        tasks.spawn(Arc::new(probes).accept(self.health));
-        tasks.spawn(Arc::new(pages).accept(self.metrics));
+        tasks.push(vital::spawn("the ext_proc port", gateways.clone().accept(self.grpc)));
+        tasks.push(vital::spawn("the health port", Arc::new(probes).accept(self.health)));
+        tasks.push(vital::spawn("the metrics port", Arc::new(pages).accept(self.metrics)));
         Ok(gateways)
     }
 }

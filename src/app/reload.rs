@@ -7,7 +7,6 @@ use std::{
 
 use anyhow::{Context as _, anyhow, bail};
 use tokio::{sync::watch, time::sleep};
-use tokio_util::task::AbortOnDropHandle;
 use tracing::{error, info, warn};
 
 use super::{flags::ConfigFlags, subscriptions::Subscriptions};
@@ -19,6 +18,7 @@ use crate::sources::{
     scrape,
 };
 use crate::support::{
+    process::vital,
     text::{self, Watch},
     yaml::Report,
 };
@@ -69,7 +69,7 @@ impl Source {
     }
 }
 
-type Task = Option<AbortOnDropHandle<()>>;
+type Task = Option<vital::Task>;
 
 /// Owns the background work that a config shapes, and restarts only the part that changes.
 pub struct Applier {
@@ -119,11 +119,12 @@ impl Applier {
             lists.send_replace(list);
             let name = file.path.display().to_string();
             let follow = watch.map(|watch| discovery::file::follow(name, watch, lists.clone()));
-            self.listing = (Some(file), follow.map(spawn));
+            let task = follow.map(|follow| vital::spawn("the watch on the endpoints file", follow));
+            self.listing = (Some(file), task);
         }
         if settings != self.scraping.0 || self.scraping.1.is_none() {
             let follow = scrape::follow(Arc::clone(&self.router), settings.clone().zip(access));
-            self.scraping = (settings, Some(spawn(follow)));
+            self.scraping = (settings, Some(vital::spawn("scraping", follow)));
         }
         self.router.set_policy(config.policy);
         self.router.config_description.lock().clone_from(&description);
@@ -163,8 +164,4 @@ impl Applier {
         }
         std::future::pending().await
     }
-}
-
-fn spawn(task: impl Future<Output = ()> + Send + 'static) -> AbortOnDropHandle<()> {
-    AbortOnDropHandle::new(tokio::spawn(task))
 }

@@ -2,6 +2,7 @@
 
 use std::{
     error::Error as _,
+    future::pending,
     io,
     net::SocketAddr,
     pin::pin,
@@ -74,6 +75,7 @@ impl Server {
         }
     }
 
+    /// Never returns. After `shut_down`, it only closes the port.
     pub async fn accept(self: Arc<Self>, listener: TcpListener) {
         while let Some(accepted) = self.stopping.run_until_cancelled(listener.accept()).await {
             match accepted.and_then(|(socket, peer)| Ok((socket.into_std()?, peer))) {
@@ -84,6 +86,8 @@ impl Server {
                 }
             }
         }
+        drop(listener);
+        pending().await
     }
 
     pub async fn unconnected(&self) {

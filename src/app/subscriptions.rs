@@ -2,11 +2,11 @@
 
 use std::{net::TcpListener, sync::Arc};
 
-use tokio::{runtime::Handle, task::JoinSet};
+use tokio::runtime::Handle;
 
 use crate::router::Router;
 use crate::sources::kv_events::{self, Settings};
-use crate::support::process::{listen, run_on_own_thread, single_threaded_runtime};
+use crate::support::process::{listen, run_on_own_thread, single_threaded_runtime, vital};
 
 #[derive(Default)]
 pub struct Subscriptions {
@@ -15,7 +15,7 @@ pub struct Subscriptions {
     listener: Option<TcpListener>,
     /// The subscriptions' own thread, so that a flood of events delays no scrape.
     runtime: Option<Handle>,
-    _tasks: JoinSet<()>,
+    _tasks: Vec<vital::Task>,
 }
 
 impl Subscriptions {
@@ -40,14 +40,15 @@ impl Subscriptions {
             Some(runtime) => runtime,
             None => run_on_own_thread("usher-kv-events".into(), single_threaded_runtime()?)?,
         };
-        let mut tasks = JoinSet::new();
+        let mut tasks = Vec::new();
         if let Some(settings) = settings.clone().map(Arc::new) {
             if let Some(listener) = listener.as_ref().map(TcpListener::try_clone).transpose()? {
                 let serve = kv_events::serve_publishers(router.clone(), settings.clone(), listener);
-                tasks.spawn_on(serve, &runtime);
+                tasks.push(vital::spawn_on(&runtime, "the port for KV events", serve));
             }
             if let Some(port) = settings.pod_port {
-                tasks.spawn_on(kv_events::follow_pods(router.clone(), settings, port), &runtime);
+                let follow = kv_events::follow_pods(router.clone(), settings, port);
+                tasks.push(vital::spawn_on(&runtime, "the subscription to KV events", follow));
             }
         }
         *self = Self { settings, listener, runtime: Some(runtime), _tasks: tasks };

@@ -14,7 +14,6 @@ use std::{
     cell::RefCell,
     io,
     sync::{Arc, atomic::Ordering::Relaxed},
-    thread,
     time::{Duration, Instant},
 };
 
@@ -26,7 +25,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
 use crate::router::Router;
-use crate::support::process::single_threaded_runtime;
+use crate::support::process::{single_threaded_runtime, vital};
 
 /// How long a new replica may stay unready, once its pool is loaded, to read what it has missed.
 const CATCH_UP: Duration = Duration::from_secs(10);
@@ -63,6 +62,5 @@ pub fn start(
         };
         tokio::join!(link.stay_connected(), become_ready, expire);
     };
-    thread::Builder::new().name("usher-replica".into()).spawn(move || runtime.block_on(run()))?;
-    Ok(())
+    vital::spawn_thread("usher-replica".into(), move || runtime.block_on(run()))
 }

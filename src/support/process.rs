@@ -2,11 +2,29 @@
 
 pub mod listen;
 mod signals;
+pub mod vital;
 
-use std::{future::pending, io, thread};
+use std::{future::pending, io, process::ExitCode};
 
 pub use signals::{Signal, Signals};
 use tokio::runtime::{Builder, Handle, Runtime};
+
+/// Runs `command` as the whole of the process, and says why if it fails or vital work dies.
+pub fn run(command: impl Future<Output = anyhow::Result<()>>) -> ExitCode {
+    let result = single_threaded_runtime().map_err(Into::into).and_then(|runtime| {
+        let result = runtime.block_on(vital::supervise(command));
+        // A name lookup that hangs must not keep the process alive.
+        runtime.shutdown_background();
+        result
+    });
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
 
 pub fn single_threaded_runtime() -> io::Result<Runtime> {
     Builder::new_current_thread().enable_all().build()
@@ -15,6 +33,6 @@ pub fn single_threaded_runtime() -> io::Result<Runtime> {
 /// A runtime on a thread that lasts as long as the process.
 pub fn run_on_own_thread(name: String, runtime: Runtime) -> io::Result<Handle> {
     let handle = runtime.handle().clone();
-    thread::Builder::new().name(name).spawn(move || runtime.block_on(pending::<()>()))?;
+    vital::spawn_thread(name, move || runtime.block_on(pending::<()>()))?;
     Ok(handle)
 }

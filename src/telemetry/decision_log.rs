@@ -16,7 +16,7 @@ use std::{
 use tracing::warn;
 
 use super::Decision;
-use crate::support::log::Throttle;
+use crate::support::{log::Throttle, process::vital};
 
 const MAX_WAITING: usize = 8192;
 const LINES_PER_WRITE: usize = 256;
@@ -43,9 +43,7 @@ impl DecisionLog {
         let (lines, waiting) = mpsc::sync_channel(MAX_WAITING);
         let counts = Arc::<Counts>::default();
         let shared = Arc::clone(&counts);
-        thread::Builder::new()
-            .name("usher-decisions".into())
-            .spawn(move || copy(&waiting, out, &shared))?;
+        vital::spawn_thread("usher-decisions".into(), move || copy(&waiting, out, &shared))?;
         Ok(Self { lines, counts })
     }
 

@@ -1,11 +1,13 @@
 //! The flags for TLS on usher's own ports.
 
 use anyhow::{Context as _, ensure};
-use tokio::task::JoinSet;
 use tracing::warn;
 
 use super::values::{GoBool as _, given_path};
-use crate::support::tls::{Identity, Restrictions, ServerConfig};
+use crate::support::{
+    process::vital,
+    tls::{Identity, Restrictions, ServerConfig},
+};
 
 #[derive(Debug, clap::Args)]
 pub struct TlsFlags {
@@ -35,7 +37,7 @@ pub struct TlsFlags {
 
 impl TlsFlags {
     /// TLS for the ext_proc port and for the metrics port. Reloading runs in `tasks`.
-    pub fn open(&self, tasks: &mut JoinSet<()>) -> anyhow::Result<[Option<ServerConfig>; 2]> {
+    pub fn open(&self, tasks: &mut Vec<vital::Task>) -> anyhow::Result<[Option<ServerConfig>; 2]> {
         let folder = given_path(&self.cert_path);
         let metrics_folder = given_path(&self.metrics_cert_dir);
         let client_ca = given_path(&self.metrics_client_ca_file);
@@ -57,10 +59,10 @@ impl TlsFlags {
             needs_tls13: self.tls_min_version.as_deref() == Some("VersionTLS13"),
             cipher_suites: suites.filter(|name| !name.is_empty()).collect(),
         };
-        let mut open = |folder, reloads, protocol, client_ca| {
+        let mut open = |folder: Option<_>, reloads, protocol, client_ca| {
             let identity = Identity::open(folder)?;
-            if reloads {
-                tasks.spawn(identity.clone().follow());
+            if reloads && folder.is_some() {
+                tasks.push(vital::spawn("the certificate's reloading", identity.clone().follow()));
             }
             restrictions.server_config(identity, protocol, client_ca)
         };

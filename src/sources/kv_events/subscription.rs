@@ -24,7 +24,7 @@ use super::{
 };
 use crate::core::pool::{Endpoint, EndpointId, Pool};
 use crate::router::Router;
-use crate::support::log::Throttle;
+use crate::support::{log::Throttle, process::vital};
 use crate::telemetry::Publisher;
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
@@ -93,13 +93,13 @@ pub async fn serve_publishers(
         while connections.try_join_next().is_some() {}
         let (router, settings, counts) = (router.clone(), settings.clone(), counts.clone());
         if connections.len() < MAX_PUBLISHERS {
-            connections.spawn(async move {
+            connections.spawn(vital::finite("a connection for KV events", async move {
                 let mut feeds = Feeds::new();
                 let ip = peer.ip().to_canonical();
                 let Err(error) = receive(stream, ip, &router, &settings, &counts, &mut feeds).await;
                 counts.count_error("recv");
                 feeds.values().for_each(|(e, _)| warn!(endpoint = e.target.name, %error, "{DOWN}"));
-            });
+            }));
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::{
     path::PathBuf,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
+    thread,
     time::Duration,
 };
 
@@ -25,7 +26,7 @@ use tracing::{info, warn};
 use super::otlp_variable;
 use crate::support::{
     http_client::{self, HttpClient},
-    process::{run_on_own_thread, single_threaded_runtime},
+    process::{run_on_own_thread, single_threaded_runtime, vital},
     text,
     tls::Trust,
 };
@@ -65,6 +66,15 @@ impl Exporter {
         };
         let inner = inner.context("cannot export traces as the OTEL_ variables ask")?;
         Ok(Self { inner, runtime: runtime.clone(), is_failing: AtomicBool::new(false) })
+    }
+}
+
+/// The SDK's thread owns the exporter, and so drops it if it dies.
+impl Drop for Exporter {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            vital::report_death("the export of traces panicked".into());
+        }
     }
 }
 
