@@ -14,6 +14,21 @@ static_resources:
               typed_config:
                 "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
                 stat_prefix: shadowed
+                # Only the picker names a destination, or a host for a sidecar. These go before any filter
+                # runs, so the shadow still sees what the picker sets.
+                early_header_mutation_extensions:
+                  - name: envoy.http.early_header_mutation.header_mutation
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.http.early_header_mutation.header_mutation.v3.HeaderMutation
+                      mutations:
+                        - remove: x-gateway-destination-endpoint
+                        - remove: x-llm-d-prefiller-host-port
+                        - remove: x-llm-d-encoder-hosts-ports
+                        - remove: x-llm-d-kv-cache-source-host-port
+                        - remove: x-prefiller-host-port
+                        - remove: x-encoder-hosts-ports
+                        - remove: x-kv-cache-source-host-port
+                        - remove: x-data-parallel-host-port
                 route_config:
                   virtual_hosts:
                     - name: all
@@ -68,7 +83,10 @@ static_resources:
       typed_extension_protocol_options:
         envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
           "@type": &options type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
-          explicit_http_config: { http2_protocol_options: {} }
+          explicit_http_config:
+            http2_protocol_options:
+              # A burst of new requests must not be taken for a flood, which ends the connection.
+              max_outbound_frames: 1000000
       transport_socket: &unverified_tls
         name: envoy.transport_sockets.tls
         typed_config:
@@ -87,4 +105,5 @@ static_resources:
             http2_protocol_options:
               # A shadow that hangs is dropped, so that Envoy does not keep its messages.
               connection_keepalive: { interval: 5s, timeout: 5s }
+              max_outbound_frames: 1000000
       transport_socket: *unverified_tls

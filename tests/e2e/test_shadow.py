@@ -4,15 +4,18 @@ import json
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from urllib.error import HTTPError
 from urllib.request import Request
 
 import pytest
+import yaml
 
-from envoy_proxy import Envoy, ShadowConfig
+from envoy_proxy import DESTINATION, SHIPPED, Envoy, ShadowConfig
 from fakes import hold
 from gateway import CHAT, chat, metric, status
 from processes import Picker, direct, fetch, wait_for
 from test_config import config, run
+from test_sidecar_headers import FORGED
 
 REQUESTS = "usher_shadow_requests_total"
 
@@ -141,3 +144,34 @@ def test_it_refuses_to_stand_in_line_or_to_share(fake, gateway):
     usher.picker.expect("needs observability_mode")
     for flag in ["--ha-enable-leader-election", "--shared-state=redis://127.0.0.1:1"]:
         assert "must change nothing" in run("--endpoints=127.0.0.1:1", "--shadow", flag).stderr
+
+
+def test_no_client_names_a_host_even_if_the_picker_lets_it(own, fake):
+    server = fake()
+    gateway = ShadowConfig(0, own(Picker(f"--endpoints={server.address}", "--shadow")).port)
+    resources = gateway.whole["static_resources"]
+    manager = resources["listeners"][0]["filter_chains"][0]["filters"][0]["typed_config"]
+    del manager["http_filters"][0], resources["clusters"][1]
+
+    def send():
+        headers = {**dict.fromkeys(FORGED, server.address), DESTINATION: server.address}
+        with Envoy(gateway) as envoy:
+            direct.open(Request(f"http://{envoy.address}{CHAT}", chat(), headers), timeout=30)
+
+    with pytest.raises(HTTPError, match="503"):
+        send()
+    mutations = manager["early_header_mutation_extensions"][0]["typed_config"]["mutations"]
+    mutations.remove({"remove": DESTINATION})
+    send()
+    (seen,) = server.seen
+    assert [name for name in FORGED if name in seen.headers] == []
+
+
+@pytest.mark.parametrize("path", sorted(SHIPPED.parent.glob("envoy*.yaml")), ids=lambda p: p.name)
+def test_no_shipped_config_takes_a_burst_to_a_picker_for_a_flood(path):
+    _, *pickers = yaml.safe_load(path.read_text())["static_resources"]["clusters"]
+    assert pickers
+    for picker in pickers:
+        (options,) = picker["typed_extension_protocol_options"].values()
+        http2 = options["explicit_http_config"]["http2_protocol_options"]
+        assert http2["max_outbound_frames"] == 1_000_000
