@@ -1,5 +1,6 @@
 //! Everything that usher asks of Kubernetes.
 
+mod backoff;
 pub mod lease;
 mod membership;
 mod objects;
@@ -11,6 +12,7 @@ mod schemas;
 mod watch;
 
 use std::{
+    io,
     path::Path,
     sync::{
         Arc,
@@ -106,7 +108,7 @@ impl Cluster {
 
     fn api(&self, group: &str, version: &str, kind: &str) -> Api<DynamicObject> {
         let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind));
-        Api::namespaced_with(self.client.clone(), &self.namespace, &resource)
+        Api::namespaced_with(backoff::paced(&self.client), &self.namespace, &resource)
     }
 
     fn pods(&self) -> Api<DynamicObject> {
@@ -114,18 +116,45 @@ impl Cluster {
     }
 }
 
-/// Awaits `call` until `deadline`, and turns a failure or a timeout into a message.
+/// Awaits `call` until `deadline`.
 async fn answer_by<T>(
     deadline: Instant,
     call: impl Future<Output = kube::Result<T>>,
-) -> Result<T, String> {
-    timeout_at(deadline, call).await.map_err(|_| NO_ANSWER)?.map_err(|error| describe(&error))
+) -> Result<T, Failure> {
+    let answer = timeout_at(deadline, call).await.map_err(|_| Failure::new(NO_ANSWER))?;
+    answer.map_err(|error| Failure::from(&error))
 }
 
-/// The cause alone, without the layers that it came through.
-fn describe(error: &kube::Error) -> String {
-    match error {
-        kube::Error::Api(status) => format!("HTTP {}: {}", status.code, status.message),
-        _ => crate::support::http_client::root_cause(error),
+#[derive(Debug, thiserror::Error)]
+#[error("{cause}")]
+struct Failure {
+    /// The cause alone, without the layers that it came through.
+    cause: String,
+    is_refused_connection: bool,
+}
+
+impl Failure {
+    fn new(cause: impl Into<String>) -> Self {
+        Self { cause: cause.into(), is_refused_connection: false }
+    }
+
+    /// How long to wait before the next call.
+    fn pause(&self, backoff: &mut backoff::Backoff) -> Duration {
+        match self.is_refused_connection {
+            true => backoff::short_pause(),
+            false => backoff.pause(Instant::now()),
+        }
+    }
+}
+
+impl From<&kube::Error> for Failure {
+    fn from(error: &kube::Error) -> Self {
+        if let kube::Error::Api(status) = error {
+            return Self::new(format!("HTTP {}: {}", status.code, status.message));
+        }
+        let is_refused_connection = anyhow::Chain::new(error)
+            .filter_map(|cause| cause.downcast_ref::<io::Error>())
+            .any(|cause| cause.kind() == io::ErrorKind::ConnectionRefused);
+        Self { cause: crate::support::http_client::root_cause(error), is_refused_connection }
     }
 }

@@ -15,7 +15,10 @@ use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
-use super::{CALL_TIMEOUT, Cluster, answer_by};
+use super::{
+    CALL_TIMEOUT, Cluster, answer_by,
+    backoff::{Backoff, paced},
+};
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -56,7 +59,7 @@ impl Candidate {
     ) -> Self {
         let usual_name = || format!("epp-{}-{pool_name}.llm-d.ai", cluster.namespace);
         Self {
-            api: Api::namespaced(cluster.client.clone(), &cluster.namespace),
+            api: Api::namespaced(paced(&cluster.client), &cluster.namespace),
             name: settings.name.clone().unwrap_or_else(usual_name),
             settings,
             identity: format!("{}_{:016x}", pod_name.unwrap_or("usher"), fastrand::u64(..)),
@@ -67,7 +70,8 @@ impl Candidate {
 
     /// Stands for election until `resign` is cancelled, and then gives the lease up.
     pub async fn run(mut self, resign: CancellationToken, report: impl Fn(Leadership)) {
-        let Settings { renew_deadline, retry_period, .. } = self.settings;
+        let Settings { duration, renew_deadline, retry_period, .. } = self.settings;
+        let mut backoff = Backoff::up_to(duration);
         let (mut leads_until, mut is_failing) = (None::<Instant>, false);
         while !resign.is_cancelled() {
             let started = Instant::now();
@@ -95,7 +99,12 @@ impl Candidate {
                 _ => {}
             }
             let next = started + retry_period;
-            let next = leads_until.map_or(next, |until| until.min(next));
+            let next = match (leads_until, &result) {
+                // A leader has only until then to renew, so it does not back off.
+                (Some(until), _) => until.min(next),
+                (None, Err(failure)) => next.max(Instant::now() + failure.pause(&mut backoff)),
+                (None, Ok(_)) => next,
+            };
             resign.run_until_cancelled(sleep_until(next)).await;
         }
         report(Leadership::Unknown);

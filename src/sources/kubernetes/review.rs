@@ -12,7 +12,10 @@ use parking_lot::Mutex;
 use tokio::{sync::Semaphore, time::Instant};
 use tracing::warn;
 
-use super::{CALL_TIMEOUT, Cluster, answer_by};
+use super::{
+    CALL_TIMEOUT, Cluster, Failure, answer_by,
+    backoff::{Backoff, paced},
+};
 use crate::support::log::Throttle;
 
 const MAX_TOKEN_BYTES: usize = 16 << 10;
@@ -21,6 +24,8 @@ const ALLOWED_FOR: Duration = Duration::from_secs(60);
 const REFUSED_FOR: Duration = Duration::from_secs(5);
 /// A limit that protects the API server, since anyone who reaches the port can trigger a review.
 const REVIEWS_AT_ONCE: usize = 4;
+/// Short, so that Prometheus misses at most one scrape after an outage.
+const LONGEST_PAUSE: Duration = Duration::from_secs(8);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
@@ -35,15 +40,18 @@ pub struct Reviewer {
     client: Client,
     verdicts: Mutex<LruCache<String, (Verdict, Instant)>>,
     permits: Semaphore,
+    /// No review starts before this time.
+    pause: Mutex<(Instant, Backoff)>,
     log_throttle: Throttle,
 }
 
 impl Reviewer {
     pub fn new(cluster: &Cluster) -> Self {
         Self {
-            client: cluster.client.clone(),
+            client: paced(&cluster.client),
             verdicts: Mutex::new(LruCache::sparse(REMEMBERED_TOKENS)),
             permits: Semaphore::new(REVIEWS_AT_ONCE),
+            pause: Mutex::new((Instant::now(), Backoff::up_to(LONGEST_PAUSE))),
             log_throttle: Throttle::new(),
         }
     }
@@ -57,6 +65,9 @@ impl Reviewer {
         {
             return verdict;
         }
+        if Instant::now() < self.pause.lock().0 {
+            return Verdict::Unknown;
+        }
         let cause = match answer_by(Instant::now() + CALL_TIMEOUT * 2, self.review(token)).await {
             Ok(verdict) => {
                 let lifetime = if verdict == Verdict::Allowed { ALLOWED_FOR } else { REFUSED_FOR };
@@ -65,6 +76,7 @@ impl Reviewer {
             }
             Err(cause) => cause,
         };
+        self.back_off(&cause);
         if self.log_throttle.allows(Instant::now().into_std()) {
             warn!(
                 "cannot check a token for /metrics; usher needs to create tokenreviews and \
@@ -72,6 +84,14 @@ impl Reviewer {
             );
         }
         Verdict::Unknown
+    }
+
+    fn back_off(&self, failure: &Failure) {
+        let (until, backoff) = &mut *self.pause.lock();
+        // Reviews that were under way together count as one failure.
+        if *until <= Instant::now() {
+            *until = Instant::now() + failure.pause(backoff);
+        }
     }
 
     async fn review(&self, token: &str) -> kube::Result<Verdict> {

@@ -8,17 +8,19 @@ use kube::{
     api::DynamicObject,
     runtime::watcher::{self, Event, watcher},
 };
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
-use super::{NO_ANSWER, describe};
+use super::{
+    Failure, NO_ANSWER,
+    backoff::{Backoff, LONGEST_PAUSE},
+};
 
 /// A watch is renewed this often, which is also how soon a silently dead connection is noticed.
 const WATCH_SECONDS: u32 = 8;
 const LIST_TIMEOUT: Duration = Duration::from_secs(10);
-const RETRY_MILLISECONDS: u64 = 1000;
-/// For a kind that is not installed or not allowed, which may stay so for good.
-const REFUSED_RETRY_MILLISECONDS: u64 = 4000;
+/// The least pause for a kind that is not installed or not allowed, which may stay so for good.
+const REFUSED_PAUSE: Duration = Duration::from_secs(4);
 
 pub type Objects<T> = BTreeMap<String, T>;
 
@@ -36,7 +38,7 @@ pub struct Watch<T> {
 enum Fault {
     /// The kind is not installed, or we may not read it.
     Refused(String),
-    Unavailable(String),
+    Unavailable(Failure),
 }
 
 impl<T: PartialEq> Watch<T> {
@@ -44,6 +46,7 @@ impl<T: PartialEq> Watch<T> {
     /// cannot be read, the last that were published stand.
     pub async fn run(self, mut publish: impl FnMut(&Objects<T>)) {
         let (mut is_known, mut was_refused) = (false, None::<bool>);
+        let mut backoff = Backoff::up_to(LONGEST_PAUSE);
         loop {
             let mut on_objects = |objects: &Objects<T>| {
                 if was_refused.take().is_some() {
@@ -58,7 +61,7 @@ impl<T: PartialEq> Watch<T> {
             if was_refused.is_none_or(|was| is_refused && !was) {
                 was_refused = Some(is_refused);
                 let what = &self.what;
-                match fault {
+                match &fault {
                     Fault::Refused(cause) if self.is_optional && !is_known => {
                         info!("going without {what}: {cause}")
                     }
@@ -73,8 +76,11 @@ impl<T: PartialEq> Watch<T> {
             if is_refused && self.is_optional && !std::mem::replace(&mut is_known, true) {
                 publish(&Objects::new());
             }
-            let pause = if is_refused { REFUSED_RETRY_MILLISECONDS } else { RETRY_MILLISECONDS };
-            sleep(Duration::from_millis(pause + fastrand::u64(..RETRY_MILLISECONDS))).await;
+            let pause = match fault {
+                Fault::Refused(_) => backoff.pause(Instant::now()).max(REFUSED_PAUSE),
+                Fault::Unavailable(failure) => failure.pause(&mut backoff),
+            };
+            sleep(pause).await;
         }
     }
 
@@ -103,7 +109,7 @@ impl<T: PartialEq> Watch<T> {
                 // Only a version that has expired, which the watcher mends by listing again.
                 Ok(Some(Err(watcher::Error::WatchError(status)))) if status.code == 410 => false,
                 Ok(Some(Err(error))) => return error.into(),
-                Ok(None) | Err(_) => return Fault::Unavailable(NO_ANSWER.into()),
+                Ok(None) | Err(_) => return Fault::Unavailable(Failure::new(NO_ANSWER)),
             };
             if is_changed && !is_listing {
                 publish(&objects);
@@ -126,14 +132,16 @@ impl From<watcher::Error> for Fault {
         use watcher::Error::*;
         let (InitialListFailed(cause) | WatchStartFailed(cause) | WatchFailed(cause)) = &error
         else {
-            return Self::Unavailable(error.to_string());
+            return Self::Unavailable(Failure::new(error.to_string()));
         };
         match cause {
             kube::Error::Api(status) if status.code == 404 => {
                 Self::Refused("its CRD is not installed".into())
             }
-            kube::Error::Api(status) if status.code == 403 => Self::Refused(describe(cause)),
-            _ => Self::Unavailable(describe(cause)),
+            kube::Error::Api(status) if status.code == 403 => {
+                Self::Refused(Failure::from(cause).cause)
+            }
+            _ => Self::Unavailable(cause.into()),
         }
     }
 }
