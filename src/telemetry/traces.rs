@@ -1,6 +1,7 @@
 //! One OpenTelemetry span for each request, between the caller's and the engine's.
 
 mod export;
+mod settings;
 
 use std::{
     collections::HashMap,
@@ -16,15 +17,13 @@ use opentelemetry::{
 use opentelemetry_sdk::{
     Resource,
     propagation::TraceContextPropagator,
-    trace::{Sampler, SdkTracer, SdkTracerProvider},
+    trace::{SdkTracer, SdkTracerProvider},
 };
-use tracing::info;
+use settings::Settings;
+use tracing::{info, warn};
 
 use super::Decision;
 use crate::core::scheduler::HeaderLookup;
-
-/// The default share of root spans that are sampled, as in the Go picker.
-const SAMPLED_SHARE: f64 = 0.1;
 
 #[derive(Debug)]
 pub struct Tracer {
@@ -32,48 +31,26 @@ pub struct Tracer {
     tracer: SdkTracer,
 }
 
-fn variable(name: &str) -> Option<String> {
-    env::var(format!("OTEL_{name}")).ok().filter(|value| !value.is_empty())
-}
-
-/// An OTLP exporter variable. Its `TRACES_` form overrides the general one.
-fn otlp_variable(name: &str) -> Option<String> {
-    variable(&format!("EXPORTER_OTLP_TRACES_{name}")).or(variable(&format!("EXPORTER_OTLP_{name}")))
-}
-
 impl Tracer {
-    /// The tracer that the `OTEL_` variables describe; `None` unless they ask for OTLP.
-    pub fn from_environment() -> anyhow::Result<Option<Self>> {
-        let is_wanted = match variable("TRACES_EXPORTER").as_deref() {
-            None => otlp_variable("ENDPOINT").is_some(),
-            Some("none") => false,
-            Some(names) => {
-                let has_otlp = names.split(',').any(|name| name.trim() == "otlp");
-                if !has_otlp {
-                    info!("OTEL_TRACES_EXPORTER has no effect unless it is otlp");
-                }
-                has_otlp
-            }
-        };
-        if !is_wanted || variable("SDK_DISABLED").is_some_and(|v| v.eq_ignore_ascii_case("true")) {
-            return Ok(None);
-        }
-
+    /// The tracer that the `OTEL_` variables describe; `None` unless they ask for OTLP. They are
+    /// often set for a whole cluster, so no mistake in them keeps usher from serving.
+    pub fn from_environment() -> Option<Self> {
+        let Settings { sampler, names_service, collector } =
+            Settings::read(&|name| env::var(name).ok())?;
+        let exporter = export::Exporter::new(collector)
+            .inspect_err(|error| warn!("nothing is traced; check the OTEL_ variables: {error:#}"))
+            .ok()?;
         let mut resource = Resource::builder();
-        let names_service =
-            variable("RESOURCE_ATTRIBUTES").is_some_and(|v| v.contains("service.name="));
-        if variable("SERVICE_NAME").is_none() && !names_service {
+        if !names_service {
             resource = resource.with_service_name("usher");
         }
-        let mut provider = SdkTracerProvider::builder().with_resource(resource.build());
-        if variable("TRACES_SAMPLER").is_none() {
-            let share = variable("TRACES_SAMPLER_ARG").and_then(|share| share.parse().ok());
-            let roots = Sampler::TraceIdRatioBased(share.unwrap_or(SAMPLED_SHARE));
-            provider = provider.with_sampler(Sampler::ParentBased(Box::new(roots)));
-        }
-        let provider = provider.with_batch_exporter(export::Exporter::new()?).build();
+        let provider = SdkTracerProvider::builder()
+            .with_resource(resource.build())
+            .with_sampler(sampler)
+            .with_batch_exporter(exporter)
+            .build();
         info!("exporting traces over OTLP");
-        Ok(Some(Self { tracer: provider.tracer("usher"), provider }))
+        Some(Self { tracer: provider.tracer("usher"), provider })
     }
 
     pub fn start(&self, arrived_at: SystemTime, headers: &dyn HeaderLookup) -> Span {

@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
 import pytest
@@ -9,7 +10,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_serv
 
 from fakes import hold, vllm
 from gateway import chat, status
-from processes import free_port, wait_for
+from processes import Picker, free_port, wait_for
 from test_config import config, run
 from test_flow_control import enqueue, gated, occupy
 
@@ -103,19 +104,20 @@ def attributes(owner):
     return {pair.key: pair.value.ListFields()[0][1] for pair in owner.attributes}
 
 
-@pytest.fixture(params=["grpc", "grpc with TLS", "http/protobuf"])
+@pytest.fixture(params=["grpc", "GRPC with mutual TLS", "HTTP/protobuf"])
 def collector(request, fake, certificate):
     collector, server = Collector(), grpc.server(ThreadPoolExecutor(1))
     trace_service_pb2_grpc.add_TraceServiceServicer_to_server(collector, server)
     settings = {"PROTOCOL": request.param.split()[0]}
     if request.param == "grpc":
         settings["ENDPOINT"] = f"http://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
-    elif request.param == "grpc with TLS":
+    elif request.param == "GRPC with mutual TLS":
         cert, key = certificate("collector")
-        with open(key, "rb") as key_file, open(cert, "rb") as cert_file:
-            identity = grpc.ssl_server_credentials([(key_file.read(), cert_file.read())])
+        pair = (Path(key).read_bytes(), Path(cert).read_bytes())
+        identity = grpc.ssl_server_credentials([pair], pair[1], require_client_auth=True)
         port = server.add_secure_port("127.0.0.1:0", identity)
         settings |= {"ENDPOINT": f"https://127.0.0.1:{port}", "CERTIFICATE": cert}
+        settings |= {"CLIENT_CERTIFICATE": cert, "CLIENT_KEY": key}
     else:
         settings["ENDPOINT"] = f"http://{fake(answer=collector.answer).address}"
     collector.env = {f"OTEL_EXPORTER_OTLP_{name}": value for name, value in settings.items()}
@@ -147,6 +149,19 @@ def test_with_no_exporter_or_with_tracing_off_the_header_passes(fake, gateway, i
     usher = gateway([server], f"--tracing={not is_configured}", env=env)
     usher.send(chat(), headers=CALLER)
     assert server.seen[0].headers["traceparent"] == CALLER["traceparent"]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "complaint"),
+    [
+        ("PROTOCOL", "http/json", "is not supported, and is ignored"),
+        ("CERTIFICATE", "/no/such.pem", "nothing is traced.*/no/such.pem"),
+        ("TRACES_ENDPOINT", "http://no such", "nothing is traced"),
+    ],
+)
+def test_no_mistake_in_the_otel_variables_stops_usher(own, name, value, complaint):
+    env = {"OTEL_EXPORTER_OTLP_ENDPOINT": "127.0.0.1:1", f"OTEL_EXPORTER_OTLP_{name}": value}
+    own(Picker("--endpoints=127.0.0.1:1", env=env)).expect(complaint)
 
 
 @pytest.mark.parametrize("is_hung", [False, True])

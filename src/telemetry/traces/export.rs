@@ -1,19 +1,19 @@
 //! Sends spans by OTLP, over gRPC or HTTP, on a thread that no request uses.
 
 use std::{
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     thread,
     time::Duration,
 };
 
-use anyhow::{Context as _, bail};
+use anyhow::Context as _;
 use bytes::Bytes;
 use http_body_util::{BodyExt as _, Full, Limited};
 use opentelemetry_http::HttpError;
 use opentelemetry_otlp::{
-    SpanExporter, WithHttpConfig as _, WithTonicConfig as _,
-    tonic_types::transport::{Certificate, ClientTlsConfig},
+    Protocol, SpanExporter, WithExportConfig as _, WithHttpConfig as _, WithTonicConfig as _,
+    tonic_types::transport::{Certificate, ClientTlsConfig, Identity},
 };
 use opentelemetry_sdk::{
     Resource,
@@ -23,15 +23,13 @@ use opentelemetry_sdk::{
 use tokio::{runtime::Handle, time::timeout};
 use tracing::{info, warn};
 
-use super::otlp_variable;
+use super::settings::Collector;
 use crate::support::{
     http_client::{self, HttpClient},
     process::{run_on_own_thread, single_threaded_runtime, vital},
     text,
     tls::Trust,
 };
-
-const HTTP_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A span exporter that logs only when the collector becomes unreachable or recovers.
 #[derive(Debug)]
@@ -42,29 +40,23 @@ pub struct Exporter {
 }
 
 impl Exporter {
-    pub fn new() -> anyhow::Result<Self> {
+    pub fn new(collector: Collector) -> anyhow::Result<Self> {
         let runtime = run_on_own_thread("usher-traces".into(), single_threaded_runtime()?)?;
         let _entered = runtime.enter();
-        let ca_file = otlp_variable("CERTIFICATE").map(PathBuf::from);
-        let is_secure = otlp_variable("ENDPOINT").is_some_and(|url| !url.starts_with("http://"));
-        let inner = match otlp_variable("PROTOCOL").as_deref() {
-            None | Some("grpc") => {
-                let builder = SpanExporter::builder().with_tonic();
-                match is_secure {
-                    true => builder.with_tls_config(grpc_tls(ca_file)?).build(),
-                    false => builder.build(),
-                }
+        let Collector { protocol, url, ca_file, identity, timeout } = collector;
+        let is_secure = url.starts_with("https://");
+        let inner = if protocol == Protocol::Grpc {
+            let mut builder = SpanExporter::builder().with_tonic();
+            if is_secure {
+                builder = builder.with_tls_config(grpc_tls(ca_file, identity)?);
             }
-            Some("http/protobuf") => {
-                let trust = Trust { verifies: is_secure, ca_file, identity: None };
-                let client = Client(http_client::new(trust.client_config()?));
-                SpanExporter::builder().with_http().with_http_client(client).build()
-            }
-            Some(other) => {
-                bail!("OTEL_EXPORTER_OTLP_PROTOCOL must be grpc or http/protobuf, not {other:?}")
-            }
+            builder.with_protocol(protocol).with_endpoint(url).with_timeout(timeout).build()?
+        } else {
+            let trust = Trust { verifies: is_secure, ca_file, identity };
+            let client = Client { inner: http_client::new(trust.client_config()?), timeout };
+            let builder = SpanExporter::builder().with_http().with_http_client(client);
+            builder.with_protocol(protocol).with_endpoint(url).with_timeout(timeout).build()?
         };
-        let inner = inner.context("cannot export traces as the OTEL_ variables ask")?;
         Ok(Self { inner, runtime: runtime.clone(), is_failing: AtomicBool::new(false) })
     }
 }
@@ -78,11 +70,19 @@ impl Drop for Exporter {
     }
 }
 
-fn grpc_tls(ca_file: Option<PathBuf>) -> anyhow::Result<ClientTlsConfig> {
-    let Some(path) = ca_file else { return Ok(ClientTlsConfig::new().with_native_roots()) };
-    let pem =
-        text::read_file(&path, 1 << 20).context("cannot read OTEL_EXPORTER_OTLP_CERTIFICATE")?;
-    Ok(ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem)))
+fn grpc_tls(
+    ca_file: Option<PathBuf>,
+    identity: Option<(PathBuf, PathBuf)>,
+) -> anyhow::Result<ClientTlsConfig> {
+    let read = |path: &Path| {
+        text::read_file(path, 1 << 20).with_context(|| format!("cannot read {path:?}"))
+    };
+    let config = match ca_file {
+        Some(path) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(read(&path)?)),
+        None => ClientTlsConfig::new().with_native_roots(),
+    };
+    let Some((certificate, key)) = identity else { return Ok(config) };
+    Ok(config.identity(Identity::from_pem(read(&certificate)?, read(&key)?)))
 }
 
 impl trace::SpanExporter for Exporter {
@@ -103,7 +103,10 @@ impl trace::SpanExporter for Exporter {
 }
 
 #[derive(Debug)]
-struct Client(HttpClient<Full<Bytes>>);
+struct Client {
+    inner: HttpClient<Full<Bytes>>,
+    timeout: Duration,
+}
 
 #[async_trait::async_trait]
 impl opentelemetry_http::HttpClient for Client {
@@ -112,10 +115,10 @@ impl opentelemetry_http::HttpClient for Client {
         request: http::Request<Bytes>,
     ) -> Result<http::Response<Bytes>, HttpError> {
         let exchange = async {
-            let (head, body) = self.0.request(request.map(Full::new)).await?.into_parts();
+            let (head, body) = self.inner.request(request.map(Full::new)).await?.into_parts();
             let body = Limited::new(body, 1 << 20).collect().await?.to_bytes();
             Ok(http::Response::from_parts(head, body))
         };
-        timeout(HTTP_TIMEOUT, exchange).await?
+        timeout(self.timeout, exchange).await?
     }
 }
