@@ -38,8 +38,8 @@ use crate::sources::{
     kubernetes::{Cluster, PoolSource, Reviewer, lease},
     replicas,
 };
-use crate::support::process::{Signal, Signals, vital};
-use crate::telemetry::{DecisionLog, Decisions, Metrics, Tracer};
+use crate::support::process::{ServerSignals, Signal, vital};
+use crate::telemetry::{Decisions, Metrics, Tracer, open_decision_log};
 use flags::{PoolFlags, ServeFlags};
 
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
@@ -48,15 +48,15 @@ const DEFAULT_DRAIN: Duration = Duration::from_secs(30);
 const WARM_UP: Duration = Duration::from_millis(300);
 
 pub async fn serve(flags: ServeFlags) -> anyhow::Result<()> {
-    let mut signals = Signals::new()?;
+    let mut signals = ServerSignals::new()?;
     let mut app = App::start(&flags).await?;
-    let signal = signals.next().await;
+    let signal = app.next_stop(&mut signals).await;
     app.health.set_draining();
     app.resign().await;
     if signal == Signal::Terminate {
         tokio::select! {
             () = app.drain(flags.listen.drain_timeout) => {}
-            _ = signals.next() => {}
+            _ = app.next_stop(&mut signals) => {}
         }
     }
     info!("stopped");
@@ -166,6 +166,17 @@ impl App {
         })
     }
 
+    /// Waits to be told to stop, and reopens files at each SIGHUP meanwhile.
+    pub async fn next_stop(&self, signals: &mut ServerSignals) -> Signal {
+        signals.next_stop(|| self.router.metrics.decisions.reopen()).await
+    }
+
+    /// Refuses new and queued requests, and returns when the open ones have ended.
+    pub async fn finish_requests(&self) {
+        self.router.flow_control.close();
+        self.gateways.shut_down().await;
+    }
+
     async fn resign(&mut self) {
         if let Some((resign, election)) = self.election.take() {
             resign.cancel();
@@ -183,28 +194,25 @@ impl App {
         } else {
             let _ = timeout(time, self.gateways.unconnected()).await;
         }
-        self.router.flow_control.close();
-        self.gateways.shut_down().await;
+        self.finish_requests().await;
     }
 }
 
 /// Flushes the last decision records and spans.
 impl Drop for App {
     fn drop(&mut self) {
-        let decisions = &self.router.metrics.decisions;
-        decisions.log.as_ref().inspect(|log| log.flush(FLUSH_TIMEOUT));
-        decisions.tracer.as_ref().inspect(|tracer| tracer.shut_down(FLUSH_TIMEOUT));
+        self.router.metrics.decisions.shut_down(FLUSH_TIMEOUT);
     }
 }
 
 fn open_metrics(flags: &ServeFlags) -> anyhow::Result<Metrics> {
     let open_log = |path: &PathBuf| {
-        DecisionLog::open(path)
+        open_decision_log(path)
             .with_context(|| format!("cannot open --decision-log {}", path.display()))
     };
     let log = flags.log.decision_log.as_ref().map(open_log).transpose()?;
     let traces = flags.telemetry.tracing && !flags.listen.shadow;
-    let tracer = traces.then(Tracer::from_environment).transpose()?.flatten();
+    let tracer = traces.then(Tracer::from_environment).flatten();
     let decisions = Arc::new(Decisions::new(log, tracer));
     Ok(Metrics { decisions, ..flags.telemetry.metrics() })
 }

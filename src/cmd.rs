@@ -104,7 +104,7 @@ pub fn run() -> ExitCode {
     let command = async {
         match cli.command {
             None => {
-                cli.serve.log.init();
+                cli.serve.log.init()?;
                 remarks.log();
                 app::serve(cli.serve).await
             }

@@ -3,8 +3,10 @@
 pub mod address;
 pub mod http2;
 pub mod http_client;
+pub mod line_file;
 pub mod log;
 pub mod process;
+pub mod spool;
 pub mod text;
 pub mod tls;
 pub mod yaml;

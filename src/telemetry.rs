@@ -24,7 +24,7 @@ use std::sync::{
 };
 
 pub use connections::{ConnectionFault, PortErrors};
-pub use decision_log::DecisionLog;
+pub use decision_log::{DecisionLog, open_decision_log};
 pub use decisions::{Decision, Decisions, Ending, OpenDecision};
 use histogram::{Histogram, bounds};
 pub use histogram::{bounds::ALL_TOKENS as TOKEN_BOUNDS, is_newer_token_bound};

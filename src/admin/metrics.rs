@@ -64,7 +64,7 @@ impl View {
         operations::write_reloads(&mut page, &router.metrics);
         router.metrics.connection_errors.write(&mut page);
         exact::write(&mut page, shows(Generation::LlmDEpp), router, &endpoints);
-        operations::write_decision_log(&mut page, &router.metrics);
+        operations::write_dropped_lines(&mut page, &router.metrics);
         sharing::write(&mut page, &router.metrics.sharing);
         page.into_text()
     }

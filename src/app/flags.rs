@@ -343,7 +343,7 @@ pub struct LogFlags {
 }
 
 impl LogFlags {
-    pub fn init(&self) {
-        log::init(self.log_format, self.zap_log_level.unwrap_or(self.verbosity));
+    pub fn init(&self) -> std::io::Result<()> {
+        log::init(self.log_format, self.zap_log_level.unwrap_or(self.verbosity))
     }
 }

@@ -4,25 +4,35 @@ mod envoy;
 mod models;
 
 use std::{
-    io::{self, IsTerminal as _, Write as _},
+    io::{self, Write as _},
     net::{Ipv4Addr, SocketAddr, TcpListener},
     path::PathBuf,
+    time::Duration,
 };
 
 use anyhow::{Context as _, ensure};
 use envoy::{Envoy, Fallbacks};
-use tokio::signal::unix::{SignalKind, signal};
-use tracing::warn;
+use tokio::{
+    task::spawn_blocking,
+    time::{sleep, timeout},
+};
+use tracing::{info, warn};
 
 use crate::app::{
     App,
     flags::{ConfigFlags, LogFlags, RoutingFlags, ScrapeFlags, ServeFlags, Servers},
 };
-use crate::support::process::Signals;
+use crate::support::{
+    log,
+    process::{ServerSignals, Signal},
+};
 
 const DEFAULT_PORT: u16 = 8800;
 const DEFAULT_METRICS_PORT: u16 = 9090;
 const DEFAULT_ALTERNATIVES: u8 = 2;
+const LONGEST_DRAIN: Duration = Duration::from_secs(30);
+/// The time that Envoy gets to pass on the last bytes that usher gave it.
+const LAST_BYTES: Duration = Duration::from_millis(200);
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -52,11 +62,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let Args { servers, port, metrics_port, envoy, config, mut routing, scrape, log } = args;
     ensure!(servers.iter().all(|list| !list.0.is_empty()), "a server's URL is empty");
     envoy::check_installed(&envoy).await?;
-    log.init();
-    let mut signals = Signals::new()?;
-    let mut hangup = signal(SignalKind::hangup())?;
-
-    let is_on_terminal = io::stdout().is_terminal();
+    log.init()?;
+    let mut signals = ServerSignals::new()?;
 
     let takes_lists = envoy::takes_fallback_lists(&envoy).await;
     if !takes_lists {
@@ -82,20 +89,29 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         let access = flags.scrape.access.access()?;
         let (ready, model) = tokio::join!(envoy.ready(), models::compare(servers, &access));
         ready?;
-        // Whoever started us may have closed the pipe, which is no reason to stop serving.
-        let _ = io::stdout().write_all(greeting(address, app.metrics_address, model).as_bytes());
+        let greeting = greeting(address, app.metrics_address, model);
+        // Whoever started us may have closed the pipe or stopped reading it; we serve regardless.
+        spawn_blocking(move || {
+            log::flush();
+            io::stdout().write_all(greeting.as_bytes())
+        });
         Err(envoy.exited().await)
     };
     // Ctrl-C reaches Envoy too, and its exit is then no failure.
     let result = tokio::select! {
         biased;
-        _ = signals.next() => Ok(()),
-        // A terminal that closes stops us; under nohup the output is no terminal.
-        _ = hangup.recv(), if is_on_terminal => Ok(()),
+        signal = app.next_stop(&mut signals) => Ok(signal),
         result = serve => result,
     };
+    if matches!(result, Ok(Signal::Terminate)) {
+        info!(timeout = ?LONGEST_DRAIN, "draining; signal again to stop at once");
+        tokio::select! {
+            _ = timeout(LONGEST_DRAIN, app.finish_requests()) => sleep(LAST_BYTES).await,
+            _ = app.next_stop(&mut signals) => {}
+        }
+    }
     envoy.stop().await;
-    result
+    result.map(drop)
 }
 
 fn free_port(chosen: Option<u16>, default: u16, flag: &str) -> anyhow::Result<u16> {

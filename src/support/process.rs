@@ -6,8 +6,10 @@ pub mod vital;
 
 use std::{future::pending, io, process::ExitCode};
 
-pub use signals::{Signal, Signals};
+pub use signals::{ServerSignals, Signal, Signals};
 use tokio::runtime::{Builder, Handle, Runtime};
+
+use super::log;
 
 /// Runs `command` as the whole of the process, and says why if it fails or vital work dies.
 pub fn run(command: impl Future<Output = anyhow::Result<()>>) -> ExitCode {
@@ -17,13 +19,11 @@ pub fn run(command: impl Future<Output = anyhow::Result<()>>) -> ExitCode {
         runtime.shutdown_background();
         result
     });
-    match result {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
+    if let Err(error) = &result {
+        log::write_last_words(format!("error: {error:#}\n"));
     }
+    log::flush();
+    if result.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
 pub fn single_threaded_runtime() -> io::Result<Runtime> {

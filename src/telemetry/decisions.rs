@@ -118,6 +118,17 @@ impl Decisions {
         OpenDecision { all: Arc::clone(self), decision, span }
     }
 
+    /// Reopens the files, which have been rotated.
+    pub fn reopen(&self) {
+        self.log.as_ref().inspect(|log| log.reopen());
+    }
+
+    /// Writes out what waits, and gives each output `timeout` for it.
+    pub fn shut_down(&self, timeout: Duration) {
+        self.log.as_ref().inspect(|log| log.flush(timeout));
+        self.tracer.as_ref().inspect(|tracer| tracer.shut_down(timeout));
+    }
+
     /// The stored records, newest first.
     pub fn recent(&self) -> Vec<Arc<Decision>> {
         self.recent.lock().iter().rev().cloned().collect()
@@ -140,7 +151,7 @@ impl OpenDecision {
     pub fn close(&mut self, ending: Ending) {
         if self.decision.ending.set(ending).is_ok() {
             self.span.take().into_iter().for_each(|span| span.end(&self.decision));
-            self.all.log.as_ref().inspect(|log| log.write(Arc::clone(&self.decision)));
+            self.all.log.as_ref().inspect(|log| log.push(Arc::clone(&self.decision), 1));
         }
     }
 }

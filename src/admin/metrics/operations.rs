@@ -1,10 +1,11 @@
-//! The in-flight gauges for autoscalers, and the families for ejections, scrapes and reloads.
+//! The in-flight gauges for autoscalers, and the families for ejections, scrapes, reloads and logs.
 
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Era, alpha, endpoint_labels};
 use crate::core::scheduler::{Account, Overview};
 use crate::router::Router;
+use crate::support::log;
 use crate::telemetry::{Metrics, Page, Value};
 
 pub(super) fn write_in_flight(page: &mut Page, router: &Router, endpoints: &[Overview]) {
@@ -64,7 +65,9 @@ pub(super) fn write_reloads(page: &mut Page, Metrics { reloads, .. }: &Metrics) 
         .add(&[], Value::Gauge(f64::from(!reloads.is_failing.load(Relaxed))));
 }
 
-pub(super) fn write_decision_log(page: &mut Page, metrics: &Metrics) {
+pub(super) fn write_dropped_lines(page: &mut Page, metrics: &Metrics) {
+    page.family("usher_log_lines_dropped_total", "Log lines that standard error did not take.")
+        .add(&[], Value::Counter(log::dropped_lines()));
     page.family("usher_decision_log_dropped_total", "Records that the decision log did not take.")
         .add(&[], metrics.decisions.log.as_ref().map(|log| Value::Counter(log.dropped())));
 }

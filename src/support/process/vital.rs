@@ -46,13 +46,16 @@ pub fn spawn_thread(name: String, work: impl FnOnce() + Send + 'static) -> io::R
     thread::Builder::new().name(name).spawn(watched).map(drop)
 }
 
+/// Starts a thread that may return, but must not panic.
+pub fn spawn_finite_thread(name: String, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    let subject = format!("the thread {name}");
+    let watched = || report_panic(subject, panic::catch_unwind(AssertUnwindSafe(work)));
+    thread::Builder::new().name(name).spawn(watched).map(drop)
+}
+
 /// Wraps work that may return, but must not panic.
 pub fn finite(name: impl Display, work: impl Future<Output = ()>) -> impl Future<Output = ()> {
-    AssertUnwindSafe(work).catch_unwind().map(|ending| {
-        if ending.is_err() {
-            report_ending(name, ending);
-        }
-    })
+    AssertUnwindSafe(work).catch_unwind().map(|ending| report_panic(name, ending))
 }
 
 /// Ends the process, for work on a thread that a library started.
@@ -71,6 +74,12 @@ pub(super) async fn supervise(
             ending.unwrap_or_else(|panic| Err(anyhow!("usher panicked: {}", message_of(&*panic))))
         }
         reason = FIRST_DEATH.wait() => Err(anyhow!("{reason}")),
+    }
+}
+
+fn report_panic(name: impl Display, ending: thread::Result<()>) {
+    if ending.is_err() {
+        report_ending(name, ending);
     }
 }
 
