@@ -39,7 +39,7 @@ use crate::sources::{
     replicas,
 };
 use crate::support::process::{ServerSignals, Signal, vital};
-use crate::telemetry::{Decisions, Metrics, Tracer, open_decision_log};
+use crate::telemetry::{Decisions, Metrics, Recorder, Tracer, open_decision_log};
 use flags::{PoolFlags, ServeFlags};
 
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
@@ -211,9 +211,14 @@ fn open_metrics(flags: &ServeFlags) -> anyhow::Result<Metrics> {
             .with_context(|| format!("cannot open --decision-log {}", path.display()))
     };
     let log = flags.log.decision_log.as_ref().map(open_log).transpose()?;
+    let open_recorder = |path: &PathBuf| {
+        Recorder::open(path, flags.log.record_trace_limit as u64)
+            .with_context(|| format!("cannot open --record-trace {}", path.display()))
+    };
+    let recorder = flags.log.record_trace.as_ref().map(open_recorder).transpose()?;
     let traces = flags.telemetry.tracing && !flags.listen.shadow;
     let tracer = traces.then(Tracer::from_environment).flatten();
-    let decisions = Arc::new(Decisions::new(log, tracer));
+    let decisions = Arc::new(Decisions::new(log, tracer, recorder));
     Ok(Metrics { decisions, ..flags.telemetry.metrics() })
 }
 

@@ -340,6 +340,13 @@ pub struct LogFlags {
     /// Append a line of JSON for each request to this file; alone or with -, to standard output
     #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "-")]
     pub decision_log: Option<PathBuf>,
+    /// Append the traffic to this file, for `usher simulate --trace`: lengths, times and salted
+    /// block ids, never text
+    #[arg(long, value_name = "FILE")]
+    pub record_trace: Option<PathBuf>,
+    /// Stop recording when that file has this size
+    #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = values::size)]
+    pub record_trace_limit: usize,
 }
 
 impl LogFlags {

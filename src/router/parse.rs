@@ -10,7 +10,7 @@ use crate::core::{
     payload::{Api, MediaCosts, Request},
     scheduler::RequestFeatures,
 };
-use crate::telemetry::Labels;
+use crate::telemetry::{Labels, Recording};
 
 /// The largest body scanned inline. More would delay other streams' tokens by over a millisecond.
 const INLINE_SCAN_BYTES: usize = 1 << 20;
@@ -53,6 +53,7 @@ pub struct RequestSummary {
     /// The InferenceModelRewrite that chose the target.
     pub rule: Option<Arc<str>>,
     pub prompt_tokens: u32,
+    pub recording: Option<Box<Recording>>,
 }
 
 impl RequestSummary {
@@ -140,7 +141,9 @@ impl ParseJob {
         };
         let features = RequestFeatures::of(&request, &target_model, policy, &router.pool.members());
         let features = RequestFeatures { fingerprint, ..features };
+        let recorder = router.metrics.decisions.recorder.as_ref();
         let summary = RequestSummary {
+            recording: recorder.and_then(|recorder| recorder.begin(&request, &target_model)),
             is_understood: true,
             asks_for_stream: request.stream,
             model: shorten(&request.model),

@@ -149,6 +149,9 @@ impl ResponseTracker {
 
     /// Reads a chunk of the reply, and returns a replacement if it must change.
     pub fn handle_chunk(&mut self, chunk: &[u8], is_last: bool, now: Instant) -> Option<Vec<u8>> {
+        if let Some(recording) = &mut self.summary.recording {
+            recording.read_reply(chunk);
+        }
         if self.reader.is_none() {
             self.reader = Some(self.new_reader());
         }
@@ -291,6 +294,9 @@ impl Drop for ResponseTracker {
             self.record(series, usage);
         }
         self.decision.close(self.ending(usage));
+        if let Some(recording) = self.summary.recording.take() {
+            recording.end(&self.decision.decision, self.arrived_at);
+        }
         let (endpoint, is_complete) = (self.in_flight.address(), self.ended_at.is_some());
         debug!(%endpoint, status = self.status, is_complete, ?usage, "request ended");
     }

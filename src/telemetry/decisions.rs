@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::{
-    DecisionLog, Labels,
+    DecisionLog, Labels, Recorder,
     traces::{Span, Tracer},
 };
 use crate::core::{
@@ -99,11 +99,16 @@ pub struct Decisions {
     recent: Mutex<VecDeque<Arc<Decision>>>,
     pub log: Option<DecisionLog>,
     pub tracer: Option<Tracer>,
+    pub recorder: Option<Recorder>,
 }
 
 impl Decisions {
-    pub fn new(log: Option<DecisionLog>, tracer: Option<Tracer>) -> Self {
-        Self { recent: Mutex::default(), log, tracer }
+    pub fn new(
+        log: Option<DecisionLog>,
+        tracer: Option<Tracer>,
+        recorder: Option<Recorder>,
+    ) -> Self {
+        Self { recent: Mutex::default(), log, tracer, recorder }
     }
 
     /// Stores a record and starts its span, under the caller's trace if `headers` name one.
@@ -121,11 +126,13 @@ impl Decisions {
     /// Reopens the files, which have been rotated.
     pub fn reopen(&self) {
         self.log.as_ref().inspect(|log| log.reopen());
+        self.recorder.as_ref().inspect(|recorder| recorder.turns.reopen());
     }
 
     /// Writes out what waits, and gives each output `timeout` for it.
     pub fn shut_down(&self, timeout: Duration) {
         self.log.as_ref().inspect(|log| log.flush(timeout));
+        self.recorder.as_ref().inspect(|recorder| recorder.turns.flush(timeout));
         self.tracer.as_ref().inspect(|tracer| tracer.shut_down(timeout));
     }
 

@@ -12,6 +12,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from bench.pages import TINY_PAGE
 from soak.stage import Stage
 
+TOKEN = b'data: {"choices":[{"index":0,"delta":{"content":"word"}}]}\n\n'
+LONGEST_SILENCE_SECONDS = 600
+
 
 @contextmanager
 def killed(stage: Stage) -> Iterator[None]:
@@ -37,7 +40,11 @@ def hung(stage: Stage) -> Iterator[None]:
 
 
 class Broken(BaseHTTPRequestHandler):
-    """Looks idle, and answers every request with 500."""
+    """Looks idle, and answers every request with `status`."""
+
+    server: "StandIn"
+    status = 500
+    page = TINY_PAGE
 
     def log_message(self, *_: object) -> None:
         pass
@@ -49,11 +56,70 @@ class Broken(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def do_GET(self) -> None:
-        self.answer(200, TINY_PAGE.encode())
+        self.answer(200, self.page.encode())
 
     def do_POST(self) -> None:
         self.rfile.read(int(self.headers["content-length"] or 0))
-        self.answer(500, b"broken")
+        self.reply()
+
+    def reply(self) -> None:
+        self.answer(self.status, b"broken")
+
+    def stream(self, *events: bytes) -> None:
+        """The stream ends when the connection closes."""
+        self.send_response(200)
+        self.send_header("content-type", "text/event-stream")
+        self.end_headers()
+        self.wfile.writelines(events)
+
+    def fall_silent(self) -> None:
+        """Until the fault ends. The reply is then cut, as by a restart."""
+        self.server.is_over.wait(LONGEST_SILENCE_SECONDS)
+
+
+class WrongModel(Broken):
+    status = 404
+
+
+class Refusing(Broken):
+    status = 429
+
+
+class Loading(Broken):
+    """Has opened its port, but answers 503 on every path."""
+
+    status = 503
+
+    def do_GET(self) -> None:
+        self.reply()
+
+
+class StreamingErrors(Broken):
+    """As vLLM and SGLang are when a KV transfer fails."""
+
+    def reply(self) -> None:
+        self.stream(b'data: {"error":{"code":500}}\n\n', b"data: [DONE]\n\n")
+
+
+class Silent(Broken):
+    def reply(self) -> None:
+        self.fall_silent()
+
+
+class Asleep(Silent):
+    page = TINY_PAGE + 'vllm:engine_sleep_state{sleep_state="awake"} 0\n'
+
+
+class Tokenless(Broken):
+    def reply(self) -> None:
+        self.stream()
+        self.fall_silent()
+
+
+class Stalling(Broken):
+    def reply(self) -> None:
+        self.stream(*[TOKEN] * 5)
+        self.fall_silent()
 
 
 class Babbling(Broken):
@@ -66,19 +132,26 @@ class Babbling(Broken):
         self.wfile.write(random.randbytes(4096))
 
 
-class QuietServer(ThreadingHTTPServer):
+class StandIn(ThreadingHTTPServer):
+    request_queue_size = 1024
+
+    def __init__(self, port: int, handler: type[Broken]) -> None:
+        super().__init__(("127.0.0.1", port), handler)
+        self.is_over = threading.Event()
+
     def handle_error(self, *_: object) -> None:
         pass
 
 
 @contextmanager
 def replaced_by(handler: type[Broken], stage: Stage) -> Iterator[None]:
-    with killed(stage), QuietServer(("127.0.0.1", stage.victim_port), handler) as server:
+    with killed(stage), StandIn(stage.victim_port, handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield
         finally:
             server.shutdown()
+            server.is_over.set()
 
 
 @contextmanager
@@ -105,6 +178,14 @@ FAULTS: dict[str, Callable[[Stage], AbstractContextManager[object]]] = {
     "pod-restarted": restarted,
     "pod-hung": hung,
     "pod-answers-500": partial(replaced_by, Broken),
+    "pod-answers-404": partial(replaced_by, WrongModel),
+    "pod-answers-429": partial(replaced_by, Refusing),
+    "pod-streams-errors": partial(replaced_by, StreamingErrors),
+    "pod-hung-with-metrics": partial(replaced_by, Silent),
+    "pod-sends-no-token": partial(replaced_by, Tokenless),
+    "pod-stalls-mid-reply": partial(replaced_by, Stalling),
+    "pod-asleep": partial(replaced_by, Asleep),
+    "pod-loading": partial(replaced_by, Loading),
     "pod-sends-rubbish": partial(replaced_by, Babbling),
     "config-reloaded": reloaded,
     "picker-rolled": rolled,

@@ -70,4 +70,7 @@ pub(super) fn write_dropped_lines(page: &mut Page, metrics: &Metrics) {
         .add(&[], Value::Counter(log::dropped_lines()));
     page.family("usher_decision_log_dropped_total", "Records that the decision log did not take.")
         .add(&[], metrics.decisions.log.as_ref().map(|log| Value::Counter(log.dropped())));
+    let recorder = metrics.decisions.recorder.as_ref();
+    page.family("usher_recorded_trace_dropped_total", "Requests that --record-trace did not take.")
+        .add(&[], recorder.map(|recorder| Value::Counter(recorder.turns.dropped())));
 }
