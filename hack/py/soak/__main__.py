@@ -1,4 +1,4 @@
-"""Sends steady traffic through Envoy to three simulated pods, and breaks one thing after another.
+"""Sends steady traffic through Envoy to four simulated pods, and breaks one thing after another.
 
 Each fault lasts for half of its phase. usher and the peer run the upstream charts' stock config
 with default flags; "usher, fallbacks" has --policy=usher, fallback lists and Envoy's retries.
@@ -36,6 +36,7 @@ class Phase:
 
 
 def run_phase(stage: Stage, fault: str, arguments: argparse.Namespace, seed: int) -> Phase:
+    stage.choose_next_victim()
     seconds = arguments.seconds
     pace = [f"--rate={arguments.rate}", lasting(seconds), f"--seed={seed}"]
     with ThreadPoolExecutor(1) as pool:
@@ -79,9 +80,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="hack/soak", description=__doc__)
     add_common_arguments(parser)
     parser.add_argument("--seconds", type=positive, default=10, help="of each phase; default: 10")
-    parser.add_argument("--rate", type=positive, default=30, help="requests/s; default: 30")
+    parser.add_argument("--rate", type=positive, default=40, help="requests/s; default: 40")
     parser.add_argument("--rounds", type=int, default=1, choices=range(1, 1001), metavar="N")
-    parser.add_argument("--fault", action="append", choices=FAULTS, help="default: all")
+    parser.add_argument(
+        "--fault",
+        action="append",
+        choices=FAULTS,
+        metavar="NAME",
+        help=f"repeatable; default: all of {', '.join(FAULTS)}",
+    )
     arguments = parser.parse_args()
     programs = {"usher": usher(), WITH_FALLBACKS: usher("--policy=usher", "--fallback-endpoints=2")}
     if peer := peer_of(arguments):

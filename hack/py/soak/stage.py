@@ -8,7 +8,7 @@ from contenders import Compatible, Program, config_for
 from envoy_proxy import Envoy, EnvoyConfig
 from processes import Mock, free_port
 
-PODS = 3
+PODS = 4
 # Envoy's health checks, two seconds apart, need this long to see a picker come.
 HEALTH_CHECK_SECONDS = 2.5
 
@@ -31,7 +31,6 @@ class Stage(ExitStack):
     def start(self) -> None:
         self.pods = [self.enter_context(Mock()) for _ in range(PODS)]
         servers = [pod.address for pod in self.pods]
-        self.victim_port = int(servers[0].rpartition(":")[2])
         self.config = self.enter_context(config_for(servers))
         self.picker = self.enter_context(Compatible(self.program, self.config))
         self.spare_port = free_port()
@@ -39,6 +38,14 @@ class Stage(ExitStack):
         gateway.add_picker(self.spare_port)
         self.envoy = self.enter_context(Envoy(gateway))
         time.sleep(HEALTH_CHECK_SECONDS)
+
+    @property
+    def victim_port(self) -> int:
+        return int(self.pods[0].address.rpartition(":")[2])
+
+    def choose_next_victim(self) -> None:
+        """The last one may still be set aside, which would hide its next fault."""
+        self.pods.append(self.pods.pop(0))
 
     def kill_pod(self) -> None:
         self.pods[0].popen.kill()
