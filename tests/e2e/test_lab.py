@@ -1,15 +1,19 @@
 """`usher load`, `usher simulate`, and the scripts that measure."""
 
+import gzip
 import json
 import os
 import subprocess
 import sys
+import urllib.error
+import urllib.request
+from xml.etree import ElementTree
 
 import pytest
 
 from fakes import TOKEN, USAGE
 from load import send_load
-from processes import Mock, usher_binary
+from processes import Mock, fetch, usher_binary
 
 SMALL = ["--prefixes=2", "--prefix-tokens=1600", "--question-tokens=400", "--spread=0"]
 
@@ -86,11 +90,114 @@ def test_simulate_prints_a_table_and_refuses_a_bad_config(tmp_path):
     assert done.returncode == 1 and "bad.yaml:1" in done.stderr
 
 
+def turns_of(sessions, turns, **first):
+    """Each turn adds a block, and all sessions share their first."""
+    return [
+        {
+            "session_id": f"s{session}",
+            **(first if turn == 0 and first else {"delay": 10}),
+            "input_length": 512 * (turn + 2),
+            "output_length": 4,
+            "hash_ids": [0, *(100 * session + block + 1 for block in range(turn + 1))],
+        }
+        for session in range(sessions)
+        for turn in range(turns)
+    ]
+
+
+def saved(path, lines):
+    path.write_text("\n".join(map(json.dumps, lines)))
+    return path
+
+
+def test_load_sends_a_turn_only_when_the_last_has_ended(own, tmp_path):
+    trace = saved(tmp_path / "trace.jsonl", turns_of(1, 3, timestamp=1.7e12))
+    size = "--bytes-per-token=3"
+    [result] = send_load(own(Mock(size)).address, "--trace", trace, size)["results"]
+    assert (result["turns"], result["failed"]) == (3, 0)
+    # The mock's blocks are of 16 tokens, and a message's role takes a token.
+    assert result["hit_rate"] == pytest.approx((1024 + 1536) / (1024 + 1536 + 2048), abs=0.005)
+    assert result["seconds"] > 2 * 0.01 + 3 * 4 * 0.006
+
+
+def test_load_names_sessions_and_goes_on_after_a_failure(fake, tmp_path):
+    def answer(handler):
+        status = 503 if len(handler.server.seen) == 1 else 200
+        handler.whole(status, json.dumps({"usage": USAGE}), "application/json")
+
+    server, trace = fake(answer=answer), saved(tmp_path / "trace.jsonl", turns_of(2, 3))
+    flags = ["--sessions=1", "--from-first-turn", "--scale=0.1", "--session-header=x-session-id"]
+    times = ["--duration=2s", "--measure-after=0s"]
+    [result] = send_load(server.address, "--trace", trace, *flags, *times)["results"]
+    assert result["failed"] == 1 and result["turns_per_second"] == result["turns"] / 2
+    names = [seen.headers["x-session-id"] for seen in server.seen]
+    assert names[:3] == [names[0]] * 3 and names[3] != names[0]
+
+
+def test_simulate_reads_sessions_as_people_save_them_and_draws_a_curve(tmp_path):
+    lines, svg = turns_of(3, 25), tmp_path / "curve.svg"
+    floats = [{**line, "hash_ids": list(map(float, line["hash_ids"]))} for line in lines]
+    array = json.dumps(floats, indent=1).replace("\n", "\r\n").encode("utf-8-sig")
+    (packed := tmp_path / "array.json.gz").write_bytes(gzip.compress(array))
+    flags = ["simulate", "--sessions=2,4", "--duration=6s", "--pods=2", "--trace"]
+    clean = usher(*flags, saved(tmp_path / "trace.jsonl", lines), "--json").stdout
+    assert usher(*flags, packed, "--json").stdout == clean
+    results = json.loads(clean)["results"]
+    assert [result["sessions"] for result in results] == [2, 2, 4, 4]
+    assert all(result["turns_per_second"] > 0 and result["twenty_turns_ms"] for result in results)
+
+    assert "B  round-robin" in usher(*flags, packed, "--svg", svg).stdout
+    labels = [text.strip() for text in ElementTree.parse(svg).getroot().itertext()]
+    assert {"usher", "round-robin", "Turns a second (simulated)"} <= set(labels)
+
+    packed.write_bytes(packed.read_bytes()[:-20])
+    done = usher(*flags, packed)
+    assert done.returncode == 1 and "array.json.gz" in done.stderr
+
+
+def test_simulate_finds_the_pods_that_a_recorded_trace_needs(tmp_path):
+    trace = saved(tmp_path / "trace.jsonl", turns_of(40, 3, timestamp=0))
+    found = [
+        json.loads(usher("simulate", "--trace", trace, "--find-pods", "--json", slo).stdout)
+        for slo in ["--slo-first-token=1m", "--slo-first-token=300ms", "--slo-first-token=1ms"]
+    ]
+    [loose, tight, impossible] = [report["results"][0]["pods"] for report in found]
+    assert loose == 1 < tight and impossible is None
+
+
+def test_a_mock_keeps_a_cache_and_a_host_tier_for_each_rank(own):
+    mock = own(Mock("--ranks=2", "--kv-tokens=2048", "--host-tier=4", "--bytes-per-token=5"))
+
+    def cached(letter, rank):
+        body = json.dumps({"prompt": letter * 8005, "max_tokens": 1}).encode()
+        headers = {"X-data-parallel-rank": rank}
+        request = urllib.request.Request(f"http://{mock.address}/v1/completions", body, headers)
+        with urllib.request.urlopen(request, timeout=30) as reply:
+            usage = json.load(reply)["usage"]
+        assert usage["prompt_tokens"] == 1601
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached(*ask) for ask in ["a1", "a0", "b1", "a1"]] == [0, 0, 0, 1600]
+    page = fetch(f"http://{mock.address}/metrics")
+    for rank, hits in [(0, 0), (1, 1168)]:
+        labels = f'engine="{rank}",model_name="mock"'
+        assert f"vllm:external_prefix_cache_hits_total{{{labels}}} {hits}\n" in page
+    with pytest.raises(urllib.error.HTTPError, match="400"):
+        cached("a", "2")
+
+
 @pytest.mark.parametrize(
     "arguments, expected",
     [
         (["bench", "prompt", "--repeats=1", "--seconds=0.3", "--only=usher"], "CPU ms/request"),
         (["soak", "--seconds=1", "--only=usher", "--fault=pod-killed"], "pod-killed"),
+        (
+            [
+                *("sessions", "--sessions=4", "--scale=0.02", "--warm-up=0.5", "--seconds=2"),
+                *("--only=usher", "--host-tier=4", "--ranks=2", "--bytes-per-token=3"),
+            ],
+            "hit rate %",
+        ),
     ],
 )
 def test_the_measuring_scripts_run(arguments, expected):

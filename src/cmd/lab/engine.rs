@@ -3,22 +3,27 @@
 //!
 //! Prefill is chunked and first come, first served. Running requests and an LRU prefix cache share
 //! the KV cache; requests queue while it is full, and the newest is preempted when it overflows.
+//! A host tier keeps a copy of every prompt's blocks in an LRU of its own, as vLLM's offloading does.
+
+mod costs;
+mod flags;
+mod ranks;
 
 use std::{collections::VecDeque, time::Duration};
 
-use crate::core::index::{BlockCache, Pinned};
+pub use costs::Costs;
+pub use flags::EngineFlags;
+pub use ranks::Dealer;
 
-const STEP_SECONDS: f64 = 6e-3;
-const SECONDS_PER_TOKEN: f64 = 25e-6;
-/// The attention cost of one prefilled token for each token before it.
-const SECONDS_PER_ATTENTION_PAIR: f64 = 1.1e-9;
-const SECONDS_PER_DECODED_CONTEXT_TOKEN: f64 = 45e-9;
-const TOKENS_PER_STEP: u32 = 8192;
+use crate::core::index::{BlockCache, Pinned};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Spec {
     pub kv_tokens: u32,
+    /// The size of the host tier; 0 if there is none.
+    pub host_tokens: u64,
     pub block_tokens: u32,
+    pub costs: Costs,
     /// 2 is twice as fast as the model.
     pub speed: f64,
     pub caches_prefixes: bool,
@@ -50,7 +55,24 @@ impl<T> Job<T> {
 pub struct Token {
     pub index: u32,
     pub is_last: bool,
+    /// The prompt tokens that either tier held.
     pub cached_tokens: u32,
+    /// Those of them that were loaded from the host tier.
+    pub host_tokens: u32,
+}
+
+/// Prompt tokens by their source.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Prefilled {
+    pub computed: u64,
+    pub from_gpu: u64,
+    pub from_host: u64,
+}
+
+impl Prefilled {
+    pub fn total(self) -> u64 {
+        self.computed + self.from_gpu + self.from_host
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -58,8 +80,13 @@ pub struct Stats {
     pub waiting: usize,
     pub running: usize,
     pub kv_usage: f64,
+    /// These four count tokens as a request is admitted. The host is asked for what the GPU lacks.
     pub prefix_hits: u64,
     pub prefix_queries: u64,
+    pub host_hits: u64,
+    pub host_queries: u64,
+    /// Counted at a request's first token.
+    pub prefilled: Prefilled,
     pub generated_tokens: u64,
     pub preemptions: u64,
 }
@@ -69,6 +96,7 @@ struct Sequence<T> {
     job: Job<T>,
     /// The prompt tokens that hit the prefix cache. `None` until the sequence first runs.
     cached_tokens: Option<u32>,
+    host_tokens: u32,
     computed: u32,
     generated: u32,
     pinned: Pinned,
@@ -89,6 +117,7 @@ impl<T> Sequence<T> {
 pub struct Engine<T> {
     spec: Spec,
     cache: BlockCache,
+    host: Option<BlockCache>,
     waiting: VecDeque<Sequence<T>>,
     running: Vec<Sequence<T>>,
     counters: Stats,
@@ -96,9 +125,11 @@ pub struct Engine<T> {
 
 impl<T> Engine<T> {
     pub fn new(spec: Spec) -> Self {
+        let host_blocks = (spec.host_tokens / u64::from(spec.block_tokens)) as usize;
         Self {
             spec,
             cache: BlockCache::new(0),
+            host: (host_blocks > 0).then(|| BlockCache::new(host_blocks)),
             waiting: VecDeque::new(),
             running: Vec::new(),
             counters: Stats::default(),
@@ -115,7 +146,14 @@ impl<T> Engine<T> {
             (job.blocks, job.reply_blocks) = (Vec::new(), Vec::new());
         }
         let pinned = Pinned::default();
-        let sequence = Sequence { job, cached_tokens: None, computed: 0, generated: 0, pinned };
+        let sequence = Sequence {
+            job,
+            cached_tokens: None,
+            host_tokens: 0,
+            computed: 0,
+            generated: 0,
+            pinned,
+        };
         self.waiting.push_back(sequence);
     }
 
@@ -151,28 +189,43 @@ impl<T> Engine<T> {
     /// Runs one step. The tokens given to `emit` appear when the returned time has passed.
     pub fn step(&mut self, mut emit: impl FnMut(&T, Token)) -> Duration {
         self.fit_memory();
-        let (mut seconds, mut budget) = (STEP_SECONDS, TOKENS_PER_STEP);
+        let costs = self.spec.costs;
+        let (mut seconds, mut budget) = (costs.step, costs.tokens_per_step);
         let mut next = 0;
-        while budget > 0 && (next < self.running.len() || self.admit()) {
+        while budget > 0 {
+            if next == self.running.len() {
+                let Some(loaded_tokens) = self.admit() else { break };
+                seconds += f64::from(loaded_tokens) * costs.host_token;
+            }
             let sequence = &mut self.running[next];
             next += 1;
             let tokens = (sequence.length().max(1) - sequence.computed).min(budget);
             let (before, count) = (f64::from(sequence.computed), f64::from(tokens));
-            seconds += count * SECONDS_PER_TOKEN;
+            seconds += count * costs.token;
             seconds += match tokens == 1 && sequence.generated > 0 {
-                true => before * SECONDS_PER_DECODED_CONTEXT_TOKEN,
-                false => count * (before + count / 2.0) * SECONDS_PER_ATTENTION_PAIR,
+                true => before * costs.decoded_context_token,
+                false => count * (before + count / 2.0) * costs.attention_pair,
             };
             budget -= tokens;
             sequence.computed += tokens;
             if sequence.computed >= sequence.length() {
-                let (index, cached_tokens) =
-                    (sequence.generated, sequence.cached_tokens.unwrap_or(0));
+                let Sequence { generated: index, host_tokens, ref job, .. } = *sequence;
+                let cached_tokens = sequence.cached_tokens.unwrap_or(0);
+                if index == 0 {
+                    let prefilled = &mut self.counters.prefilled;
+                    prefilled.computed += u64::from(job.prompt_tokens - cached_tokens);
+                    prefilled.from_gpu += u64::from(cached_tokens - host_tokens);
+                    prefilled.from_host += u64::from(host_tokens);
+                    if let Some(host) = &mut self.host {
+                        let pinned = host.pin(&job.blocks);
+                        host.release(pinned, 0);
+                    }
+                }
                 sequence.computed = sequence.length();
                 sequence.generated += 1;
                 self.counters.generated_tokens += 1;
                 let is_last = sequence.generated >= sequence.job.output_tokens;
-                emit(&sequence.job.tag, Token { index, is_last, cached_tokens });
+                emit(&sequence.job.tag, Token { index, is_last, cached_tokens, host_tokens });
             }
         }
         for mut sequence in self.running.extract_if(.., |s| s.generated >= s.job.output_tokens) {
@@ -181,29 +234,34 @@ impl<T> Engine<T> {
         Duration::from_secs_f64(seconds / self.spec.speed)
     }
 
-    /// Starts the first waiting request, if it fits.
-    fn admit(&mut self) -> bool {
-        let Some(first) = self.waiting.front() else { return false };
+    /// Starts the first waiting request, if it fits. Returns the tokens to load from the host.
+    fn admit(&mut self) -> Option<u32> {
+        let first = self.waiting.front()?;
         let shared = first.job.blocks.len() - self.cache.matched_pinned(&first.job.blocks);
         let own = first.own_blocks(self.spec.block_tokens);
         if self.used_blocks() + shared + own > self.total_blocks() {
-            return false;
+            return None;
         }
-        let Some(mut sequence) = self.waiting.pop_front() else { return false };
-        let Job { blocks, loadable_blocks, .. } = &sequence.job;
-        let matched = (self.cache.matched(blocks, 0) as u32).max(*loadable_blocks);
+        let mut sequence = self.waiting.pop_front()?;
+        let Job { ref blocks, loadable_blocks, prompt_tokens, .. } = sequence.job;
         // The last token is always computed, since it yields the first output.
         let reusable = sequence.length().saturating_sub(1) / self.spec.block_tokens;
-        sequence.computed = matched.min(reusable) * self.spec.block_tokens;
+        let tokens_in = |matched: u32| matched.min(reusable) * self.spec.block_tokens;
+        let on_gpu = tokens_in((self.cache.matched(blocks, 0) as u32).max(loadable_blocks));
+        let on_host = self.host.as_ref().map(|host| tokens_in(host.matched(blocks, 0) as u32));
+        let loaded = on_host.unwrap_or(0).saturating_sub(on_gpu);
+        sequence.computed = on_gpu + loaded;
         if sequence.cached_tokens.is_none() {
-            sequence.cached_tokens = Some(sequence.computed);
-            self.counters.prefix_hits += u64::from(sequence.computed);
-            self.counters.prefix_queries += u64::from(sequence.job.prompt_tokens);
+            (sequence.cached_tokens, sequence.host_tokens) = (Some(sequence.computed), loaded);
+            self.counters.prefix_hits += u64::from(on_gpu);
+            self.counters.prefix_queries += u64::from(prompt_tokens);
+            self.counters.host_hits += u64::from(loaded);
+            self.counters.host_queries += on_host.map_or(0, |_| u64::from(prompt_tokens - on_gpu));
         }
         sequence.pinned = self.cache.pin(&sequence.job.blocks);
         self.running.push(sequence);
         self.shrink_cache();
-        true
+        Some(loaded)
     }
 
     fn fit_memory(&mut self) {
@@ -256,7 +314,14 @@ mod tests {
     use super::*;
 
     fn engine(kv_tokens: u32) -> Engine<u64> {
-        Engine::new(Spec { kv_tokens, block_tokens: 100, speed: 1.0, caches_prefixes: true })
+        Engine::new(Spec {
+            kv_tokens,
+            host_tokens: 0,
+            block_tokens: 100,
+            costs: Costs::USUAL,
+            speed: 1.0,
+            caches_prefixes: true,
+        })
     }
 
     fn job(tag: u64, prompt_tokens: u32, output_tokens: u32) -> Job<u64> {
@@ -294,6 +359,37 @@ mod tests {
         };
         assert_eq!([cached(1, 1050), cached(1, 1050), cached(1, 1000)], [0, 1000, 900]);
         assert_eq!([cached(2, 1550), cached(1, 1050)], [0, 400]);
+    }
+
+    #[test]
+    fn the_host_tier_supplies_what_the_gpu_evicted_until_it_is_full_too() {
+        let mut engine = Engine::new(Spec { host_tokens: 3000, ..engine(2000).spec });
+        let mut first_token = |tag, prompt_tokens| {
+            engine.submit(job(tag, prompt_tokens, 1));
+            let (_, token, micros) = run(&mut engine)[0];
+            (token.cached_tokens, token.host_tokens, micros)
+        };
+        let [.., (cached, loaded, micros)] =
+            [(1, 1050), (2, 1550), (1, 1050)].map(|(tag, tokens)| first_token(tag, tokens));
+        assert_eq!((cached, loaded), (1000, 600));
+        assert!(micros.abs_diff(6000 + 600 * 2 + 50 * 25 + 56) <= 1, "{micros}");
+        first_token(3, 1550);
+        assert_eq!(first_token(2, 1550).0, 500);
+        let Stats { prefix_hits, prefix_queries, host_hits, host_queries, prefilled, .. } =
+            engine.stats();
+        assert_eq!((prefix_hits, prefix_queries, host_hits, host_queries), (400, 6750, 1100, 6350));
+        assert_eq!((prefilled.from_gpu, prefilled.from_host, prefilled.total()), (400, 1100, 6750));
+    }
+
+    #[test]
+    fn a_tenth_of_the_tokens_takes_a_tenth_of_the_time_at_that_scale() {
+        let micros = |scale: f64| {
+            let costs = Costs::USUAL.scaled(scale);
+            let mut engine = Engine::new(Spec { costs, ..engine(400_000).spec });
+            engine.submit(job(1, (100_000.0 * scale) as u32, (400.0 * scale) as u32));
+            run(&mut engine).pop().unwrap().2 as f64
+        };
+        assert!((micros(0.1) / micros(1.0) - 0.1).abs() < 0.001);
     }
 
     #[test]

@@ -1,15 +1,11 @@
 //! `usher load`: sends a workload to an OpenAI-style server, and reports what clients would see.
 
 mod client;
+mod closed_loop;
 mod report;
 pub(super) mod words;
 
-use std::{
-    io::{self, Write as _},
-    num::NonZeroUsize,
-    sync::Arc,
-    time::Duration,
-};
+use std::{num::NonZeroUsize, sync::Arc, time::Duration};
 
 use anyhow::ensure;
 use client::{Client, ClientFlags};
@@ -20,8 +16,9 @@ use tokio::{
 };
 
 use super::{
-    number_in,
+    SCALES, number_in, print,
     progress::Progress,
+    sessions::{Extent, Plan, SessionFlags, Traffic},
     workload::{Preset, Request, ShapeFlags, Trace, TraceFlags, Workload},
 };
 use crate::app::flags::values;
@@ -29,6 +26,7 @@ use crate::support::process::Signals;
 
 const DEFAULT_RATE: f64 = 5.0;
 const DEFAULT_DURATION: Duration = Duration::from_secs(30);
+const SESSIONS_DURATION: Duration = Duration::from_secs(60);
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -43,16 +41,18 @@ pub struct Args {
     #[arg(long, value_name = "N", value_parser = number_in(0.001..=1e6))]
     rate: Option<f64>,
     /// Keep this many requests open, instead of sending at a rate
-    #[arg(long, value_name = "N", conflicts_with = "rate")]
+    #[arg(long, value_name = "N", conflicts_with_all = ["rate", "sessions"])]
     concurrency: Option<NonZeroUsize>,
-    /// Stop sending after this long [default: 30s, unless there is a trace or --requests]
+    /// Stop sending after this long [default: 1m with --sessions; else 30s, unless there is a trace
+    /// or --requests]
     #[arg(long, value_name = "DURATION", value_parser = values::interval)]
     duration: Option<Duration>,
     /// Stop sending after this many requests
     #[arg(long, value_name = "N")]
     requests: Option<NonZeroUsize>,
     /// Count a request as failed, unsent, while this many are open
-    #[arg(long, value_name = "N", default_value = "10000", conflicts_with = "concurrency")]
+    #[arg(long, value_name = "N", default_value = "10000")]
+    #[arg(conflicts_with_all = ["concurrency", "sessions"])]
     max_open: NonZeroUsize,
     /// The same seed gives the same requests; another shares no prefix with them
     #[arg(long, value_name = "N", default_value_t = 1)]
@@ -60,12 +60,41 @@ pub struct Args {
     /// Print the results as one JSON object
     #[arg(long)]
     json: bool,
+    #[command(flatten, next_help_heading = "Sessions")]
+    sessions: SessionFlags,
+    /// Shrink the sessions' lengths and pauses by this factor; give the mocks the same
+    #[arg(long, value_name = "FACTOR", value_parser = number_in(SCALES))]
+    scale: Option<f64>,
     #[command(flatten, next_help_heading = "Changes to the workload")]
     shape: ShapeFlags,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let trace = args.replay.open()?;
+    let Args { duration, scale, .. } = args;
+    let extent = Extent { duration, usual_duration: SESSIONS_DURATION, scale };
+    match args.sessions.traffic(&args.replay, &extent)? {
+        Traffic::Sessions(plan) => play_sessions(&args, &plan).await,
+        Traffic::Timed(trace) => send_timed(&args, trace).await,
+    }
+}
+
+async fn play_sessions(args: &Args, plan: &Plan) -> anyhow::Result<()> {
+    ensure!(
+        args.rate.is_none() && args.concurrency.or(args.requests).is_none(),
+        "the trace holds sessions, which take no --rate, --concurrency or --requests"
+    );
+    let client = Arc::new(Client::open(&args.client).await?);
+    let report = closed_loop::play_all(plan, &client, args.seed).await?;
+    print(&report, args.json)?;
+    args.sessions.draw(&report)?;
+    ensure!(
+        report.results.iter().any(|row| row.turns > 0),
+        "no turn succeeded in the measured time"
+    );
+    Ok(())
+}
+
+async fn send_timed(args: &Args, trace: Option<Trace>) -> anyhow::Result<()> {
     let rate = args.rate.or(trace.as_ref().map(Trace::rate)).unwrap_or(DEFAULT_RATE);
     let generated = Workload::Generated(args.workload.shape(args.shape));
     let workload = trace.map_or(generated, Workload::Replayed);
@@ -73,9 +102,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let requests = workload.requests(rate, args.seed);
     let requests = requests.take(args.requests.map_or(usize::MAX, NonZeroUsize::get));
 
-    let report = send_all(&args, &client, requests).await?.into_report();
-    let text = if args.json { serde_json::to_string(&report)? + "\n" } else { report.to_string() };
-    io::stdout().write_all(text.as_bytes())?;
+    let report = send_all(args, &client, requests).await?.into_report();
+    print(&report, args.json)?;
     ensure!(report.succeeded > 0, "no request succeeded");
     Ok(())
 }
@@ -121,7 +149,7 @@ async fn send_all(
                 }
                 Some(request) => {
                     tally.note_lateness(due.elapsed());
-                    open.spawn(Arc::clone(client).send(request));
+                    open.spawn(Arc::clone(client).send(request, None));
                 }
                 None => {}
             },

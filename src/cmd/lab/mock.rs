@@ -3,6 +3,7 @@
 mod events;
 mod metrics;
 mod replies;
+mod tokenizer;
 
 use std::{
     convert::Infallible,
@@ -18,27 +19,25 @@ use axum::{
     Json, Router,
     body::{Body, Bytes},
     extract::{DefaultBodyLimit, State},
-    http::{StatusCode, Uri, header::CONTENT_TYPE},
+    http::{HeaderMap, StatusCode, Uri, header::CONTENT_TYPE},
     response::{IntoResponse, Response},
     routing::get,
     serve::ListenerExt as _,
 };
 use events::{Blocks, Publisher};
-use futures_util::{Stream, StreamExt as _, stream};
+use futures_util::{Stream, StreamExt as _, future::join_all, stream};
 use parking_lot::Mutex;
 use replies::Reply;
 use serde_json::json;
+use tokenizer::Tokenizer;
 use tokio::sync::{Notify, mpsc};
 
 use super::{
-    engine::{Engine, Job, Spec, Stats, Token},
-    number_in,
+    TokenLength,
+    engine::{Dealer, Engine, EngineFlags, Job, Spec, Stats, Token},
 };
 use crate::app::flags::values;
-use crate::core::{
-    index::hash_blocks,
-    payload::{Api, Parsers, Request},
-};
+use crate::core::payload::{Api, Parsers, Request};
 use crate::sources::scrape::MAX_PAGE_BYTES;
 use crate::support::{
     process::{Signals, listen},
@@ -57,24 +56,25 @@ pub struct Args {
     /// The model to list in /v1/models. Requests may name any
     #[arg(long, value_name = "NAME", default_value = "mock")]
     model: String,
-    /// The size of the KV cache
-    #[arg(long, value_name = "N", default_value_t = 400_000)]
-    #[arg(value_parser = clap::value_parser!(u32).range(64..=1 << 28))]
-    kv_tokens: u32,
-    /// 1 is roughly an 8B model on an H100; 0.5 takes twice as long
-    #[arg(long, value_name = "FACTOR", default_value_t = 1.0, value_parser = number_in(0.001..=1e6))]
-    speed: f64,
+    #[command(flatten)]
+    engine: EngineFlags,
+    #[command(flatten)]
+    token_length: TokenLength,
+    /// Leave cached_tokens out of usage, as vLLM does without --enable-prompt-tokens-details
+    #[arg(long)]
+    no_cached_tokens: bool,
     /// Keep no prefix cache
     #[arg(long)]
     no_prefix_caching: bool,
     /// Leave the engine model out: answer at once, with tokens this far apart
     #[arg(long, value_name = "DURATION", value_parser = values::duration)]
     #[arg(conflicts_with_all = ["speed", "no_prefix_caching", "kv_tokens"])]
+    #[arg(conflicts_with_all = ["preset", "host_tier", "host_tokens", "scale"])]
     token_interval: Option<Duration>,
     /// Serve this saved scrape on /metrics, whole, whatever the load or the query
     #[arg(long, value_name = "FILE")]
     metrics_file: Option<PathBuf>,
-    /// Publish KV-cache events on this port, as vLLM does
+    /// Publish KV-cache events on this port, as vLLM does; each further rank takes the next
     #[arg(long, value_name = "PORT", conflicts_with_all = ["token_interval", "no_prefix_caching"])]
     kv_events_port: Option<u16>,
     /// Replay missed events on this port
@@ -84,6 +84,7 @@ pub struct Args {
 
 const BLOCK_TOKENS: u32 = 16;
 const DEFAULT_OUTPUT_TOKENS: u32 = 16;
+const RANK_HEADER: &str = "x-data-parallel-rank";
 
 struct Listener {
     tokens: mpsc::UnboundedSender<Token>,
@@ -91,44 +92,56 @@ struct Listener {
     blocks: Option<Blocks>,
 }
 
-struct Mock {
-    model: String,
-    spec: Spec,
+struct Rank {
     engine: Mutex<Engine<Listener>>,
     /// As in vLLM, the gauges move only when a step ends.
     published: Mutex<Stats>,
     has_work: Notify,
+    publisher: Option<Arc<Publisher>>,
+}
+
+struct Mock {
+    model: String,
+    spec: Spec,
+    tokenizer: Tokenizer,
+    ranks: Vec<Rank>,
+    dealer: Mutex<Dealer>,
+    reports_cached_tokens: bool,
     token_interval: Option<Duration>,
     saved_page: Option<Bytes>,
-    publisher: Option<Arc<Publisher>>,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let mut signals = Signals::new()?;
     let listener = listen::bind(Some(args.bind_address), args.port, "--port")?;
-    let spec = Spec {
-        kv_tokens: args.kv_tokens,
-        block_tokens: BLOCK_TOKENS,
-        speed: args.speed,
-        caches_prefixes: !args.no_prefix_caching,
-    };
+    let spec = Spec { caches_prefixes: !args.no_prefix_caching, ..args.engine.spec(BLOCK_TOKENS) };
     let read = |path: PathBuf| {
         let page = text::read_file(&path, MAX_PAGE_BYTES as u64);
         page.map(Bytes::from).with_context(|| format!("--metrics-file {path:?}"))
     };
-    let bind = |port: Option<u16>, flag| {
-        port.map(|port| listen::bind(Some(args.bind_address), port, flag)).transpose()
-    };
-    let live = bind(args.kv_events_port, "--kv-events-port")?;
-    let replay = bind(args.kv_replay_port, "--kv-replay-port")?;
     let topic = format!("kv@{}@{}", listener.local_addr()?, args.model);
+    let start_rank = |rank: u16| -> anyhow::Result<Rank> {
+        let bind = |port: u16, flag| {
+            let port = port.checked_add(if port == 0 { 0 } else { rank });
+            let port = port.with_context(|| format!("{flag} leaves no port for rank {rank}"))?;
+            listen::bind(Some(args.bind_address), port, flag)
+        };
+        let live = args.kv_events_port.map(|port| bind(port, "--kv-events-port")).transpose()?;
+        let replay = args.kv_replay_port.map(|port| bind(port, "--kv-replay-port")).transpose()?;
+        Ok(Rank {
+            engine: Mutex::new(Engine::new(spec)),
+            published: Mutex::default(),
+            has_work: Notify::new(),
+            publisher: live.map(|live| Publisher::start(topic.clone(), rank, live, replay)),
+        })
+    };
     let mock = Arc::new(Mock {
-        publisher: live.map(|live| Publisher::start(topic, live, replay)),
+        ranks: (0..args.engine.ranks).map(start_rank).collect::<Result<_, _>>()?,
+        dealer: Mutex::default(),
         model: args.model,
         spec,
-        engine: Mutex::new(Engine::new(spec)),
-        published: Mutex::default(),
-        has_work: Notify::new(),
+        tokenizer: Tokenizer::new(args.token_length),
+        reports_cached_tokens: !args.no_cached_tokens,
         token_interval: args.token_interval,
         saved_page: args.metrics_file.map(read).transpose()?,
     });
@@ -144,31 +157,32 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let listener = listener.tap_io(|socket| _ = socket.set_nodelay(true));
     tokio::select! {
         result = axum::serve(listener, router) => result?,
-        () = run_engine(&mock) => {}
+        _ = join_all(mock.ranks.iter().map(run_engine)) => {}
         _ = signals.next() => {}
     }
     Ok(())
 }
 
-async fn run_engine(mock: &Mock) {
+async fn run_engine(rank: &Rank) {
     let mut due = tokio::time::Instant::now();
     loop {
-        if mock.engine.lock().is_idle() {
-            mock.has_work.notified().await;
+        if rank.engine.lock().is_idle() {
+            rank.has_work.notified().await;
             due = tokio::time::Instant::now();
         }
         let (mut tokens, mut stored) = (Vec::new(), Vec::new());
-        mock.engine.lock().abort(|listener| listener.tokens.is_closed());
-        due += mock.engine.lock().step(|listener, token| {
+        rank.engine.lock().abort(|listener| listener.tokens.is_closed());
+        due += rank.engine.lock().step(|listener, token| {
             tokens.push((listener.tokens.clone(), token));
             let blocks = listener.blocks.as_ref().filter(|_| token.index == 0);
-            stored.extend(blocks.and_then(|blocks| blocks.stored_after(token.cached_tokens)));
+            let on_gpu = token.cached_tokens - token.host_tokens;
+            stored.extend(blocks.and_then(|blocks| blocks.stored_after(on_gpu)));
         });
-        if let Some(publisher) = &mock.publisher {
-            publisher.publish(stored, mock.engine.lock().take_evictions());
+        if let Some(publisher) = &rank.publisher {
+            publisher.publish(stored, rank.engine.lock().take_evictions());
         }
         tokio::time::sleep_until(due).await;
-        *mock.published.lock() = mock.engine.lock().stats();
+        *rank.published.lock() = rank.engine.lock().stats();
         // A client that has left is aborted before the next step.
         tokens.into_iter().for_each(|(listener, token)| _ = listener.send(token));
     }
@@ -179,7 +193,12 @@ async fn list_models(State(mock): State<Arc<Mock>>) -> Json<serde_json::Value> {
     Json(json!({"object": "list", "data": [model]}))
 }
 
-async fn infer(State(mock): State<Arc<Mock>>, uri: Uri, body: Bytes) -> Response {
+async fn infer(
+    State(mock): State<Arc<Mock>>,
+    uri: Uri,
+    headers: HeaderMap,
+    body: Bytes,
+) -> Response {
     let Some(api) = Parsers::ALL.api_of(Some(uri.path())).filter(Reply::is_simulated) else {
         return error(StatusCode::NOT_FOUND, format!("{} is not simulated", uri.path()));
     };
@@ -187,7 +206,7 @@ async fn infer(State(mock): State<Arc<Mock>>, uri: Uri, body: Bytes) -> Response
         Ok(request) => request,
         Err(problem) => return error(StatusCode::BAD_REQUEST, problem.locate(&body).to_string()),
     };
-    let prompt_tokens = request.prompt.tokens();
+    let prompt_tokens = mock.tokenizer.count(&request.prompt);
     let output_tokens = match api {
         Api::Embeddings => 1,
         _ => request.max_tokens.unwrap_or(DEFAULT_OUTPUT_TOKENS).max(1),
@@ -199,16 +218,20 @@ async fn infer(State(mock): State<Arc<Mock>>, uri: Uri, body: Bytes) -> Response
         return error(StatusCode::BAD_REQUEST, format!("the context holds only {limit} tokens"));
     }
     if uri.path().ends_with("/render") {
-        let rendered = json!({"token_ids": events::tokens_of(&request.prompt)});
+        let rendered = json!({"token_ids": mock.tokenizer.ids(&request.prompt)});
         return Json(if api == Api::Chat { rendered } else { json!([rendered]) }).into_response();
     }
+    let rank = match mock.rank_for(&headers) {
+        Ok(rank) => rank,
+        Err(message) => return error(StatusCode::BAD_REQUEST, message),
+    };
     let mut tokens = match mock.token_interval {
         Some(interval) => paced_tokens(interval, output_tokens).boxed(),
-        None => modelled_tokens(&mock, &request, output_tokens).boxed(),
+        None => modelled_tokens(rank, mock.tokenizer, &request, output_tokens).boxed(),
     };
 
     let model = if request.model.is_empty() { &mock.model } else { &request.model };
-    let reply = Reply::new(api, model, prompt_tokens, &body);
+    let reply = Reply::new(api, model, prompt_tokens, &body, mock.reports_cached_tokens);
     if request.stream && api != Api::Embeddings {
         let events = tokens.map(move |token| Ok::<_, Infallible>(reply.events(token)));
         return ([(CONTENT_TYPE, "text/event-stream")], Body::from_stream(events)).into_response();
@@ -221,22 +244,36 @@ async fn infer(State(mock): State<Arc<Mock>>, uri: Uri, body: Bytes) -> Response
     error(StatusCode::SERVICE_UNAVAILABLE, "the server is stopping".into())
 }
 
+impl Mock {
+    /// As in vLLM, a header that is no number is ignored, and one out of range is an error.
+    fn rank_for(&self, headers: &HeaderMap) -> Result<&Rank, String> {
+        let named = headers.get(RANK_HEADER).and_then(|value| value.to_str().ok()?.parse().ok());
+        let Some::<i128>(named) = named else {
+            let loads: Vec<_> = self.ranks.iter().map(|rank| rank.engine.lock().stats()).collect();
+            return Ok(&self.ranks[self.dealer.lock().deal(&loads)]);
+        };
+        let rank = usize::try_from(named).ok().and_then(|named| self.ranks.get(named));
+        let count = self.ranks.len();
+        rank.ok_or_else(|| format!("data_parallel_rank {named} is out of range [0, {count})."))
+    }
+}
+
 fn modelled_tokens(
-    mock: &Mock,
-    Request { prompt, model, cache_salt, .. }: &Request,
+    rank: &Rank,
+    tokenizer: Tokenizer,
+    request: &Request,
     count: u32,
 ) -> impl Stream<Item = Token> + use<> {
-    let whole_blocks = (prompt.tokens() / BLOCK_TOKENS) as usize;
-    let blocks = hash_blocks(prompt, model, cache_salt, BLOCK_TOKENS, whole_blocks);
+    let blocks = tokenizer.blocks(request);
     let (sender, mut tokens) = mpsc::unbounded_channel();
-    let announced = mock.publisher.is_some().then(|| Blocks {
-        tokens: events::tokens_of(prompt),
+    let announced = rank.publisher.is_some().then(|| Blocks {
+        tokens: tokenizer.ids(&request.prompt),
         hashes: blocks.clone(),
-        salt: String::from_utf8_lossy(cache_salt).into_owned(),
+        salt: String::from_utf8_lossy(&request.cache_salt).into_owned(),
     });
     let listener = Listener { tokens: sender, blocks: announced };
-    mock.engine.lock().submit(Job::new(listener, prompt.tokens(), blocks, count));
-    mock.has_work.notify_one();
+    rank.engine.lock().submit(Job::new(listener, tokenizer.count(&request.prompt), blocks, count));
+    rank.has_work.notify_one();
     stream::poll_fn(move |cx| tokens.poll_recv(cx))
 }
 
@@ -245,7 +282,7 @@ fn paced_tokens(interval: Duration, count: u32) -> impl Stream<Item = Token> {
         if index > 0 && !interval.is_zero() {
             tokio::time::sleep(interval).await;
         }
-        Token { index, is_last: index + 1 == count, cached_tokens: 0 }
+        Token { index, is_last: index + 1 == count, cached_tokens: 0, host_tokens: 0 }
     })
 }
 

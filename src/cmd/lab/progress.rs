@@ -6,6 +6,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use parking_lot::Mutex;
+
 const ERASE_LINE: &str = "\r\x1b[K";
 
 pub struct Progress {
@@ -27,6 +29,24 @@ impl Progress {
             self.shown_at = Instant::now();
             let _ = write!(io::stderr(), "{before}{status}{after}");
         }
+    }
+}
+
+/// The progress of simulations on several threads.
+pub struct Counter {
+    total: usize,
+    done: Mutex<(usize, Progress)>,
+}
+
+impl Counter {
+    pub fn start(total: usize) -> Self {
+        Self { total, done: Mutex::new((0, Progress::start())) }
+    }
+
+    pub fn count_one(&self) {
+        let ((done, progress), total) = (&mut *self.done.lock(), self.total);
+        *done += 1;
+        progress.show(format_args!("simulated {done} of {total} pairs of workload and policy"));
     }
 }
 

@@ -1,7 +1,7 @@
 //! Requests to send, generated or read from a trace. A prompt is a list of parts, with no text.
 
 mod shape;
-mod trace;
+pub mod trace;
 
 use std::time::Duration;
 
@@ -35,6 +35,13 @@ pub enum Workload {
 }
 
 impl Workload {
+    pub fn recorded_rate(&self) -> Option<f64> {
+        match self {
+            Self::Generated(_) => None,
+            Self::Replayed(trace) => Some(trace.rate()),
+        }
+    }
+
     /// Requests in order of time, at a mean of `rate` a second. Only a trace comes to an end.
     pub fn requests(&self, rate: f64, seed: u64) -> Box<dyn Iterator<Item = Request> + '_> {
         match self {
@@ -46,6 +53,16 @@ impl Workload {
 
 pub fn tokens_of(parts: &[Part]) -> u32 {
     parts.iter().fold(0, |sum, part| sum.saturating_add(part.tokens))
+}
+
+/// Multiplies the lengths. Their running sum is what is rounded, so that errors do not add up.
+pub fn resize(parts: &mut [Part], factor: f64) {
+    let (mut exact, mut rounded) = (0.0, 0);
+    for part in parts {
+        exact += f64::from(part.tokens) * factor;
+        part.tokens = exact.round().max(1.0) as u32 - rounded;
+        rounded += part.tokens;
+    }
 }
 
 /// Chained hashes of the whole blocks in `parts`, as if their text had been hashed.

@@ -16,8 +16,12 @@ use tokio::time::timeout;
 
 use super::words::Words;
 use crate::app::flags::values;
-use crate::cmd::lab::workload::Request;
-use crate::core::payload::{Framing, ReplyReader, Usage};
+use crate::cmd::lab::{
+    TokenLength,
+    sessions::Served,
+    workload::{Request, resize},
+};
+use crate::core::payload::{BYTES_PER_TOKEN, Framing, ReplyReader};
 use crate::support::{
     address,
     http_client::{self, HttpClient, root_cause},
@@ -46,6 +50,11 @@ pub struct ClientFlags {
     /// Add a header to each request, as 'Name: value'
     #[arg(short = 'H', long = "header", value_name = "HEADER", value_parser = header_line)]
     headers: Vec<(HeaderName, HeaderValue)>,
+    /// Name each turn's session in this header, for a router that must be told
+    #[arg(long, value_name = "NAME")]
+    session_header: Option<HeaderName>,
+    #[command(flatten)]
+    token_length: TokenLength,
     /// A file with the API key
     #[arg(long, value_name = "FILE")]
     api_key_file: Option<PathBuf>,
@@ -69,19 +78,12 @@ fn header_line(text: &str) -> Result<(HeaderName, HeaderValue), &'static str> {
     text.split_once(':').and_then(parse).ok_or("expected 'Name: value'")
 }
 
-/// One successful request. Times run from when it was sent.
-#[derive(Debug)]
-pub struct Timing {
-    /// `None` unless the reply was streamed and had output.
-    pub first_token: Option<Duration>,
-    pub whole: Duration,
-    pub usage: Usage,
-}
-
 pub struct Client {
     http: HttpClient<Full<Bytes>>,
     url: Uri,
     headers: HeaderMap,
+    session_header: Option<HeaderName>,
+    words_per_token: f64,
     /// The model's name, encoded as a JSON string.
     model: String,
     is_chat: bool,
@@ -105,6 +107,8 @@ impl Client {
             http: http_client::new(trust.client_config()?),
             url: format!("{}/{api}", flags.url).parse()?,
             headers,
+            session_header: flags.session_header.clone(),
+            words_per_token: flags.token_length.bytes() / BYTES_PER_TOKEN as f64,
             model: String::new(),
             is_chat: !flags.completions,
             streams: !flags.no_stream,
@@ -123,19 +127,29 @@ impl Client {
         Ok(client)
     }
 
+    pub fn server(&self) -> String {
+        address::origin_of(&self.url)
+    }
+
     /// Sends and times one request. The report groups failures by the error's text.
-    pub async fn send(self: Arc<Self>, request: Request) -> Result<Timing, String> {
+    pub async fn send(
+        self: Arc<Self>,
+        mut request: Request,
+        session: Option<u64>,
+    ) -> Result<Served, String> {
+        resize(&mut request.prompt, self.words_per_token);
         let body = self.body_of(&request);
         let sent = Instant::now();
         let exchange = async {
-            let reply = self.call(Method::POST, self.url.clone(), body).await?;
+            let reply = self.call(Method::POST, self.url.clone(), body, session).await?;
             time_reply(reply, sent).await
         };
         timeout(self.timeout, exchange).await.unwrap_or(Err("no end within --timeout".into()))
     }
 
     async fn first_model(&self, url: Uri) -> Result<Value, String> {
-        let fetch = async { read_text(self.call(Method::GET, url, String::new()).await?).await };
+        let fetch =
+            async { read_text(self.call(Method::GET, url, String::new(), None).await?).await };
         let limit = self.timeout.min(Duration::from_secs(10));
         let list = timeout(limit, fetch).await.map_err(|_| "no answer in time")??;
         let list: Value = serde_json::from_str(&list).map_err(|error| error.to_string())?;
@@ -143,10 +157,19 @@ impl Client {
         Ok(name.into())
     }
 
-    async fn call(&self, method: Method, url: Uri, body: String) -> Result<Reply, String> {
+    async fn call(
+        &self,
+        method: Method,
+        url: Uri,
+        body: String,
+        session: Option<u64>,
+    ) -> Result<Reply, String> {
         let mut request = http::Request::new(Full::from(body));
         (*request.method_mut(), *request.uri_mut()) = (method, url);
         request.headers_mut().clone_from(&self.headers);
+        request
+            .headers_mut()
+            .extend(self.session_header.clone().zip(session.map(HeaderValue::from)));
         let reply = self.http.request(request).await.map_err(|error| root_cause(&error))?;
         match reply.status() {
             status if status.is_success() => Ok(reply),
@@ -176,7 +199,7 @@ impl Client {
 
 type Reply = http::Response<Incoming>;
 
-async fn time_reply(mut reply: Reply, sent: Instant) -> Result<Timing, String> {
+async fn time_reply(mut reply: Reply, sent: Instant) -> Result<Served, String> {
     let content_type = reply.headers().get(header::CONTENT_TYPE).and_then(|v| v.to_str().ok());
     let framing = content_type.and_then(Framing::of_content_type);
     let framing = framing.ok_or("the reply is neither JSON nor an event stream")?;
@@ -204,7 +227,7 @@ async fn time_reply(mut reply: Reply, sent: Instant) -> Result<Timing, String> {
     } else if reader.is_streamed() && !reader.has_last_event() {
         return Err("the reply was cut: its stream ended without [DONE]".into());
     }
-    Ok(Timing { first_token, whole: sent.elapsed(), usage: reader.usage().unwrap_or_default() })
+    Ok(Served { first_token, whole: sent.elapsed(), usage: reader.usage().unwrap_or_default() })
 }
 
 async fn read_text(reply: Reply) -> Result<String, String> {

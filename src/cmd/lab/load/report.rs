@@ -1,24 +1,20 @@
 //! Sums up a run.
 
 use std::{
-    collections::BTreeMap,
     fmt,
     time::{Duration, Instant},
 };
 
 use serde::Serialize;
 
-use super::client::Timing;
-use crate::cmd::lab::spread::Spread;
+use crate::cmd::lab::{failures::Failures, sessions::Served, spread::Spread};
 
-/// The limit on distinct error messages, since a server may put a unique id in each.
-const MAX_CAUSES: usize = 20;
 const NOTABLE_LATENESS_MS: f64 = 100.0;
 
 pub struct Tally {
     started: Instant,
-    timings: Vec<Timing>,
-    errors: BTreeMap<String, usize>,
+    timings: Vec<Served>,
+    errors: Failures,
     unfinished: usize,
     lateness: Duration,
 }
@@ -30,7 +26,7 @@ pub struct Report {
     failed: usize,
     /// Requests still open when the run was interrupted.
     unfinished: usize,
-    errors: BTreeMap<String, usize>,
+    errors: Failures,
     requests_per_second: f64,
     /// These three are `None` if no reply had the usage for them.
     input_tokens_per_second: Option<f64>,
@@ -45,18 +41,14 @@ pub struct Report {
 
 impl Tally {
     pub fn start() -> Self {
-        let (started, timings, errors) = (Instant::now(), Vec::new(), BTreeMap::new());
+        let (started, timings, errors) = (Instant::now(), Vec::new(), Failures::default());
         Self { started, timings, errors, unfinished: 0, lateness: Duration::ZERO }
     }
 
-    pub fn add(&mut self, result: Result<Timing, String>) {
+    pub fn add(&mut self, result: Result<Served, String>) {
         match result {
             Ok(timing) => self.timings.push(timing),
-            Err(cause) => {
-                let has_room = self.errors.len() < MAX_CAUSES || self.errors.contains_key(&cause);
-                let cause = if has_room { cause } else { "other causes".into() };
-                *self.errors.entry(cause).or_default() += 1;
-            }
+            Err(cause) => self.errors.add(cause),
         }
     }
 
@@ -70,34 +62,27 @@ impl Tally {
 
     pub fn status(&self, open: usize) -> String {
         let (seconds, done) = (self.started.elapsed().as_secs(), self.timings.len());
-        format!("{seconds} s: {done} succeeded, {} failed, {open} open", self.failed())
-    }
-
-    fn failed(&self) -> usize {
-        self.errors.values().sum()
+        format!("{seconds} s: {done} succeeded, {} failed, {open} open", self.errors.total())
     }
 
     pub fn into_report(self) -> Report {
         let (seconds, timings) = (self.started.elapsed().as_secs_f64(), self.timings.iter());
-        let total = |count: fn(&Timing) -> Option<u32>| {
+        let total = |count: fn(&Served) -> Option<u32>| {
             timings.clone().filter_map(count).map(f64::from).reduce(|a, b| a + b)
-        };
-        let per_token = |timing: &Timing| {
-            (timing.whole - timing.first_token?).checked_div(timing.usage.output?.checked_sub(1)?)
         };
         // An engine that reports cached tokens leaves them out of some replies that have none.
         let (input, cached) = (total(|t| t.usage.input), total(|t| t.usage.cached));
         Report {
             seconds,
             succeeded: self.timings.len(),
-            failed: self.failed(),
+            failed: self.errors.total(),
             unfinished: self.unfinished,
             requests_per_second: self.timings.len() as f64 / seconds,
             input_tokens_per_second: input.map(|tokens| tokens / seconds),
             output_tokens_per_second: total(|t| t.usage.output).map(|tokens| tokens / seconds),
             cached_share: cached.zip(input).map(|(cached, input)| cached / input.max(1.0)),
             first_token_ms: Spread::of(timings.clone().filter_map(|timing| timing.first_token)),
-            per_token_ms: Spread::of(timings.clone().filter_map(per_token)),
+            per_token_ms: Spread::of(timings.clone().filter_map(Served::per_token)),
             request_ms: Spread::of(timings.clone().map(|timing| timing.whole)),
             send_lag_ms: self.lateness.as_secs_f64() * 1e3,
             errors: self.errors,
@@ -135,10 +120,10 @@ impl fmt::Display for Report {
             let cells = cells.map(|cells| cells.map(|ms| format!("{ms:>10.1}")).concat());
             writeln!(f, "{name:<14}{:>10}", known(cells))?;
         }
-        if !self.errors.is_empty() {
+        if self.failed > 0 {
             writeln!(f, "\nfailures")?;
         }
-        self.errors.iter().try_for_each(|(cause, count)| writeln!(f, "{count:>8}  {cause}"))?;
+        self.errors.by_cause().try_for_each(|(cause, count)| writeln!(f, "{count:>8}  {cause}"))?;
         if self.send_lag_ms > NOTABLE_LATENESS_MS {
             let lag = self.send_lag_ms;
             writeln!(f, "\nRequests left up to {lag:.0} ms late: this machine could not keep up.")?;

@@ -1,4 +1,4 @@
-//! The mock's KV-cache events and tokens, in vLLM's forms.
+//! The mock's KV-cache events, in vLLM's forms.
 
 use std::{collections::VecDeque, io, sync::Arc, time::SystemTime};
 
@@ -7,30 +7,11 @@ use serde_json::{Value, json};
 use tokio::{net::TcpListener, sync::broadcast};
 
 use super::BLOCK_TOKENS;
-use crate::core::payload::{BYTES_PER_TOKEN, Piece, Prompt};
 use crate::sources::kv_events::zmtp::Socket;
 
-const VOCABULARY: u32 = 150_000;
 const KEPT_BATCHES: usize = 10_000;
 
 type Batch = Arc<(u64, Vec<u8>)>;
-
-/// Fake token ids for a prompt: one for every four bytes.
-pub fn tokens_of(prompt: &Prompt) -> Vec<u32> {
-    let mut bytes = Vec::new();
-    for piece in prompt.pieces() {
-        match piece {
-            Piece::Text(text) => bytes.extend(text),
-            Piece::Media { hash, tokens } => {
-                let length = tokens as usize * BYTES_PER_TOKEN;
-                bytes.extend(hash.to_le_bytes().iter().cycle().take(length));
-            }
-        }
-    }
-    let token =
-        |bytes: &[u8]| bytes.iter().fold(0, |id, &byte| (id * 257 + u32::from(byte)) % VOCABULARY);
-    bytes.chunks(BYTES_PER_TOKEN).map(token).collect()
-}
 
 /// The parts of a prompt that its `BlockStored` event needs.
 pub struct Blocks {
@@ -58,14 +39,21 @@ impl Blocks {
 
 pub struct Publisher {
     topic: String,
+    rank: u16,
     live: broadcast::Sender<Batch>,
     kept: Mutex<VecDeque<Batch>>,
 }
 
 impl Publisher {
-    pub fn start(topic: String, live: TcpListener, replay: Option<TcpListener>) -> Arc<Self> {
+    pub fn start(
+        topic: String,
+        rank: u16,
+        live: TcpListener,
+        replay: Option<TcpListener>,
+    ) -> Arc<Self> {
         let publisher = Arc::new(Self {
             topic,
+            rank,
             live: broadcast::Sender::new(KEPT_BATCHES),
             kept: Mutex::default(),
         });
@@ -95,7 +83,8 @@ impl Publisher {
             |hash| json!({"type": "BlockRemoved", "block_hashes": [hash], "medium": "GPU"});
         let events: Vec<_> = evicted.into_iter().map(removal).chain(stored).collect();
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
-        let Some(Ok(payload)) = (!events.is_empty()).then(|| rmp_serde::to_vec(&(now, events, 0)))
+        let Some(Ok(payload)) =
+            (!events.is_empty()).then(|| rmp_serde::to_vec(&(now, events, self.rank)))
         else {
             return;
         };

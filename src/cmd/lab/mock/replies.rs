@@ -28,6 +28,7 @@ pub struct Reply {
     model: String,
     prompt_tokens: u32,
     includes_usage: bool,
+    reports_cached_tokens: bool,
 }
 
 impl Reply {
@@ -35,7 +36,13 @@ impl Reply {
         !matches!(api, Api::Conversations | Api::Images | Api::Generate)
     }
 
-    pub fn new(api: Api, model: &str, prompt_tokens: u32, request: &[u8]) -> Self {
+    pub fn new(
+        api: Api,
+        model: &str,
+        prompt_tokens: u32,
+        request: &[u8],
+        reports_cached_tokens: bool,
+    ) -> Self {
         let options: Options = serde_json::from_slice(request).unwrap_or_default();
         Self {
             api,
@@ -44,6 +51,7 @@ impl Reply {
             model: model.to_owned(),
             prompt_tokens,
             includes_usage: options.stream_options.include_usage,
+            reports_cached_tokens,
         }
     }
 
@@ -171,7 +179,8 @@ impl Reply {
     }
 
     fn usage(&self, output: u32, cached: u32) -> Value {
-        let (input, details) = (self.prompt_tokens, json!({"cached_tokens": cached}));
+        let (input, cached) = (self.prompt_tokens, self.reports_cached_tokens.then_some(cached));
+        let details = cached.map(|cached| json!({"cached_tokens": cached}));
         match self.api {
             Api::Completions | Api::Chat => json!({
                 "prompt_tokens": input, "completion_tokens": output, "total_tokens": input + output,
@@ -182,7 +191,7 @@ impl Reply {
                 "input_tokens_details": details,
             }),
             Api::Messages => json!({
-                "input_tokens": input - cached, "cache_read_input_tokens": cached,
+                "input_tokens": input - cached.unwrap_or(0), "cache_read_input_tokens": cached,
                 "output_tokens": output,
             }),
             _ => json!({"prompt_tokens": input, "total_tokens": input}),

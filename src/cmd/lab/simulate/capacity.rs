@@ -1,6 +1,6 @@
 //! Finds the highest rate at which a policy meets the objective.
 
-use super::{contender::Contender, run::Scenario};
+use super::{contender::Contender, open_loop::Scenario, run::Run};
 
 /// A policy that fails even here has no capacity.
 pub const LOWEST_RATE: f64 = 0.01;
@@ -11,7 +11,8 @@ const PRECISION: f64 = 1.02;
 
 pub fn find(scenario: &Scenario, contender: &Contender, seed: u64) -> f64 {
     let first = FIRST_RATE_PER_POD * scenario.fleet.pods() as f64;
-    search(first, |rate| scenario.meets_objective(contender, rate, seed))
+    let run = || Run::new(scenario.fleet, contender, seed);
+    search(first, |rate| scenario.meets_objective(run(), rate, seed))
 }
 
 fn search(first: f64, passes: impl Fn(f64) -> bool) -> f64 {

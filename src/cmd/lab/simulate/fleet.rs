@@ -7,32 +7,32 @@ use fastrand::Rng;
 
 use crate::app::flags::values;
 use crate::cmd::lab::{
-    engine::Spec,
+    engine::{EngineFlags, Spec},
     number_in,
     workload::{Part, log_normal},
 };
-use crate::core::{payload::BYTES_PER_TOKEN, pool::Discovered};
+use crate::core::{
+    payload::{BYTES_PER_TOKEN, Usage},
+    pool::Discovered,
+};
 
 /// The simulated block size, which is larger than a real engine's for speed.
-pub const BLOCK_TOKENS: u32 = 256;
+const BLOCK_TOKENS: f64 = 256.0;
+/// The least that `--scale` makes of it.
+const LEAST_BLOCK_TOKENS: u32 = 16;
+pub const MAX_PODS: u16 = 1000;
 
 #[derive(Clone, Copy, Debug, clap::Args)]
 pub struct FleetFlags {
-    /// How many model servers there are
-    #[arg(long, value_name = "N", default_value_t = 8)]
-    #[arg(value_parser = clap::value_parser!(u16).range(1..=1000))]
-    pods: u16,
+    /// How many model servers there are [default: 8, or the preset's]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=MAX_PODS.into()))]
+    pods: Option<u16>,
     /// How many of them only prefill, and hand each request to one of the others to decode
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub prefill_pods: u16,
-    /// The size of each one's KV cache
-    #[arg(long, value_name = "N", default_value_t = 400_000)]
-    #[arg(value_parser = clap::value_parser!(u32).range(1024..=1 << 28))]
-    kv_tokens: u32,
-    /// 1 is roughly an 8B model on an H100; 0.5 takes twice as long
-    #[arg(long, value_name = "FACTOR", default_value_t = 1.0, value_parser = number_in(0.001..=1e3))]
-    speed: f64,
-    /// How many of the pods run at half that speed
+    #[command(flatten)]
+    pub engine: EngineFlags,
+    /// How many of the pods run at half of --speed
     #[arg(long, value_name = "N", default_value_t = 0)]
     slow_pods: u16,
     /// How many of the pods have prefix caching off, which shows only in their hit counters
@@ -41,6 +41,12 @@ pub struct FleetFlags {
     /// Hide the pods' hit counters, so that nothing corrects the index
     #[arg(long)]
     pub no_hit_counters: bool,
+    /// Give cached_tokens in usage, as vLLM does with --enable-prompt-tokens-details
+    #[arg(long)]
+    cached_tokens: bool,
+    /// Replies have no usage, as when a client streams without include_usage
+    #[arg(long, conflicts_with = "cached_tokens")]
+    no_usage: bool,
     /// The true mean length of a token; the picker assumes 4
     #[arg(long, value_name = "N", default_value_t = 4.0, value_parser = number_in(1.0..=16.0))]
     bytes_per_token: f64,
@@ -62,18 +68,37 @@ fn scrape_interval(text: &str) -> Result<Duration, String> {
 
 impl FleetFlags {
     pub fn check(&self) -> anyhow::Result<()> {
-        ensure!(self.slow_pods <= self.pods, "--slow-pods is more than --pods");
-        ensure!(self.uncached_pods <= self.pods, "--uncached-pods is more than --pods");
-        ensure!(self.prefill_pods < self.pods, "--prefill-pods leaves no pod to decode");
+        ensure!(self.slow_pods <= self.pod_count(), "--slow-pods is more than --pods");
+        ensure!(self.uncached_pods <= self.pod_count(), "--uncached-pods is more than --pods");
+        ensure!(self.prefill_pods < self.pod_count(), "--prefill-pods leaves no pod to decode");
         Ok(())
     }
 
+    fn pod_count(&self) -> u16 {
+        self.pods.unwrap_or(self.engine.usual_pods())
+    }
+
     pub fn pods(&self) -> usize {
-        self.pods.into()
+        self.pod_count().into()
+    }
+
+    pub fn ranks(&self) -> usize {
+        self.engine.ranks.into()
+    }
+
+    pub fn for_sessions(self) -> Self {
+        Self { engine: self.engine.for_sessions(), ..self }
     }
 
     pub fn half_slow(self) -> Self {
-        Self { slow_pods: self.pods / 2, ..self }
+        Self { slow_pods: self.pod_count() / 2, ..self }
+    }
+
+    /// Another number of pods, of which the same shares are slow and uncached.
+    pub fn resized(self, pods: u16) -> Self {
+        let share = |some: u16| (usize::from(some) * usize::from(pods) / self.pods()) as u16;
+        let (slow_pods, uncached_pods) = (share(self.slow_pods), share(self.uncached_pods));
+        Self { pods: Some(pods), slow_pods, uncached_pods, ..self }
     }
 
     /// Prefill pods are spread evenly, so that both roles get their share of slow ones.
@@ -88,12 +113,22 @@ impl FleetFlags {
 
     /// Slow pods come last and uncached ones first, so that they overlap as little as they can.
     pub fn specs(&self) -> impl Iterator<Item = Spec> {
-        (0..self.pods).map(|pod| Spec {
-            kv_tokens: self.kv_tokens,
-            block_tokens: BLOCK_TOKENS,
-            speed: if pod >= self.pods - self.slow_pods { self.speed / 2.0 } else { self.speed },
+        let block_tokens = (BLOCK_TOKENS * self.engine.scale.unwrap_or(1.0)) as u32;
+        let (pods, spec) =
+            (self.pod_count(), self.engine.spec(block_tokens.max(LEAST_BLOCK_TOKENS)));
+        (0..pods).map(move |pod| Spec {
+            speed: if pod >= pods - self.slow_pods { spec.speed / 2.0 } else { spec.speed },
             caches_prefixes: pod >= self.uncached_pods,
+            ..spec
         })
+    }
+
+    /// What the picker finds of a reply's true usage.
+    pub fn as_reported(&self, usage: Usage) -> Usage {
+        match self.no_usage {
+            true => Usage::default(),
+            false => Usage { cached: usage.cached.filter(|_| self.cached_tokens), ..usage },
+        }
     }
 
     /// A part's length as the picker estimates it from its bytes.

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::{capacity::HIGHEST_RATE, run::Results};
+use super::{capacity::HIGHEST_RATE, open_loop::Results};
 use crate::cmd::lab::spread::Spread;
 
 #[derive(Debug, Serialize)]

@@ -1,11 +1,27 @@
 use super::*;
 use crate::cmd::{Cli, Command};
 
-fn rows(flags: &str) -> Vec<Row> {
-    let words = format!("usher simulate --pods=4 --requests=600 --warm-up=0.2 {flags}");
+fn args(flags: &str) -> Box<Args> {
+    let words = format!("usher simulate {flags}");
     let (cli, _) = Cli::read(words.split_whitespace().map(Into::into).collect()).unwrap();
     let Some(Command::Simulate(args)) = cli.command else { unreachable!() };
-    compare(&args).unwrap().results
+    args
+}
+
+fn rows(flags: &str) -> Vec<Row> {
+    let args = args(&format!("--pods=4 --requests=600 --warm-up=0.2 {flags}"));
+    compare(&args, &args.contenders().unwrap(), &args.scenarios(None)).results
+}
+
+fn small_sessions(flags: &str) -> (Box<Args>, Plan) {
+    let args = args(&format!("--scale=0.02 --duration=30s {flags}"));
+    let Ok(Traffic::Sessions(plan)) = args.traffic() else { unreachable!() };
+    (args, plan)
+}
+
+fn session_rows(flags: &str) -> Vec<sessions::Row> {
+    let (args, plan) = small_sessions(flags);
+    compare_on_sessions(&args, &args.contenders().unwrap(), &plan).results
 }
 
 #[test]
@@ -48,4 +64,42 @@ fn prefill_pods_do_the_prefill_and_hold_the_hits() {
     let rows = rows(&format!("hack/peers/llm-d-pd.yaml --baseline=round-robin {flags}"));
     assert!(rows.iter().all(|row| row.refused == 0 && row.within_slo > 0.9), "{rows:#?}");
     assert!(rows[0].hit_rate.min(rows[1].hit_rate) > rows[2].hit_rate + 0.15, "{rows:#?}");
+}
+
+#[test]
+fn sessions_that_outgrow_the_caches_fall_off_a_cliff_unless_a_host_tier_holds_them() {
+    let flags = "hack/peers/stock.yaml --pods=2 --sessions=48,14";
+    let (rows, offloaded) = (session_rows(flags), session_rows(&format!("{flags} --host-tier=4")));
+    let (fitting, crowded, offloaded) = (&rows[1], &rows[3], &offloaded[3]);
+    assert!(fitting.hit_rate > Some(0.9) && crowded.hit_rate < Some(0.3), "{rows:#?}");
+    assert!(fitting.turns_per_second > 1.5 * crowded.turns_per_second, "{rows:#?}");
+    assert!(offloaded.hit_rate > Some(0.85), "{offloaded:#?}");
+    assert!(offloaded.turns_per_second > fitting.turns_per_second, "{offloaded:#?}");
+    assert_eq!(format!("{rows:?}"), format!("{:?}", session_rows(flags)));
+}
+
+#[test]
+fn ranks_that_nobody_names_scatter_a_sessions_turns() {
+    let stock =
+        |fleet| session_rows(&format!("hack/peers/stock.yaml --sessions=24 {fleet}")).remove(1);
+    let (pods, ranks) = (stock("--pods=4"), stock("--pods=1 --ranks=4"));
+    assert!(pods.hit_rate > Some(0.9) && ranks.hit_rate < Some(0.7), "{pods:#?} {ranks:#?}");
+}
+
+#[test]
+fn a_client_whose_turns_are_refused_goes_on_without_spinning() {
+    let row = &session_rows("--sessions=1 --kv-tokens=2000 --max-pause=0s")[0];
+    assert!(row.turns == 0 && (1200..=1500).contains(&row.failed), "{row:#?}");
+}
+
+#[test]
+fn usher_needs_fewer_pods_than_round_robin() {
+    let args = args("--rate=40 --requests=600 --prefixes=60 --output-tokens=20 --kv-tokens=120000");
+    let (contenders, scenarios) = (args.contenders().unwrap(), args.scenarios(None));
+    let rows = find_pods(&args, &contenders, &args.timed_demands(&scenarios).unwrap()).results;
+    assert!(rows[0].pods.unwrap() < rows[1].pods.unwrap(), "{rows:#?}");
+
+    let (args, plan) = small_sessions("--sessions=4,24");
+    let rows = find_pods(&args, &contenders[..1], &args.session_demands(&plan)).results;
+    assert!(rows[0].pods.unwrap() < rows[1].pods.unwrap(), "{rows:#?}");
 }

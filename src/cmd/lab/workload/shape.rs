@@ -53,7 +53,7 @@ pub struct Shape {
 
 /// Changes to a preset.
 #[derive(Clone, Copy, Debug, Default, clap::Args)]
-#[group(conflicts_with = "trace")]
+#[group(conflicts_with_all = ["trace", "sessions"])]
 pub struct ShapeFlags {
     /// How many shared prefixes there are; with 0, nothing is shared
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(..=10_000_000))]
