@@ -14,7 +14,7 @@ from processes import Picker, direct, wait_for
 from test_config import run
 
 DROPPED = "usher_recorded_trace_dropped_total"
-SYSTEM = "secret rules " * 600
+SYSTEM = "secret rules " * 650
 
 
 def call_a_tool(handler):
