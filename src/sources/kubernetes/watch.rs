@@ -90,6 +90,7 @@ impl<T: PartialEq> Watch<T> {
         let mut events =
             pin!(watcher(self.api.clone(), self.config.clone().timeout(WATCH_SECONDS)));
         let (mut objects, mut is_listing) = (Objects::new(), true);
+        let mut expired_at = None::<Instant>;
         loop {
             let limit = if is_listing { LIST_TIMEOUT } else { Duration::MAX };
             let is_changed = match timeout(limit, events.next()).await {
@@ -106,8 +107,15 @@ impl<T: PartialEq> Watch<T> {
                 Ok(Some(Ok(Event::Delete(object)))) => {
                     update(&mut objects, object.name_any(), None)
                 }
-                // Only a version that has expired, which the watcher mends by listing again.
-                Ok(Some(Err(watcher::Error::WatchError(status)))) if status.code == 410 => false,
+                // Only a version that has expired, which the watcher mends by listing again at
+                // once. If that keeps happening, it is a fault like any other.
+                Ok(Some(Err(watcher::Error::WatchError(status))))
+                    if status.code == 410
+                        && expired_at.is_none_or(|at| at.elapsed() > LONGEST_PAUSE) =>
+                {
+                    expired_at = Some(Instant::now());
+                    false
+                }
                 Ok(Some(Err(error))) => return error.into(),
                 Ok(None) | Err(_) => return Fault::Unavailable(Failure::new(NO_ANSWER)),
             };

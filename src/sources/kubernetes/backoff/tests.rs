@@ -1,8 +1,5 @@
 //! Each loop, against a scripted API server and a paused clock.
 
-use std::io;
-
-use http::Response;
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -68,8 +65,8 @@ async fn a_watch_backs_off_however_it_fails() {
         (Nothing, Nothing, 15..=30),
         (RetryAfter(50), Nothing, 8..=13),
         (EmptyList, Status(503), 40..=90),
-        (EmptyList, EmptyWatch, 20..=46),
-        (EmptyList, ExpiredWatch, 40..=91),
+        (EmptyList, EmptyWatch, 60..=135),
+        (EmptyList, ExpiredWatch, 80..=180),
         (RefusedConnection, Nothing, 300..=600),
     ] {
         let (cluster, calls) = scripted(to_lists, to_watches);
