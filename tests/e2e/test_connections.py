@@ -64,6 +64,7 @@ def test_each_failure_is_counted_and_its_kind_is_logged_once(own):
         ("metrics", "protocol", "this port speaks plaintext HTTP/1.1"),
     ]:
         await_errors(picker, 20, port=port, cause=cause)
+        picker.expect(text)
         assert picker.output().count(text) == 1
     await_errors(picker, 80)
 

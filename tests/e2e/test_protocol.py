@@ -61,7 +61,7 @@ def test_a_mode_that_cannot_work_is_named(fake, gateway, setting, value):
     reply = usher.send(chat())
     assert reply.status == 500
     assert f"{setting} is {value}" in json.loads(reply.body)["error"]["message"]
-    assert setting in usher.picker.output()
+    usher.picker.until(lambda: setting in usher.picker.output(), "the log line")
 
 
 def test_skipped_request_headers_are_named_in_the_log(fake, gateway):
