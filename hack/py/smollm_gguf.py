@@ -11,7 +11,7 @@ from typing import Any
 
 import gguf
 import numpy as np
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -64,7 +64,8 @@ def describe(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -> N
 
 
 def main(output: Path) -> None:
-    folder = Path(snapshot_download(REPOSITORY, allow_patterns=FILES))
+    # Fetched by name, since not every mirror of the hub can list a repository.
+    [folder] = {Path(hf_hub_download(REPOSITORY, name)).parent for name in FILES}
     config = json.loads((folder / "config.json").read_text())
     unfinished = output.with_suffix(".part")
     writer = gguf.GGUFWriter(unfinished, "llama")
