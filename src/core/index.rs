@@ -150,6 +150,6 @@ impl EndpointIndex {
     }
 
     fn live_exact(&self) -> Option<&ExactIndex> {
-        self.exact().filter(|exact| exact.feeds > 0)
+        self.exact().filter(|exact| exact.is_live())
     }
 }

@@ -124,7 +124,7 @@ impl ParseJob {
         let policy = router.policy();
         request.prompt.media_costs = MediaCosts { hints: headers.video_hints(), ..policy.media };
         let rendering = router.tokenizer.load().as_ref().and_then(|tokenizer| {
-            let adapter = if router.adapters.contains(&target_model) { &*target_model } else { "" };
+            let adapter = router.adapters.named_by(&target_model);
             let block_tokens = policy.indexes.iter().find_map(IndexSpec::exact_block_tokens);
             let authorization = headers.get("authorization");
             tokenizer.job(&request, &body, authorization.as_deref(), adapter, block_tokens)

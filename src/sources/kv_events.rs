@@ -4,7 +4,9 @@
 
 mod decode;
 mod feed;
+mod groups;
 mod mirror;
+mod neighbours;
 mod subscription;
 #[cfg(test)]
 mod tests;

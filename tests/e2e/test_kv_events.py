@@ -1,5 +1,6 @@
 """The exact index, fed by libzmq publishers and by `usher mock`."""
 
+import contextlib
 import json
 import socket
 import threading
@@ -142,6 +143,33 @@ def test_a_restart_is_noticed_and_meanwhile_the_approximate_index_serves(
     usher.await_metric(BLOCKS, 1)
     assert usher.metric(BREAKS, cause="restarted") == 1
     assert usher.picker.output().count("KV events start again") == 1
+
+
+@pytest.mark.parametrize("by_topic", [False, True])
+def test_endpoints_on_one_host_each_get_their_own_engines_blocks(own, fake, gateway, by_topic):
+    pods = sorted((fake(), fake()), key=lambda pod: int(pod.address.split(":")[1]))
+    live = two_free_ports()
+    events = {"podDiscoveryConfig": {"socketPort": live}}
+    usher = gateway(pods, "--config-text", exact(fake(answer=render), events))
+    senders = pods[::-1] if by_topic else pods
+    for offset, pod in enumerate(senders):
+        topic = f"kv@{pod.address if by_topic else 'host'}@m"
+        publisher = own(Publisher(f"127.0.0.1:{live + offset}", topic=topic))
+        publisher.await_subscriber()
+        for block in range(3 + offset):
+            publisher.store(block)
+    for offset, pod in enumerate(senders):
+        usher.await_metric(BLOCKS, 3 + offset, endpoint_name=pod.address)
+    assert usher.metric(CONNECTED) == 2
+
+
+def two_free_ports():
+    """The first of two in a row."""
+    while True:
+        port = free_port()
+        with socket.socket() as neighbour, contextlib.suppress(OSError):
+            neighbour.bind(("127.0.0.1", port + 1))
+            return port
 
 
 def test_publishers_that_call_are_known_by_their_topics(own, fake, gateway, pods):

@@ -36,6 +36,9 @@ pub struct ExactIndex {
     pub feeds: u32,
     /// The number of publishers that lost events, so that some of their blocks are unknown.
     pub partial_feeds: u32,
+    /// The number of publishers whose model has only sliding-window or Mamba layers, so that their
+    /// events cannot tell what is reusable. With any, the approximate index is used.
+    pub blind_feeds: u32,
     /// How many keys make one of the engine's blocks, which it reuses only whole.
     pub keys_per_block: usize,
     held: HashMap<u64, Copies>,
@@ -49,6 +52,7 @@ impl Default for ExactIndex {
         Self {
             feeds: 0,
             partial_feeds: 0,
+            blind_feeds: 0,
             keys_per_block: 1,
             held,
             expected: BlockCache::new(0),
@@ -58,6 +62,10 @@ impl Default for ExactIndex {
 }
 
 impl ExactIndex {
+    pub fn is_live(&self) -> bool {
+        self.feeds > 0 && self.blind_feeds == 0
+    }
+
     pub fn len(&self) -> usize {
         self.held.len()
     }

@@ -59,6 +59,11 @@ impl Cursor {
         self.push(&tokens[done..], block_tokens, keys);
     }
 
+    /// The prefix's length.
+    pub fn tokens(&self) -> u32 {
+        self.tokens
+    }
+
     /// The key that ends exactly here, if one does.
     pub fn key(&self, block_tokens: u32) -> Option<u64> {
         self.tokens.is_multiple_of(block_tokens).then_some(self.state ^ self.marks)

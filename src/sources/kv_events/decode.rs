@@ -19,7 +19,7 @@ const STORED_FIELDS: &[&str] = &[
     "block_size",
     "lora_id",
     "medium",
-    "lora_name",
+    "lora_name_or_metadata",
     "extra_keys",
     "group_idx",
     "kv_cache_spec_kind",
@@ -46,6 +46,28 @@ pub enum ExtraKey {
     Other(IgnoredAny),
 }
 
+/// Where vLLM's arrays have the adapter's name, SGLang's have a map.
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum NameOrMetadata {
+    Name(String),
+    Metadata { cache_salt: String },
+}
+
+/// Reads a field that an event can do without. Engines give one name or place to different things,
+/// so a value of another type is skipped.
+fn optional<'de, T: Deserialize<'de>, D: Deserializer<'de>>(
+    value: D,
+) -> Result<Option<T>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged)]
+    enum Value<T> {
+        Expected(Option<T>),
+        Other(IgnoredAny),
+    }
+    Ok(if let Value::Expected(value) = Value::deserialize(value)? { value } else { None })
+}
+
 #[derive(Default)]
 pub struct Event {
     pub kind: Kind,
@@ -56,6 +78,8 @@ pub struct Event {
     pub adapter_id: Option<i64>,
     pub adapter: Option<String>,
     pub medium: Option<String>,
+    /// Which of the stores that share the medium has the block.
+    pub owner: Option<String>,
     pub salt: Option<String>,
     /// The extra hash inputs of each block.
     pub extra_keys: Vec<Option<Vec<ExtraKey>>>,
@@ -249,13 +273,19 @@ impl<'de> DeserializeSeed<'de> for Field<'_> {
                 event.tokens = tokens.into_iter().map(|token| token.0).collect();
             }
             "block_size" => event.block_tokens = Option::deserialize(value)?.unwrap_or_default(),
-            "lora_id" => event.adapter_id = Option::deserialize(value)?,
-            "lora_name" => event.adapter = Option::deserialize(value)?,
-            "medium" => event.medium = Option::deserialize(value)?,
-            "cache_salt" => event.salt = Option::deserialize(value)?,
-            "extra_keys" => event.extra_keys = Option::deserialize(value)?.unwrap_or_default(),
-            "group_idx" => event.group = Option::deserialize(value)?,
-            "kv_cache_spec_kind" => event.group_kind = Option::deserialize(value)?,
+            "lora_id" => event.adapter_id = optional(value)?,
+            "lora_name" => event.adapter = optional(value)?,
+            "medium" => event.medium = optional(value)?,
+            "cache_salt" => event.salt = optional(value)?,
+            "extra_keys" => event.extra_keys = optional(value)?.unwrap_or_default(),
+            "group_idx" => event.group = optional(value)?,
+            "kv_cache_spec_kind" => event.group_kind = optional(value)?,
+            "ownership" => event.owner = optional(value)?,
+            "lora_name_or_metadata" => match optional(value)? {
+                Some(NameOrMetadata::Name(name)) => event.adapter = Some(name),
+                Some(NameOrMetadata::Metadata { cache_salt }) => event.salt = Some(cache_salt),
+                None => {}
+            },
             _ => _ = IgnoredAny::deserialize(value)?,
         }
         Ok(())

@@ -14,6 +14,7 @@ use twox_hash::XxHash3_64;
 
 use super::{
     decode::{Kind, decode},
+    groups::Groups,
     mirror::Mirror,
     zmtp::Socket,
 };
@@ -23,7 +24,7 @@ use crate::core::{
 };
 use crate::router::Router;
 use crate::support::log::Throttle;
-use crate::telemetry::{Break, Publisher, Unindexed};
+use crate::telemetry::{Break, Publisher};
 
 const REPLAY_TIMEOUT: Duration = Duration::from_secs(2);
 /// A replayer drops what its reader is too slow for, so one pass may not be enough.
@@ -33,6 +34,8 @@ const REPLAY_END: u64 = u64::MAX;
 const REMEMBERED_REPLAYS: usize = 10_000;
 /// The most changes applied under one lock, so that a large batch does not hold up the picks.
 const CHANGES_PER_LOCK: usize = 1024;
+const BLIND: &str = "KV events are only of sliding-window or Mamba layers, so the approximate \
+                     index stands in";
 
 pub struct Message {
     pub number: u64,
@@ -55,7 +58,7 @@ impl Message {
 
 pub struct Feed {
     router: Arc<Router>,
-    endpoint: Arc<Endpoint>,
+    pub endpoint: Arc<Endpoint>,
     replayer: Option<SocketAddr>,
     pub publisher: Arc<Publisher>,
     mirror: Mirror,
@@ -63,12 +66,13 @@ pub struct Feed {
     last: Option<(u64, u64)>,
     /// The fingerprints of replayed messages, which may still arrive live as duplicates.
     replayed: VecDeque<(u64, u64)>,
-    is_connected: bool,
+    pub is_connected: bool,
     /// Whether the blocks are in the index. After a disconnect they are hidden until confirmed.
     is_visible: bool,
-    is_partial: bool,
-    /// Whether this feed is counted in `partial_feeds`, which an endpoint's ranks share.
-    counts_as_partial: bool,
+    has_lost_events: bool,
+    /// Whether this feed is counted in `partial_feeds` and in `blind_feeds`, which an endpoint's
+    /// ranks share.
+    counted_as: [bool; 2],
     log_throttle: Throttle,
 }
 
@@ -90,8 +94,8 @@ impl Feed {
             replayed: VecDeque::new(),
             is_connected: false,
             is_visible: false,
-            is_partial: false,
-            counts_as_partial: false,
+            has_lost_events: false,
+            counted_as: [false; 2],
             log_throttle: Throttle::new(),
         }
     }
@@ -122,7 +126,7 @@ impl Feed {
             self.with_exact_index(|index| index.feeds = index.feeds.saturating_sub(1));
         }
         self.set_visible(false);
-        self.count_as_partial(false);
+        self.count_as([false; 2]);
         self.replayed.clear();
         was_connected
     }
@@ -142,16 +146,16 @@ impl Feed {
             self.handle_restart();
         }
         if message.number > self.next() {
-            let was_partial = mem::take(&mut self.is_partial);
+            let had_lost_events = mem::take(&mut self.has_lost_events);
             // What was hidden may be from before a restart, which a replay would not show.
             if !self.is_visible {
                 self.reset();
             }
             self.replay().await;
-            if message.number <= self.next() && !self.is_partial {
+            if message.number <= self.next() && !self.has_lost_events {
                 self.note(Break::Replayed, "KV events were missed, and have been replayed");
             }
-            self.is_partial |= was_partial;
+            self.has_lost_events |= had_lost_events;
         }
         if message.number >= self.next() {
             self.accept(&message);
@@ -209,10 +213,14 @@ impl Feed {
             return self
                 .lose(Break::Unreadable, "a KV event is unreadable, so its blocks are forgotten");
         };
-        let room = self.router.exact_index_limit();
+        // Ranks behind one port share their endpoint's room.
+        let mut feeds = u32::from(!self.is_connected);
+        self.with_exact_index(|index| feeds += index.feeds);
+        let room = self.router.exact_index_limit() / feeds.max(1) as usize;
+        let had_overflowed = self.mirror.has_overflowed;
         for event in &batch.events {
             event.adapter.iter().for_each(|name| self.router.adapters.note(name));
-            self.is_partial &= event.kind != Kind::AllBlocksCleared;
+            self.has_lost_events &= event.kind != Kind::AllBlocksCleared;
             let result = self.mirror.apply(event, room);
             let is_removal = event.kind == Kind::BlockRemoved;
             if is_removal && result.is_ok() {
@@ -223,12 +231,15 @@ impl Feed {
             }
             if let Err(reason) = result {
                 metrics.skip(reason, event.group_kind.as_deref(), is_removal);
-                self.is_partial |= matches!(reason, Unindexed::Full | Unindexed::UnknownParent);
-                if reason == Unindexed::Full && self.log_throttle.allows(Instant::now()) {
-                    let endpoint = &self.endpoint.target.name;
-                    warn!(endpoint, "the exact index is full; raise --prefix-index-memory");
-                }
             }
+        }
+        if self.mirror.has_overflowed && !had_overflowed && self.log_throttle.allows(Instant::now())
+        {
+            let endpoint = &self.endpoint.target.name;
+            warn!(
+                endpoint,
+                "the exact index is full, so its oldest blocks go; raise --prefix-index-memory"
+            );
         }
         metrics.events.fetch_add(batch.events.len() as u64, Relaxed);
         self.publish();
@@ -240,15 +251,16 @@ impl Feed {
     }
 
     fn reset(&mut self) {
-        (self.last, self.is_partial) = (None, false);
+        (self.last, self.has_lost_events) = (None, false);
         self.replayed.clear();
         self.mirror.clear();
+        self.mirror.groups = Groups::default();
         self.publish();
     }
 
     fn lose(&mut self, cause: Break, text: &str) {
         self.note(cause, text);
-        self.is_partial = true;
+        self.has_lost_events = true;
         self.mirror.clear();
         self.publish();
     }
@@ -275,7 +287,8 @@ impl Feed {
             return;
         }
         self.router.metrics.kv_events.count_changes(&changes);
-        self.count_as_partial(self.is_partial);
+        let is_partial = self.has_lost_events || self.mirror.is_partial();
+        self.count_as([is_partial, self.mirror.groups.are_all_windowed()]);
         for some in changes.chunks(CHANGES_PER_LOCK) {
             self.with_exact_index(|exact_index| {
                 exact_index.keys_per_block = self.mirror.keys_per_block;
@@ -284,12 +297,17 @@ impl Feed {
         }
     }
 
-    fn count_as_partial(&mut self, is_partial: bool) {
-        if mem::replace(&mut self.counts_as_partial, is_partial) != is_partial {
-            let step = if is_partial { 1 } else { -1 };
-            self.with_exact_index(|held| {
-                held.partial_feeds = held.partial_feeds.saturating_add_signed(step);
+    fn count_as(&mut self, now: [bool; 2]) {
+        let before = mem::replace(&mut self.counted_as, now);
+        let [partial, blind] = [0, 1].map(|kind| i32::from(now[kind]) - i32::from(before[kind]));
+        if now != before {
+            self.with_exact_index(|index| {
+                index.partial_feeds = index.partial_feeds.saturating_add_signed(partial);
+                index.blind_feeds = index.blind_feeds.saturating_add_signed(blind);
             });
+        }
+        if blind > 0 {
+            warn!(endpoint = self.endpoint.target.name, "{BLIND}");
         }
     }
 
@@ -308,6 +326,13 @@ async fn ask_replayer(address: SocketAddr, from: u64) -> io::Result<Socket> {
     let mut socket = Socket::connect(address, "DEALER").await?;
     socket.send(&[b"", &from.to_be_bytes()]).await?;
     Ok(socket)
+}
+
+/// The frames of the oldest message that a replayer keeps, if they include its topic.
+pub async fn oldest_frames(replayer: SocketAddr) -> Option<Vec<Vec<u8>>> {
+    let mut socket = ask_replayer(replayer, 0).await.ok()?;
+    let mut frames = timeout(REPLAY_TIMEOUT, socket.receive()).await.ok()?.ok()?;
+    (frames.len() == 4).then(|| frames.split_off(1))
 }
 
 /// The next replayed message, or `None` at the end of the replay.

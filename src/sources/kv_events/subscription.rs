@@ -19,7 +19,8 @@ use tracing::warn;
 use super::{
     Settings, address_of,
     decode::rank_of,
-    feed::{Feed, Message},
+    feed::{Feed, Message, oldest_frames},
+    neighbours::{port_offset, sender, shares_host},
     zmtp::Socket,
 };
 use crate::core::pool::{Endpoint, EndpointId, Pool};
@@ -45,35 +46,104 @@ fn feed_for(
 
 pub async fn follow_pods(router: Arc<Router>, settings: Arc<Settings>, port: u16) {
     let follow = |endpoint: &Arc<Endpoint>| {
-        let (rank, name) = (endpoint.target.rank(), endpoint.target.name.clone());
-        let identifier = format!("{}/{name}", endpoint.target.namespace);
+        let identifier = format!("{}/{}", endpoint.target.namespace, endpoint.target.name);
         let counts = router.metrics.kv_events.add_publisher(identifier);
-        let mut feed = feed_for(&router, endpoint, &settings, rank, counts);
-        let settings = Arc::clone(&settings);
-        let publisher = address_of(endpoint.target.address, port, rank);
-        async move {
-            let mut is_first = true;
-            loop {
-                let Err(error) = subscribe(publisher, &settings.topic_prefix, &mut feed).await;
-                let was_connected = feed.disconnect();
-                feed.publisher.count_error(if was_connected { "recv" } else { "connect" });
-                if was_connected | std::mem::take(&mut is_first) {
-                    warn!(endpoint = name, %publisher, %error, "{DOWN}");
-                }
-                sleep(RETRY_INTERVAL).await;
-                feed.publisher.reconnections.fetch_add(1, Relaxed);
-            }
-        }
+        let (router, settings, endpoint) = (router.clone(), settings.clone(), endpoint.clone());
+        Subscriber { router, settings, endpoint, port, counts }.follow()
     };
     crate::sources::run_for_each(&router.pool, follow).await;
 }
 
-async fn subscribe(publisher: SocketAddr, prefix: &str, feed: &mut Feed) -> io::Result<Infallible> {
-    let mut socket = Socket::connect(publisher, "SUB").await?;
-    socket.subscribe(prefix).await?;
-    feed.connect().await;
-    loop {
-        feed.receive(Message::of(socket.receive().await?)?).await;
+/// Calls the port on which one endpoint should publish.
+struct Subscriber {
+    router: Arc<Router>,
+    settings: Arc<Settings>,
+    endpoint: Arc<Endpoint>,
+    port: u16,
+    counts: Arc<Publisher>,
+}
+
+impl Subscriber {
+    /// Starts again whenever a neighbour's coming or going moves the endpoint's port.
+    async fn follow(self) {
+        let (pool, changes) = (&self.router.pool, self.router.pool.changes());
+        loop {
+            let offset = port_offset(pool, &self.endpoint);
+            let moved = async {
+                while port_offset(pool, &self.endpoint) == offset {
+                    changes.notified().await;
+                }
+            };
+            tokio::select! {
+                () = self.follow_at(offset) => {}
+                () = moved => {}
+            }
+        }
+    }
+
+    async fn follow_at(&self, offset: u16) {
+        let publisher = address_of(self.endpoint.target.address, self.port, offset);
+        let (mut feed, mut is_first) = (self.feed_to(&self.endpoint, offset), true);
+        loop {
+            let Err(error) = self.subscribe(publisher, offset, &mut feed).await;
+            let was_connected = feed.disconnect();
+            self.counts.count_error(if was_connected { "recv" } else { "connect" });
+            if was_connected | std::mem::take(&mut is_first) {
+                warn!(endpoint = feed.endpoint.target.name, %publisher, %error, "{DOWN}");
+            }
+            sleep(RETRY_INTERVAL).await;
+            self.counts.reconnections.fetch_add(1, Relaxed);
+        }
+    }
+
+    async fn subscribe(
+        &self,
+        publisher: SocketAddr,
+        offset: u16,
+        feed: &mut Feed,
+    ) -> io::Result<Infallible> {
+        let mut socket = Socket::connect(publisher, "SUB").await?;
+        socket.subscribe(&self.settings.topic_prefix).await?;
+        let oldest = match self.settings.replay_port {
+            Some(port) if shares_host(&self.router.pool, &self.endpoint) => {
+                oldest_frames(address_of(publisher, port, offset)).await
+            }
+            _ => None,
+        };
+        match oldest {
+            Some(frames) => self.direct(feed, offset, &frames).await,
+            None => feed.connect().await,
+        }
+        loop {
+            let frames = socket.receive().await?;
+            self.direct(feed, offset, &frames).await;
+            if feed.is_connected {
+                feed.receive(Message::of(frames)?).await;
+            }
+        }
+    }
+
+    /// Connects `feed` to the endpoint that sent a message, or to none.
+    async fn direct(&self, feed: &mut Feed, offset: u16, frames: &[Vec<u8>]) {
+        static STRANGER: Throttle = Throttle::new();
+        let Some(sender) = sender(&self.router.pool, &self.endpoint, frames) else {
+            feed.disconnect();
+            if STRANGER.allows(Instant::now()) {
+                let endpoint = &self.endpoint.target.name;
+                warn!(endpoint, "the topic of its KV events names a port that is not in the pool");
+            }
+            return;
+        };
+        if sender.id != feed.endpoint.id {
+            *feed = self.feed_to(&sender, offset);
+        }
+        if !feed.is_connected {
+            feed.connect().await;
+        }
+    }
+
+    fn feed_to(&self, endpoint: &Arc<Endpoint>, offset: u16) -> Feed {
+        feed_for(&self.router, endpoint, &self.settings, offset, Arc::clone(&self.counts))
     }
 }
 

@@ -322,3 +322,111 @@ async fn only_whole_blocks_of_the_engines_count() {
     feed.receive(message(0, diverging)).await;
     assert_eq!(rig.expected(), 64);
 }
+
+#[test]
+fn sglangs_metadata_gives_the_salt_and_a_field_of_another_type_is_skipped() {
+    let requests = [("", &[][..]), ("", &[Mark::new(0, b"t")]), ("a", &[])];
+    for (more, expected) in [
+        (json!([{"cache_salt": "t"}]), [0, 1, 0]),
+        (json!([{"cache_salt": "t", "session_id": "s"}, "x", "y", 1]), [0, 1, 0]),
+        (json!([{"session_id": "s"}]), [1, 0, 0]),
+        (json!([7]), [1, 0, 0]),
+        (json!(["a"]), [0, 0, 1]),
+    ] {
+        let mut event = json!(["BlockStored", [9], null, count(16), 16, null, "GPU"]);
+        event.as_array_mut().unwrap().extend(more.as_array().unwrap().clone());
+        let index = Index::of(16, json!([event]));
+        let held = requests.map(|(name, marks)| index.holds(&keys(name, &count(16), marks, 16)));
+        assert_eq!(held, expected, "{more}");
+    }
+}
+
+#[test]
+fn each_owner_holds_and_removes_only_its_own_copy() {
+    let by = |owner: Option<&str>| json!({"medium": "STORAGE", "ownership": owner});
+    let removed = json!({"type": "BlockRemoved", "block_hashes": [0]});
+    let stores = [Some("a"), Some("a"), Some("b")].map(|owner| with(stored(0, 1, 4), by(owner)));
+    let mut index = Index::of(4, json!(stores));
+    for (owner, held) in [(None, 1), (Some("c"), 1), (Some("b"), 1), (Some("b"), 1), (Some("a"), 0)]
+    {
+        index.feed(&packed(json!([with(removed.clone(), by(owner))])));
+        assert_eq!(index.1.len(), held, "{owner:?}");
+    }
+}
+
+/// Stores `blocks` blocks of one token each after `parent`. Their hashes are their tokens.
+fn branch(parent: Option<u32>, first: u32, blocks: u32) -> Value {
+    with(stored(first, blocks, 1), json!({"parent_block_hash": parent}))
+}
+
+#[test]
+fn a_full_index_drops_its_oldest_prompts_and_keeps_the_prefix_that_they_share() {
+    let mut index = Index::of(1, json!([stored(0, 100, 1)]));
+    let prompt = |n: u32| keys("", &Vec::from_iter((0..100).chain(n * 100..n * 100 + 90)), &[], 1);
+    for number in 1..=30 {
+        assert_eq!(index.feed(&packed(json!([branch(Some(99), number * 100, 90)]))), []);
+        assert_eq!(index.holds(&prompt(number)), 190);
+        assert!(index.1.len() <= 1000);
+    }
+    let held = Vec::from_iter((1..=30).map(|number| index.holds(&prompt(number))));
+    assert!(held.is_sorted() && held[19] == 100 && held[22] == 190, "{held:?}");
+    assert_eq!(held.iter().map(|blocks| blocks - 100).sum::<usize>() + 100, index.1.len());
+    assert!(index.0.is_partial());
+}
+
+#[test]
+fn a_prompt_that_is_extended_or_announced_again_is_young_again() {
+    for again in [branch(Some(399), 400, 1), branch(None, 0, 400)] {
+        let events = json!([branch(None, 0, 400), branch(None, 1000, 400), again]);
+        let mut index = Index::of(1, events);
+        index.feed(&packed(json!([branch(None, 2000, 400)])));
+        let held = [0, 1000, 2000]
+            .map(|first| index.holds(&keys("", &Vec::from_iter(first..first + 400), &[], 1)));
+        assert!(matches!(held, [400, ..200, 400]), "{held:?}");
+    }
+}
+
+#[test]
+fn a_prompts_end_inside_a_block_is_no_loss() {
+    let part = with(stored(6, 1, 16), json!({"block_hashes": [777], "parent_block_hash": 776}));
+    for events in [json!([stored(0, 1, 64), part]), json!([part, stored(0, 1, 64), part])] {
+        let mut index = Index::of(16, events);
+        assert_eq!((index.1.len(), index.0.keys_per_block, index.0.is_partial()), (4, 4, false));
+        index.feed(&packed(json!([stored(5, 1, 64)])));
+        assert!(index.0.is_partial());
+    }
+}
+
+#[tokio::test]
+async fn a_model_with_no_full_attention_uses_the_approximate_index() {
+    for kind in ["sliding_window", "mamba", "chunked_local_attention"] {
+        let rig = Rig::new("", "", 1);
+        let mut feed = rig.feed(0).await;
+        let windowed = with(stored(0, 8, 16), json!({"group_idx": 0, "kv_cache_spec_kind": kind}));
+        feed.receive(message(0, windowed.clone())).await;
+        assert_eq!([rig.expected(), rig.expected()], [0, 128], "{kind}");
+        feed.receive(message(1, with(stored(0, 2, 16), json!({"group_idx": 1})))).await;
+        feed.receive(message(2, windowed)).await;
+        assert_eq!(rig.expected(), 32, "a hybrid model has a group that tells");
+        feed.receive(message(0, stored(0, 3, 16))).await;
+        assert_eq!(rig.expected(), 48, "another model may come up at the address");
+    }
+}
+
+#[test]
+fn endpoints_on_one_host_are_told_apart_by_place_and_then_by_topic() {
+    let pool = pool_of(3);
+    let members = pool.members();
+    let offsets = members.iter().map(|endpoint| neighbours::port_offset(&pool, endpoint));
+    assert_eq!(Vec::from_iter(offsets), [0, 1, 2]);
+    for (topic, rank, expected) in [
+        ("kv@pod@m", 0, Some(8001)),
+        ("kv@127.0.0.1:8002@m", 0, Some(8002)),
+        ("kv@127.0.0.1:8000@m", 1, Some(8001)),
+        ("kv@127.0.0.1:9000@m", 0, None),
+    ] {
+        let payload = rmp_serde::to_vec(&json!([1.5, [], rank])).unwrap();
+        let sender = neighbours::sender(&pool, &members[1], &[topic.into(), vec![], payload]);
+        assert_eq!(sender.map(|sender| sender.target.address.port()), expected, "{topic}");
+    }
+}
