@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import ssl
 import subprocess
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from fakes import vllm
-from processes import free_port, usher_binary
+from processes import Llama, Process, fetch, free_port, usher_binary
 
 ROOT = Path(__file__).parents[2]
 FIELDS = ["waiting", "running", "kv_usage", "capacity_tokens", "prefix_hits", "prefix_queries"]
@@ -74,6 +75,50 @@ def test_finds_the_text_page_of_trtllm_serve(fake):
         handler.whole(200, "trtllm_num_requests_waiting 2" if is_text else "[]")
 
     assert probe(fake(pages).address)[:2] == ["trtllm-serve", 2]
+
+
+def test_follows_a_redirect_within_the_server(fake):
+    def pages(handler):
+        if handler.path == "/metrics/":
+            return handler.whole(200, vllm(waiting=7))
+        handler.send_response(307)
+        handler.send_header("location", f"http://{handler.headers['host']}/metrics/")
+        handler.send_header("content-length", "0")
+        return handler.end_headers()
+
+    assert probe(fake(pages).address)[:2] == ["vllm", 7]
+
+
+def test_shows_that_a_real_vllm_with_two_ranks_slept():
+    path = ROOT / "tests/fixtures/vllm-two-ranks-asleep.prom"
+    report = json.loads(run("--json", path).stdout)
+    assert report["halted"] == "is asleep" and "the engine is asleep" in run(path).stdout
+    ranks = report["ranks"]
+    assert [rank["id"] for rank in ranks] == [0, 1]
+    assert [part["prefix_hits"] for part in (*ranks, report)] == [64, 128, 192]
+    assert 2 * ranks[0]["capacity_tokens"] == report["capacity_tokens"]
+
+
+@pytest.mark.skipif("USHER_LLAMA_SERVER" not in os.environ, reason="llama.cpp is not installed")
+class TestLlamaCpp:
+    def test_states_its_slots_and_capacity(self, own):
+        report = json.loads(run("--json", own(Llama("--metrics")).address).stdout)
+        assert (report["slots"], report["capacity_tokens"]) == (2, 8192)
+
+    def test_in_router_mode_no_scrape_loads_the_model(self, own, tmp_path):
+        (tmp_path / "smol.gguf").symlink_to(os.environ["USHER_LLAMA_MODEL"])
+        port = free_port()
+        flags = ["--models-dir", tmp_path, "--host", "127.0.0.1", "--port", port, "--offline"]
+        flags += ["--metrics", "--threads", 1, "--parallel", 3, "--ctx-size", 3072]
+        router = own(Process(os.environ["USHER_LLAMA_SERVER"], *flags))
+        router.expect("is listening")
+        base = f"http://127.0.0.1:{port}"
+        assert "needs its model loaded" in run(f"{base}/metrics?model=smol").stderr
+        assert json.loads(fetch(f"{base}/models"))["data"][0]["status"]["value"] == "unloaded"
+
+        fetch(f"{base}/props?model=smol")
+        report = json.loads(run("--json", f"{base}/metrics?model=smol").stdout)
+        assert (report["slots"], report["capacity_tokens"]) == (3, 3072)
 
 
 def test_https_is_verified_on_request(fake, certificate):

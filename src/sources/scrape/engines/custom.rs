@@ -117,12 +117,25 @@ impl Extraction {
         let labelled = keys.iter().find_map(|&key| labels.get(key).filter(|name| !name.is_empty()));
         let has_values = |(_, reading): &(Engine, Reading)| *reading != Reading::default();
         match read_as(labelled.or(self.default_engine.as_ref()).map_or("vllm", |name| name)) {
-            Some(found) if has_values(&found) => Some(found),
+            Some(found) if has_values(&found) => Some(completed(found, read_page(page))),
             Some(_) if labelled.is_some() => None,
             // The default is only a guess at an unlabelled endpoint, which its page can overrule.
-            _ => read_page(page).map(|found| read_as(found.0.name()).unwrap_or(found)),
+            _ => read_page(page).map(|usual| match read_as(usual.0.name()) {
+                Some(found) => completed(found, Some(usual)),
+                None => usual,
+            }),
         }
     }
+}
+
+/// Adds what a config has no names for, such as whether the engine sleeps.
+fn completed(
+    (engine, named): (Engine, Reading),
+    usual: Option<(Engine, Reading)>,
+) -> (Engine, Reading) {
+    let Reading { waiting, running, kv_usage, capacity_tokens, block_tokens, lora, .. } = named;
+    let usual = usual.map(|(_, reading)| reading).unwrap_or_default();
+    (engine, Reading { waiting, running, kv_usage, capacity_tokens, block_tokens, lora, ..usual })
 }
 
 /// One metric flag. The outer `None` keeps what was read; the inner turns the metric off.
@@ -206,6 +219,16 @@ mod tests {
         assert_eq!((waiting, running, kv_usage), (Some(3), None, Some(0.5)));
         assert_eq!(renames.apply("jobs 4", None).unwrap().1.waiting, Some(4));
         assert_eq!(renames.apply("other 4", None), None);
+    }
+
+    #[test]
+    fn an_engine_with_configured_names_is_still_seen_to_sleep() {
+        let waiting = MetricSpec::parse("jobs").unwrap();
+        let engines = vec![("vllm".into(), CustomEngine { waiting, ..Default::default() })];
+        let page = "jobs 3\nvllm:engine_sleep_state{sleep_state=\"awake\"} 0";
+        let found = Extraction { engines, ..Default::default() }.read(page, &Labels::new());
+        let (_, Reading { waiting, halted, .. }) = found.unwrap();
+        assert_eq!((waiting, halted), (Some(3), Some("is asleep")));
     }
 
     #[test]
