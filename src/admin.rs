@@ -1,11 +1,13 @@
 //! The HTTP routes of the metrics port, which share one authorization check.
 
 mod metrics;
+mod press;
 mod status;
 
 use std::{sync::Arc, time::Instant};
 
 use axum::{
+    Extension,
     extract::{Query, Request, State},
     http::{HeaderMap, StatusCode, header},
     middleware::{self, Next},
@@ -18,6 +20,7 @@ pub use metrics::{Generation, View};
 use crate::router::Router;
 use crate::sources::kubernetes::{Reviewer, Verdict};
 use crate::telemetry::CONTENT_TYPE;
+use press::Press;
 use status::Selection;
 
 pub struct Pages {
@@ -40,30 +43,19 @@ impl Pages {
             .route("/status", get(page))
             .route("/status.json", get(status_data))
             .route_layer(middleware::from_fn_with_state(Arc::clone(&pages), authorize))
+            .layer(Extension(Arc::new(Press::default())))
             .with_state(pages)
     }
 }
 
-async fn metrics(State(pages): Shared) -> Response {
-    render(CONTENT_TYPE, move || pages.view.render(&pages.router, Instant::now())).await
+async fn metrics(State(pages): Shared, press: Extension<Arc<Press>>) -> Response {
+    press.render(CONTENT_TYPE, move || pages.view.render(&pages.router, Instant::now())).await
 }
 
-async fn status_data(State(pages): Shared, Query(selection): Query<Selection>) -> Response {
+async fn status_data(State(pages): Shared, press: Extension<Arc<Press>>, Query(selection): Query<Selection>) -> Response {
     let data =
         move || status::data(&pages.router, &pages.view, &selection, Instant::now()).to_string();
-    render("application/json", data).await
-}
-
-/// Renders on a blocking thread, since thousands of series would hold up the scrapes.
-async fn render(
-    content_type: &'static str,
-    write: impl FnOnce() -> String + Send + 'static,
-) -> Response {
-    let headers = [(header::CONTENT_TYPE, content_type), (header::CACHE_CONTROL, "no-store")];
-    match tokio::task::spawn_blocking(write).await {
-        Ok(text) => (headers, text).into_response(),
-        Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
-    }
+    press.render("application/json", data).await
 }
 
 async fn authorize(State(pages): Shared, request: Request, next: Next) -> Response {

@@ -8,6 +8,7 @@ mod decision_log;
 mod decisions;
 pub mod histogram;
 pub mod kv_events;
+mod label_sets;
 pub mod page;
 mod queue;
 mod recorder;
@@ -19,10 +20,10 @@ pub mod sharing;
 pub mod streams;
 mod traces;
 
-use std::sync::{
+use std::{collections::HashSet, sync::{
     Arc,
     atomic::{AtomicBool, AtomicU64},
-};
+}, time::Instant};
 
 pub use connections::{ConnectionFault, PortErrors};
 pub use decision_log::{DecisionLog, open_decision_log};
@@ -34,11 +35,13 @@ pub use page::{CONTENT_TYPE, Page, Value};
 pub use queue::QueueOutcome;
 pub use recorder::{Recorder, Recording};
 pub use renders::{RenderFailure, RenderMetrics};
-pub use requests::{ErrorCode, Labels, RequestSeries};
+pub use requests::{ErrorCode, Labels, OVERFLOW, RequestSeries};
 pub use shadow::{Agreement, Comparison, summary as shadow_summary};
 pub use sharing::{Sharing, Skipped};
 pub use streams::StreamTimer;
 pub use traces::Tracer;
+
+use crate::core::pool::Endpoint;
 
 #[derive(Debug)]
 pub struct Metrics {
@@ -85,5 +88,23 @@ impl Metrics {
             connection_errors: Default::default(),
             ejections: AtomicU64::default(),
         }
+    }
+
+    /// Makes the number of label sets the only limit on the size of `/metrics`.
+    pub fn lift_page_limit(&mut self) {
+        self.requests.label_sets.limits_bytes = false;
+        self.scheduling.pick_room_bytes = usize::MAX;
+    }
+
+    /// Ends the series of idle label sets, and returns those sets.
+    pub fn expire_labels(&self, members: &[Arc<Endpoint>], now: Instant) -> Vec<Arc<RequestSeries>> {
+        let mut expired = self.requests.label_sets.expire(now);
+        let mut gone = HashSet::from_iter(expired.iter().map(|set| &set.labels.target_model));
+        for set in self.requests.label_sets.all() {
+            gone.remove(&set.labels.target_model);
+        }
+        self.scheduling.forget_models(&gone, members);
+        expired.retain(|series| series.is_used());
+        expired
     }
 }

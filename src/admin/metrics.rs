@@ -10,11 +10,11 @@ mod scheduling;
 mod shadow;
 mod sharing;
 
-use std::time::Instant;
+use std::{sync::Arc, time::Instant};
 
 use crate::core::pool::Endpoint;
 use crate::router::Router;
-use crate::telemetry::{Page, page::Family};
+use crate::telemetry::{Page, RequestSeries, page::Family};
 
 /// One generation of the Go picker's metric names, named after its request metrics' prefix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -35,27 +35,22 @@ pub struct View {
 
 impl View {
     pub fn render(&self, router: &Router, now: Instant) -> String {
-        let mut page = Page::default();
-        let shows = |generation| self.generations.contains(&generation) && !self.is_shadow;
-        let (series, endpoints) = (router.metrics.requests.used(), router.overview(now));
-        for &generation in clap::ValueEnum::value_variants().iter().filter(|&&g| shows(g)) {
-            requests::write(&mut page, generation, &series);
-        }
-        match self.is_shadow {
-            true => shadow::write(&mut page, &series),
-            false => requests::write_own(&mut page, &series),
+        let (mut page, series) = (Page::default(), &router.metrics.requests);
+        {
+            let mut carried = series.carried.lock();
+            let expired = router.metrics.expire_labels(&router.pool.members(), now);
+            self.write_label_sets(&mut carried, &expired);
+            self.write_label_sets(&mut page, &series.used());
+            page.carry(&mut carried);
         }
 
-        let shows_old = shows(Generation::InferenceModel) || shows(Generation::InferenceObjective);
-        for (era, is_shown) in [(Era::Old, shows_old), (Era::New, shows(Generation::LlmDEpp))] {
-            if is_shown {
-                pool::write(&mut page, era, &self.pool_name, router, now);
-                scheduling::write(&mut page, era, router);
-                plugins::write(&mut page, era, router);
-                flow_control::write_queues(&mut page, era, &self.pool_name, &series);
-                flow_control::write_load(&mut page, era, &self.pool_name, router, now);
-                operations::write_scrape_errors(&mut page, era, &router.metrics);
-            }
+        let (shows, endpoints) = (|generation| self.shows(generation), router.overview(now));
+        for era in self.eras() {
+            pool::write(&mut page, era, &self.pool_name, router, now);
+            scheduling::write(&mut page, era, router);
+            plugins::write(&mut page, era, router);
+            flow_control::write_load(&mut page, era, &self.pool_name, router, now);
+            operations::write_scrape_errors(&mut page, era, &router.metrics);
         }
         if shows(Generation::LlmDEpp) {
             operations::write_in_flight(&mut page, router, &endpoints);
@@ -67,6 +62,31 @@ impl View {
         operations::write_dropped_lines(&mut page, &router.metrics);
         sharing::write(&mut page, &router.metrics.sharing);
         page.into_text()
+    }
+
+    /// Writes every family that is made from label sets.
+    fn write_label_sets(&self, page: &mut Page, sets: &[Arc<RequestSeries>]) {
+        for &generation in clap::ValueEnum::value_variants().iter().filter(|&&g| self.shows(g)) {
+            requests::write(page, generation, sets);
+        }
+        match self.is_shadow {
+            true => shadow::write(page, sets),
+            false => requests::write_own(page, sets),
+        }
+        for era in self.eras() {
+            scheduling::write_rewrites(page, era, sets);
+            flow_control::write_queues(page, era, &self.pool_name, sets);
+        }
+    }
+
+    fn shows(&self, generation: Generation) -> bool {
+        self.generations.contains(&generation) && !self.is_shadow
+    }
+
+    fn eras(&self) -> impl Iterator<Item = Era> {
+        use Generation::*;
+        let shows_old = self.shows(InferenceModel) || self.shows(InferenceObjective);
+        shows_old.then_some(Era::Old).into_iter().chain(self.shows(LlmDEpp).then_some(Era::New))
     }
 }
 

@@ -287,8 +287,8 @@ pub struct TelemetryFlags {
         default_value = "inference_model,inference_objective,llm_d_epp"
     )]
     metrics_generations: Vec<Generation>,
-    /// How many sets of client-chosen labels to keep; the rest count as "other"
-    /// [default: 1000, or --fairness-id-metric-label-limit if that is more]
+    /// How many models, and how many label sets with a tenant, keep their series however large
+    /// /metrics grows; the rest count as "other" [default: up to 1000, within a few MiB]
     #[arg(long, value_name = "N")]
     metrics_max_label_sets: Option<usize>,
     /// How many fairness ids keep their label; the rest, or all if this is 0, count as "other"
@@ -310,7 +310,10 @@ impl TelemetryFlags {
         let max_tenants = self.fairness_id_metric_label_limit;
         let usual_sets = max_tenants.unwrap_or(0).max(1000);
         let mut metrics = Metrics::new(self.metrics_max_label_sets.unwrap_or(usual_sets));
-        metrics.requests.max_tenants = max_tenants;
+        metrics.requests.label_sets.max_tenants = max_tenants;
+        if self.metrics_max_label_sets.is_some() {
+            metrics.lift_page_limit();
+        }
         metrics.streams = self.enable_grpc_stream_metrics.then(Default::default);
         metrics
     }

@@ -64,6 +64,11 @@ impl Value {
     }
 }
 
+/// The bytes that a label value takes on the page.
+pub fn escaped_len(value: &str) -> usize {
+    value.len() + value.bytes().filter(|byte| matches!(byte, b'"' | b'\\' | b'\n')).count()
+}
+
 #[derive(Debug)]
 pub struct Family {
     help: String,
@@ -103,6 +108,17 @@ impl Page {
     pub fn family(&mut self, name: impl Into<String>, help: impl Into<String>) -> &mut Family {
         let empty = || Family { help: help.into(), series: BTreeMap::new() };
         self.0.entry(name.into()).or_insert_with(empty)
+    }
+
+    /// Adds the counts in `carried` to this page's series, and drops those that match none.
+    pub fn carry(&mut self, carried: &mut Self) {
+        for (name, Family { series, .. }) in &mut carried.0 {
+            series.retain(|labels, value| {
+                let live = self.0.get_mut(name).and_then(|family| family.series.get_mut(labels));
+                let live = live.filter(|live| !matches!(live, Value::Gauge(_)));
+                live.map(|live| live.add(value.clone())).is_some()
+            });
+        }
     }
 
     pub fn into_text(self) -> String {

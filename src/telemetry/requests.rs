@@ -1,24 +1,27 @@
 //! Request metrics, under labels that clients choose and that must therefore be bounded.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::BTreeMap,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
 };
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::Mutex;
 
 use super::{
     histogram::{Histogram, bounds},
+    label_sets::LabelSets,
+    page::Page,
     queue::QueueSeries,
     shadow::ShadowSeries,
 };
 
 const MAX_LABEL_BYTES: usize = 256;
-const DEFAULT_FLOW: &str = "default-flow";
-const OVERFLOW: &str = "other";
+pub(super) const DEFAULT_FLOW: &str = "default-flow";
+/// The label value that stands for all those that have no room.
+pub const OVERFLOW: &str = "other";
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Labels {
@@ -66,6 +69,8 @@ impl ErrorCode {
 #[derive(Debug)]
 pub struct RequestSeries {
     pub labels: Labels,
+    /// The labels under which its histograms are shown: its own, or those of a wider set.
+    pub histogram_labels: Labels,
     pub requests: AtomicU64,
     pub running: AtomicU64,
     pub without_usage: AtomicU64,
@@ -88,9 +93,10 @@ pub struct RequestSeries {
 }
 
 impl RequestSeries {
-    fn new(labels: Labels) -> Arc<Self> {
+    pub(super) fn new(labels: Labels, histogram_labels: Labels) -> Arc<Self> {
         Arc::new(Self {
             labels,
+            histogram_labels,
             requests: AtomicU64::new(0),
             running: AtomicU64::new(0),
             without_usage: AtomicU64::new(0),
@@ -111,6 +117,14 @@ impl RequestSeries {
         })
     }
 
+    pub(super) fn has_open_requests(&self) -> bool {
+        self.running.load(Relaxed) > 0 || self.queue.requests.load(Relaxed) > 0
+    }
+
+    pub fn is_used(&self) -> bool {
+        self.requests.load(Relaxed) > 0 || self.queue.is_used() || self.shadow.is_used()
+    }
+
     pub fn count_error(&self, code: ErrorCode) {
         self.errors[code as usize].fetch_add(1, Relaxed);
     }
@@ -118,77 +132,36 @@ impl RequestSeries {
 
 #[derive(Debug)]
 pub struct RequestMetrics {
-    series: RwLock<HashMap<Labels, Arc<RequestSeries>>>,
-    overflow: Arc<RequestSeries>,
-    capacity: usize,
-    /// The number of fairness ids that may have a label value of their own.
-    pub max_tenants: Option<usize>,
-    tenants: Mutex<HashSet<Arc<str>>>,
+    pub label_sets: LabelSets,
+    /// What expired sets had added to the series that sum several, which must not fall.
+    pub carried: Mutex<Page>,
     pub request_processing: Histogram,
     pub response_processing: Histogram,
 }
 
 impl RequestMetrics {
     pub fn new(max_label_sets: usize) -> Self {
-        // No client chooses the labels of a request without a model, so that set is not limited.
-        let unnamed = Labels::new("", "", None, 0);
         Self {
-            series: RwLock::new(HashMap::from([(unnamed.clone(), RequestSeries::new(unnamed))])),
-            overflow: RequestSeries::new(Labels::new(OVERFLOW, OVERFLOW, Some(OVERFLOW), 0)),
-            capacity: max_label_sets.saturating_add(1),
-            max_tenants: None,
-            tenants: Mutex::default(),
+            label_sets: LabelSets::new(max_label_sets),
+            carried: Mutex::default(),
             request_processing: Histogram::new(bounds::REQUEST_PROCESSING),
             response_processing: Histogram::new(bounds::RESPONSE_PROCESSING),
         }
     }
 
-    /// The series for `labels`, or an overflow series. Autoscalers need the model label, so when
-    /// tenants fill the capacity, a tenth more sets keep the model under the tenant `other`.
-    pub fn series(&self, mut labels: Labels) -> Arc<RequestSeries> {
-        if !self.has_own_label(&labels.fairness_id) {
-            labels.fairness_id = OVERFLOW.into();
-        }
-        let for_any_tenant = || {
-            let labels = Labels { fairness_id: OVERFLOW.into(), ..labels.clone() };
-            self.series_within(&labels, self.capacity.saturating_add(self.capacity / 10))
-        };
-        let found = self.series_within(&labels, self.capacity);
-        let has_tenant = &*labels.fairness_id != DEFAULT_FLOW;
-        found
-            .or_else(|| has_tenant.then(for_any_tenant)?)
-            .unwrap_or_else(|| Arc::clone(&self.overflow))
-    }
-
-    fn has_own_label(&self, tenant: &Arc<str>) -> bool {
-        let Some(limit) = self.max_tenants else { return true };
-        let mut known = self.tenants.lock();
-        known.contains(tenant) || known.len() < limit && known.insert(Arc::clone(tenant))
+    pub fn series(&self, labels: Labels) -> Arc<RequestSeries> {
+        self.label_sets.series(labels)
     }
 
     /// The `fairness_id` of the series that an idle endpoint has.
     pub fn idle_tenant(&self) -> &'static str {
-        if self.max_tenants == Some(0) { OVERFLOW } else { DEFAULT_FLOW }
-    }
-
-    fn series_within(&self, labels: &Labels, capacity: usize) -> Option<Arc<RequestSeries>> {
-        if let Some(series) = self.series.read().get(labels) {
-            return Some(Arc::clone(series));
-        }
-        let mut all = self.series.write();
-        if all.len() >= capacity && !all.contains_key(labels) {
-            return None;
-        }
-        let open = |labels: &Labels| RequestSeries::new(labels.clone());
-        Some(Arc::clone(all.entry(labels.clone()).or_insert_with_key(open)))
+        if self.label_sets.max_tenants == Some(0) { OVERFLOW } else { DEFAULT_FLOW }
     }
 
     /// The series that have had a request.
     pub fn used(&self) -> Vec<Arc<RequestSeries>> {
-        let all = self.series.read();
-        let is_used = |series: &&Arc<RequestSeries>| {
-            series.requests.load(Relaxed) > 0 || series.queue.is_used() || series.shadow.is_used()
-        };
-        all.values().chain([&self.overflow]).filter(is_used).cloned().collect()
+        let mut all = self.label_sets.all();
+        all.retain(|series| series.is_used());
+        all
     }
 }

@@ -1,14 +1,27 @@
 //! Metrics of the scheduler, its plugins and its prefix indexes.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 
-use super::histogram::{Histogram, bounds};
+use super::{OVERFLOW, histogram::{Histogram, bounds}, page::escaped_len};
 use crate::core::{
     payload::{BYTES_PER_TOKEN, Modalities},
+    pool::Endpoint,
     scheduler::{Assignment, PluginInfo, Policy, Stage},
 };
+
+/// The room on the page for picks by endpoint and model, whose number is the product of the two.
+const PICK_ROOM_BYTES: usize = 512 << 10;
+/// The models that an endpoint shows even when that room is full, as it is in a large pool.
+const MIN_MODELS_PER_ENDPOINT: usize = 4;
 
 /// A plugin's extension point, name and type.
 type StepKey = (&'static str, Arc<str>, &'static str);
@@ -52,6 +65,8 @@ pub struct SchedulingMetrics {
     pub failures: Mutex<BTreeMap<Arc<str>, u64>>,
     /// Disaggregation decisions by target model and decision type.
     pub splits: Mutex<BTreeMap<(Arc<str>, &'static str), u64>>,
+    pub pick_room_bytes: usize,
+    pick_bytes: AtomicUsize,
 }
 
 impl Default for SchedulingMetrics {
@@ -63,6 +78,8 @@ impl Default for SchedulingMetrics {
             hits: Mutex::default(),
             failures: Mutex::default(),
             splits: Mutex::default(),
+            pick_room_bytes: PICK_ROOM_BYTES,
+            pick_bytes: AtomicUsize::new(0),
         }
     }
 }
@@ -81,7 +98,7 @@ impl SchedulingMetrics {
             *self.failures.lock().entry(Arc::clone(target_model)).or_default() += 1;
             return;
         };
-        endpoint.count_pick(target_model);
+        self.count_pick(endpoint, target_model);
         if features.has_body && !features.policy.handler.helper_stages.is_empty() {
             let has = |stage| helpers.iter().any(|helper| helper.stage == stage);
             let decision = match (has(Stage::Encode), has(Stage::Prefill)) {
@@ -105,6 +122,33 @@ impl SchedulingMetrics {
         if features.prompt_tokens > 0 {
             self.record_predictions(assignment);
         }
+    }
+
+    fn count_pick(&self, endpoint: &Endpoint, target_model: &Arc<str>) {
+        let mut picks = endpoint.picks.lock();
+        if let Some(count) = picks.get_mut(target_model) {
+            return *count += 1;
+        }
+        if picks.len() < MIN_MODELS_PER_ENDPOINT
+            || self.pick_bytes.load(Relaxed) < self.pick_room_bytes
+        {
+            self.pick_bytes.fetch_add(pick_bytes(target_model), Relaxed);
+            picks.insert(Arc::clone(target_model), 1);
+        } else {
+            *picks.entry(OVERFLOW.into()).or_default() += 1;
+        }
+    }
+
+    /// Drops the series of the target models that are `gone`, and recounts the room that is taken.
+    pub fn forget_models(&self, gone: &HashSet<&Arc<str>>, members: &[Arc<Endpoint>]) {
+        self.failures.lock().retain(|model, _| !gone.contains(model));
+        self.splits.lock().retain(|(model, _), _| !gone.contains(model));
+        let bytes_left = |endpoint: &Arc<Endpoint>| {
+            let mut picks = endpoint.picks.lock();
+            picks.retain(|model, _| !gone.contains(model));
+            picks.keys().map(|model| pick_bytes(model)).sum::<usize>()
+        };
+        self.pick_bytes.store(members.iter().map(bytes_left).sum(), Relaxed);
     }
 
     /// Records the cache predictions for the endpoint that prefills the prompt.
@@ -143,4 +187,9 @@ impl SchedulingMetrics {
         self.hits.lock().retain(|name, _| is_kept(name));
         self.predictions.lock().retain(|(name, ..), _| is_kept(name));
     }
+}
+
+/// What one endpoint's picks for a model take on the page, under both of their names.
+fn pick_bytes(model: &str) -> usize {
+    2 * (180 + escaped_len(model))
 }

@@ -5,39 +5,42 @@ use std::{
     time::Instant,
 };
 
-use super::{Era, alpha};
+use super::{Era, alpha, requests::model_labels};
 use crate::core::{
     flow_control::{Limits, Load},
     pool::{DECODING_ROLES, PREFILLING_ROLES},
 };
 use crate::router::Router;
-use crate::telemetry::{Page, RequestSeries, Value};
+use crate::telemetry::{Page, RequestSeries, Value, page::escaped_len};
 
 /// The limit on programs with series. Clients choose the ids, so only the latest are shown.
 const MAX_PROGRAM_SERIES: usize = 1000;
+const MAX_PROGRAM_ID_BYTES: usize = 64 << 10;
 
 pub(super) fn write_queues(page: &mut Page, era: Era, pool: &str, all: &[Arc<RequestSeries>]) {
     let prefix = era.choose("inference_extension_flow_control", "llm_d_epp_flow_control");
-    for RequestSeries { labels, queue, .. } in
-        all.iter().map(|s| &**s).filter(|s| s.queue.is_used())
-    {
+    let pool = ("inference_pool", pool);
+    for series in all.iter().filter(|series| series.queue.is_used()) {
+        let RequestSeries { labels, histogram_labels: wider, queue, .. } = &**series;
         let priority = labels.priority.to_string();
-        let (pool, priority) = (("inference_pool", pool), ("priority", &*priority));
+        let priority = ("priority", &*priority);
         let tenant = ("fairness_id", &*labels.fairness_id);
-        let models = [("model_name", &*labels.model), ("target_model_name", &labels.target_model)];
-        let labels = [&models[..], &[pool, priority, tenant]].concat();
+        let labels = [&model_labels(labels)[..], &[pool, priority, tenant]].concat();
         alpha(page, prefix, "queue_size", "Requests that wait in the picker.")
             .add(&labels, Value::Gauge(queue.requests.load(Relaxed) as f64));
         alpha(page, prefix, "queue_bytes", "Bytes of the requests that wait in the picker.")
             .add(&labels, Value::Gauge(queue.bytes.load(Relaxed) as f64));
+
+        let wider_priority = wider.priority.to_string();
+        let flow = [("fairness_id", &*wider.fairness_id), ("priority", &wider_priority)];
         for (outcome, times) in queue.enqueues.lock().iter() {
             alpha(page, prefix, "request_enqueue_duration_seconds", "Seconds to join the queue.")
-                .add(&[tenant, priority, ("outcome", &format!("{outcome:?}"))], times.value());
+                .add(&[flow[0], flow[1], ("outcome", &format!("{outcome:?}"))], times.value());
         }
         for (outcome, times) in queue.waits.lock().iter() {
             let outcome = ("outcome", &*format!("{outcome:?}"));
             alpha(page, prefix, "request_queue_duration_seconds", "Seconds spent in the queue.")
-                .add(&[&labels[..], &[outcome]].concat(), times.value());
+                .add(&[&model_labels(wider)[..], &flow, &[pool, outcome]].concat(), times.value());
             if era == Era::New {
                 alpha(page, prefix, "requests_total", "Requests that flow control has dealt with.")
                     .add(&[outcome, priority, pool], Value::Counter(times.counts().sum()));
@@ -104,11 +107,15 @@ fn write_programs(page: &mut Page, router: &Router, now: Instant) {
     let prefix = "llm_d_epp_program_aware";
     let programs: Vec<_> =
         router.flow_control.programs.lock().reports(now).take(MAX_PROGRAM_SERIES).collect();
-    let (mut sum, mut squares) = (0.0, 0.0);
+    let (mut sum, mut squares, mut id_bytes) = (0.0, 0.0, 0);
     for program in &programs {
         let labels = [("program_id", &*program.id)];
         let wait = program.mean_wait.as_secs_f64() * 1e3;
         (sum, squares) = (sum + wait, squares + wait * wait);
+        id_bytes += escaped_len(&program.id);
+        if id_bytes > MAX_PROGRAM_ID_BYTES {
+            continue;
+        }
         alpha(page, prefix, "avg_wait_time_milliseconds", "Each program's mean wait in the queue.")
             .add(&labels, Value::Gauge(wait));
         alpha(page, prefix, "attained_service_tokens", "Each program's recent tokens.")

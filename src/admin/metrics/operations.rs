@@ -6,10 +6,15 @@ use super::{Era, alpha, endpoint_labels};
 use crate::core::scheduler::{Account, Overview};
 use crate::router::Router;
 use crate::support::log;
-use crate::telemetry::{Metrics, Page, Value};
+use crate::telemetry::{Metrics, OVERFLOW, Page, Value, page::escaped_len};
+
+/// The room on the page for tenants' load on each endpoint, which is the product of the two.
+const IN_FLIGHT_ROOM_BYTES: usize = 512 << 10;
 
 pub(super) fn write_in_flight(page: &mut Page, router: &Router, endpoints: &[Overview]) {
     let policy = router.policy();
+    let is_limited = router.metrics.requests.label_sets.limits_bytes;
+    let mut room = if is_limited { IN_FLIGHT_ROOM_BYTES } else { usize::MAX };
     for Overview { endpoint, accounts, .. } in endpoints {
         let mut add = |producer: &str, fairness_id: &str, priority: i32, counts: [u64; 2]| {
             let labels = [
@@ -30,7 +35,12 @@ pub(super) fn write_in_flight(page: &mut Page, router: &Router, endpoints: &[Ove
         policy.loads.iter().for_each(|load| add(&load.name, tenant, 0, [0, 0]));
         for Account { producer, flow, requests, tokens } in accounts {
             if let Some(flow) = flow {
-                add(producer, &flow.fairness_id, flow.priority, [*requests, *tokens]);
+                let mut label = &*flow.fairness_id;
+                if label != tenant {
+                    room = room.saturating_sub(2 * (180 + escaped_len(label)));
+                    label = if room > 0 { label } else { OVERFLOW };
+                }
+                add(producer, label, flow.priority, [*requests, *tokens]);
             }
         }
     }

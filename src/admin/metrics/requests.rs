@@ -4,7 +4,7 @@ use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use super::{Generation, alpha};
 use crate::telemetry::{
-    ErrorCode, Page, RequestSeries, Value, histogram::Histogram, is_newer_token_bound,
+    ErrorCode, Labels, Page, RequestSeries, Value, histogram::Histogram, is_newer_token_bound,
 };
 
 /// The Go picker's help text, which dashboards and tests match exactly.
@@ -49,11 +49,8 @@ pub(super) fn write(page: &mut Page, generation: Generation, all: &[Arc<RequestS
     let prefix = ["inference_model", "inference_objective", "llm_d_epp"][generation as usize];
     for series in all {
         let priority = series.labels.priority.to_string();
+        let labels = labels_in(generation, &series.labels, &priority);
         let priority = ("priority", &*priority);
-        let mut labels = model_labels(series).to_vec();
-        if generation == LlmDEpp {
-            labels.extend([("fairness_id", &*series.labels.fairness_id), priority]);
-        }
         let with = |label| [&labels[..], &[label]].concat();
 
         let total_labels =
@@ -76,6 +73,9 @@ pub(super) fn write(page: &mut Page, generation: Generation, all: &[Arc<RequestS
                 .add(labels, Value::Gauge(series.running.load(Relaxed) as f64));
         }
 
+        let priority = series.histogram_labels.priority.to_string();
+        let labels = labels_in(generation, &series.histogram_labels, &priority);
+        let with = |label| [&labels[..], &[label]].concat();
         for (old, new, help, histogram) in histograms(series, generation) {
             let suffix = if generation == LlmDEpp { new } else { old };
             if suffix.is_empty() {
@@ -103,10 +103,22 @@ pub(super) fn write_own(page: &mut Page, all: &[Arc<RequestSeries>]) {
         "Successful replies that the token histograms miss, because they carried no usage.",
     );
     for series in all {
-        family.add(&model_labels(series), Value::from(&series.without_usage));
+        family.add(&model_labels(&series.labels), Value::from(&series.without_usage));
     }
 }
 
-fn model_labels(series: &RequestSeries) -> [(&'static str, &str); 2] {
-    [("model_name", &series.labels.model), ("target_model_name", &series.labels.target_model)]
+fn labels_in<'a>(
+    generation: Generation,
+    labels: &'a Labels,
+    priority: &'a str,
+) -> Vec<(&'static str, &'a str)> {
+    let mut all = model_labels(labels).to_vec();
+    if generation == Generation::LlmDEpp {
+        all.extend([("fairness_id", &*labels.fairness_id), ("priority", priority)]);
+    }
+    all
+}
+
+pub(super) fn model_labels(labels: &Labels) -> [(&'static str, &str); 2] {
+    [("model_name", &labels.model), ("target_model_name", &labels.target_model)]
 }

@@ -1,10 +1,10 @@
 //! The scheduler and prefix families.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use super::{Era, alpha};
 use crate::router::Router;
-use crate::telemetry::{Labels, Page, Value, streams::CODES};
+use crate::telemetry::{Labels, Page, RequestSeries, Value, streams::CODES};
 
 pub(super) fn write(page: &mut Page, era: Era, router: &Router) {
     let prefix = era.choose("inference_extension", "llm_d_epp");
@@ -23,7 +23,6 @@ pub(super) fn write(page: &mut Page, era: Era, router: &Router) {
     }
 
     write_attempts(page, era, prefix, router);
-    write_rewrites(page, prefix, router);
     write_indexes(page, era, prefix, router);
     if era == Era::New {
         write_predictions(page, router);
@@ -65,10 +64,11 @@ fn write_attempts(page: &mut Page, era: Era, prefix: &str, router: &Router) {
     }
 }
 
-fn write_rewrites(page: &mut Page, prefix: &str, router: &Router) {
+pub(super) fn write_rewrites(page: &mut Page, era: Era, all: &[Arc<RequestSeries>]) {
+    let prefix = era.choose("inference_extension", "llm_d_epp");
     let help = "Requests that a rewrite rule matched.";
     let rewrites = alpha(page, prefix, "model_rewrite_decisions_total", help);
-    for series in router.metrics.requests.used() {
+    for series in all {
         let Labels { model, target_model, .. } = &series.labels;
         for (rule, count) in series.rewrites.lock().iter() {
             let rule = ("model_rewrite_name", &**rule);

@@ -1,5 +1,6 @@
 mod envoy;
 mod failures;
+mod labels;
 mod limits;
 mod queued;
 mod router_v1;

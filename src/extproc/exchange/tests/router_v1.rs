@@ -47,7 +47,7 @@ fn only_the_newest_generation_has_the_corrected_token_bound() {
 fn tenants_past_their_limit_are_lumped_but_keep_their_model() {
     for (limit, expected) in [(2, &["a", "b", "other"][..]), (0, &["other"])] {
         let mut rig = Rig::new(1);
-        Arc::get_mut(&mut rig.0).unwrap().metrics.requests.max_tenants = Some(limit);
+        Arc::get_mut(&mut rig.0).unwrap().metrics.requests.label_sets.max_tenants = Some(limit);
         for tenant in ["a", "b", "c", "a", "d"] {
             rig.complete(&[("x-llm-d-inference-fairness-id", tenant)], BODY, 200, REPLY);
         }
