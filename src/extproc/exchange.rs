@@ -4,6 +4,7 @@
 //! independent: request chunks can follow the response's headers.
 
 mod download;
+mod progress;
 mod routing;
 mod shadow;
 mod upload;
@@ -36,8 +37,8 @@ use crate::telemetry::{Decision, Ending, Labels};
 
 /// How long a guessed full-duplex stream may go without a body before the guess counts as wrong.
 const GUESSED_MODE_TIMEOUT: Duration = Duration::from_secs(5);
-/// How long a silent upload may keep buffers that others need.
-const STALLED_UPLOAD_TIMEOUT: Duration = Duration::from_secs(10);
+/// How often a silent upload that holds buffers is looked at.
+const UPLOAD_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub struct Exchange {
@@ -47,7 +48,7 @@ pub struct Exchange {
     arrived_at: Instant,
     queued_at: Option<Instant>,
     upload: Upload,
-    /// The buffer budget for the request body, held until that has been sent back.
+    /// The buffer budget for the request's body until that is sent back, and for its hashes.
     upload_claim: Claim,
     /// The request's headers and subset hint, kept only until it is routed.
     headers: Arc<Headers>,
@@ -127,7 +128,7 @@ impl Exchange {
         }
         match message.request {
             Some(Request::RequestHeaders(headers)) => self.request_headers(headers, now)?,
-            Some(Request::RequestBody(body)) => return self.request_body(body),
+            Some(Request::RequestBody(body)) => return self.request_body(body, now),
             Some(Request::RequestTrailers(_)) => return self.request_trailers(),
             Some(Request::ResponseHeaders(headers)) => {
                 self.response_headers(headers, metadata::served(metadata), now);
@@ -145,21 +146,22 @@ impl Exchange {
     /// How long the stream may now be silent before `handle_idle_timeout` is due.
     pub fn idle_timeout(&self) -> Option<Duration> {
         match self.upload {
-            _ if self.settings.is_shadow => None,
             Upload::Collecting { .. } if self.modes.is_guess => Some(GUESSED_MODE_TIMEOUT),
             Upload::Collecting { .. } if !self.upload_claim.is_empty() => {
-                Some(STALLED_UPLOAD_TIMEOUT)
+                Some(UPLOAD_CHECK_INTERVAL)
             }
             _ => None,
         }
     }
 
     pub fn handle_idle_timeout(&mut self, now: Instant) {
-        let budget = &self.settings.budget;
         if self.modes.is_guess {
             self.refuse_wrong_guess(now);
-        } else if budget.used() > budget.limit / 2 {
-            self.refuse(&Refusal::Stalled, &RequestSummary::default(), now);
+        } else if self.is_upload_stalled(now) {
+            match self.settings.is_shadow {
+                true => self.stop_reading(now),
+                false => self.refuse(&Refusal::Stalled, &RequestSummary::default(), now),
+            }
         }
     }
 
@@ -223,8 +225,9 @@ impl Exchange {
 
     pub fn poll_message(&mut self) -> Option<Outbound> {
         let message = self.outbox.pop();
-        if message.is_none() && !self.upload.holds_body() {
-            self.upload_claim.release();
+        if message.is_none() && !self.upload_claim.is_empty() && !self.upload.holds_body() {
+            let features = self.tracker.as_ref().map(|tracker| &tracker.assignment().features);
+            self.upload_claim.shrink_to(features.map_or(0, |features| features.held_bytes()));
         }
         message
     }

@@ -83,6 +83,11 @@ impl Headers {
         Some(String::from_utf8_lossy(value))
     }
 
+    pub fn held_bytes(&self) -> usize {
+        let text = self.0.iter().map(|(name, value)| name.len() + value.len());
+        size_of_val(&*self.0) + text.sum::<usize>()
+    }
+
     fn first_of(&self, names: &[&str]) -> Option<Cow<'_, str>> {
         names.iter().find_map(|name| self.get(name))
     }

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use tokio::sync::Semaphore;
 use twox_hash::XxHash3_64;
 
-use super::{Refusal, Router, headers::Headers, tokenizer::RenderJob};
+use super::{Claim, Refusal, Router, budget::FREE_BYTES, headers::Headers, tokenizer::RenderJob};
 use crate::core::{
     index::IndexSpec,
     payload::{Api, MediaCosts, Request},
@@ -14,6 +15,10 @@ use crate::telemetry::{Labels, Recording};
 
 /// The largest body scanned inline. More would delay other streams' tokens by over a millisecond.
 const INLINE_SCAN_BYTES: usize = 1 << 20;
+/// A scan copies its body's text, outside the budget, so only this many large ones run at once.
+static LARGE_SCANS: Semaphore = Semaphore::const_new(2);
+/// The hashes that a request may keep when the budget has none to spare.
+const FREE_FEATURE_BYTES: usize = FREE_BYTES / 2;
 /// The limit on a model name, which a stream keeps and, after a rewrite, writes into every event.
 const MAX_MODEL_BYTES: usize = 1024;
 
@@ -23,6 +28,8 @@ pub struct ParseJob {
     /// The body's API; `None` for a body that is not parsed.
     pub api: Option<Api>,
     pub body: Vec<u8>,
+    /// The body's budget. It goes with the body, since a scan outlasts a client that leaves.
+    pub claim: Claim,
     pub headers: Arc<Headers>,
     /// False if a changed model name would not reach the engine.
     pub may_rewrite: bool,
@@ -34,6 +41,27 @@ pub struct Parsed {
     pub body: Vec<u8>,
     pub summary: RequestSummary,
     pub features: RequestFeatures,
+    pub claim: Claim,
+}
+
+impl Parsed {
+    /// Claims the prompt's hashes, or else keeps only those of its start.
+    fn claim_features(mut self) -> Self {
+        let bytes = self.features.held_bytes();
+        if bytes <= FREE_FEATURE_BYTES || self.claim.resize_if_spare(self.body.len() + bytes) {
+            return self;
+        }
+        let RequestFeatures { chains, media_spans, .. } = &mut self.features;
+        let kept = FREE_FEATURE_BYTES / size_of::<u64>() / (2 * chains.len().max(1));
+        *media_spans = Vec::new();
+        for chain in chains {
+            chain.hashes = chain.hashes.iter().take(kept).copied().collect();
+            if let Some(exact) = &mut chain.exact {
+                exact.keys = exact.keys.iter().take(kept).copied().collect();
+            }
+        }
+        self
+    }
 }
 
 /// The features of a request whose body is not read. If it `has_body` its reply counts for health,
@@ -75,23 +103,24 @@ impl ParseJob {
     }
 
     pub fn run(self) -> Result<Parsed, Refusal> {
-        self.parse().map(|(parsed, _)| parsed)
+        self.parse().map(|(parsed, _)| parsed.claim_features())
     }
 
     /// Scans a large body on another thread, and waits for any tokenizer.
     pub async fn run_slowly(self) -> Result<Parsed, Refusal> {
         let (mut parsed, rendering) = match self.body.len() > INLINE_SCAN_BYTES {
             true => {
-                tokio::task::spawn_blocking(|| self.parse()).await.map_err(|_| Refusal::Bug)??
+                let turn = LARGE_SCANS.acquire().await;
+                let scan = tokio::task::spawn_blocking(|| (self.parse(), turn));
+                scan.await.map_err(|_| Refusal::Bug)?.0?
             }
             false => self.parse()?,
         };
-        if let Some(job) = rendering
-            && let Some(tokens) = job.run().await
-        {
-            parsed.features.set_tokens(tokens);
+        if let Some(job) = rendering {
+            parsed = parsed.claim_features();
+            job.run().await.into_iter().for_each(|tokens| parsed.features.set_tokens(tokens));
         }
-        Ok(parsed)
+        Ok(parsed.claim_features())
     }
 
     /// Scans the body and hashes its prompt. Also returns the tokenizer call, if one is needed.
@@ -106,14 +135,15 @@ impl ParseJob {
             _ => {
                 let mut features = unread_features(&self.router, true);
                 features.fingerprint.take_if(|_| self.body.is_empty());
-                Ok((Parsed { body: self.body, summary: RequestSummary::default(), features }, None))
+                let Self { body, claim, .. } = self;
+                Ok((Parsed { body, summary: RequestSummary::default(), features, claim }, None))
             }
         }
     }
 
     /// Chooses the target model, writes it into the body, and hashes the prompt for it.
     fn hash(self, mut request: Request) -> Result<(Parsed, Option<RenderJob>), Refusal> {
-        let Self { router, mut body, headers, may_rewrite, .. } = self;
+        let Self { router, mut body, claim, headers, may_rewrite, .. } = self;
         // An InferenceModelRewrite takes precedence over the rewrite header.
         let rules = router.pool.rules.load_full();
         let rule = rules.rewrite_of(&request.model).filter(|_| may_rewrite);
@@ -127,7 +157,7 @@ impl ParseJob {
             let adapter = router.adapters.named_by(&target_model);
             let block_tokens = policy.indexes.iter().find_map(IndexSpec::exact_block_tokens);
             let authorization = headers.get("authorization");
-            tokenizer.job(&request, &body, authorization.as_deref(), adapter, block_tokens)
+            tokenizer.job(&request, &body, authorization.as_deref(), adapter, block_tokens, claim.sibling())
         });
         let fingerprint = Some(XxHash3_64::oneshot(&body));
         let shorten = |name: &str| name[..name.floor_char_boundary(MAX_MODEL_BYTES)].to_owned();
@@ -151,6 +181,6 @@ impl ParseJob {
             rule: rule.map(|rule| Arc::clone(&rule.source)),
             ..RequestSummary::default()
         };
-        Ok((Parsed { body, summary, features }, rendering))
+        Ok((Parsed { body, summary, features, claim }, rendering))
     }
 }

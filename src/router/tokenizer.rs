@@ -2,24 +2,26 @@
 
 use std::{
     collections::BTreeMap,
+    error::Error,
     num::NonZeroUsize,
+    pin::pin,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use bytes::Bytes;
 use http::{
     HeaderValue, StatusCode,
     header::{AUTHORIZATION, CONTENT_TYPE},
 };
-use http_body_util::{BodyExt as _, Full, LengthLimitError, Limited};
+use http_body_util::BodyExt as _;
 use lru::LruCache;
 use parking_lot::Mutex;
 use serde::Deserialize;
-use tokio::{sync::watch, time::timeout};
+use tokio::{sync::{Semaphore, oneshot, watch}, time::timeout};
 use tracing::{info, warn};
 use twox_hash::XxHash3_64;
 
+use super::Claim;
 use crate::core::{
     index::{Cursor, Mark, TokenKeys},
     payload::{Api, Request},
@@ -27,6 +29,7 @@ use crate::core::{
 };
 use crate::support::{
     http_client::{self, HttpClient, root_cause},
+    loan::LoanedBody,
     log::Throttle,
     tls::Trust,
 };
@@ -36,6 +39,10 @@ const MAX_REPLY_BYTES: usize = 32 << 20;
 /// The largest reply parsed inline. More would delay other streams' tokens by over a millisecond.
 const INLINE_REPLY_BYTES: usize = 256 << 10;
 const CACHED_PROMPTS: NonZeroUsize = NonZeroUsize::new(256).unwrap();
+const MAX_CACHED_KEYS: usize = 8192;
+const CHUNK_BYTES: usize = 64 << 10;
+/// The failures in a row that make an outage. A busy server refuses a call now and then.
+const OUTAGE_FAILURES: u32 = 3;
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq)]
@@ -57,7 +64,9 @@ pub struct RenderJob {
     route: &'static str,
     /// The client's Authorization header, which a server with an API key requires here too.
     authorization: Option<HeaderValue>,
-    body: Bytes,
+    body: Arc<Vec<u8>>,
+    /// The budget for that copy of the body, and then for the reply.
+    claim: Claim,
     salt: Vec<u8>,
     adapter: String,
     /// The exact index's block size, if there is such an index.
@@ -69,10 +78,31 @@ pub struct RenderJob {
 pub struct Tokenizer {
     pub spec: TokenizerSpec,
     pub metrics: RenderMetrics,
-    client: HttpClient<Full<Bytes>>,
+    client: HttpClient<LoanedBody>,
     is_down: watch::Sender<bool>,
+    record: Mutex<Record>,
+    /// The right to go on with a call that no request waits for.
+    orphan: Semaphore,
     next_probe_at: Mutex<Instant>,
     cache: Mutex<LruCache<u64, Tokenized>>,
+}
+
+/// How the latest calls went.
+#[derive(Debug, Default)]
+struct Record {
+    answered_at: Option<Instant>,
+    failures: u32,
+}
+
+impl Record {
+    /// Counts the failure of a call that began at `started`, and tells whether it shows an outage.
+    fn shows_outage(&mut self, failure: &Failure, started: Instant) -> bool {
+        self.failures = self.failures.saturating_add(failure.counts.into());
+        // If others were answered meanwhile, this prompt may merely be long.
+        let is_silent = failure.kind == RenderFailure::Timeout
+            && self.answered_at.is_none_or(|at| at < started);
+        is_silent || failure.counts && self.failures >= OUTAGE_FAILURES
+    }
 }
 
 #[derive(Deserialize)]
@@ -99,13 +129,13 @@ struct Placeholder {
 struct Failure {
     kind: RenderFailure,
     cause: String,
-    /// False if the fault may be this request's alone.
-    is_outage: bool,
+    /// Whether it counts against the tokenizer. False if the fault may be this request's alone.
+    counts: bool,
 }
 
 impl Failure {
-    fn outage(kind: RenderFailure, cause: impl Into<String>) -> Self {
-        Self { kind, cause: cause.into(), is_outage: true }
+    fn of_tokenizer(kind: RenderFailure, cause: impl Into<String>) -> Self {
+        Self { kind, cause: cause.into(), counts: true }
     }
 }
 
@@ -117,6 +147,8 @@ impl Tokenizer {
             metrics: RenderMetrics::default(),
             client: http_client::with_buffer(trust.client_config()?, 256 << 10),
             is_down: watch::Sender::new(false),
+            record: Mutex::default(),
+            orphan: Semaphore::new(1),
             next_probe_at: Mutex::new(Instant::now()),
             cache: Mutex::new(LruCache::sparse(CACHED_PROMPTS)),
         })
@@ -126,7 +158,8 @@ impl Tokenizer {
         *self.is_down.borrow()
     }
 
-    /// Prepares a call for the `body` that `request` was read from; `None` for an unsupported API.
+    /// Prepares a call for the `body` that `request` was read from. `None` for an unsupported API, or
+    /// if the budget cannot spare a copy of the body.
     pub fn job(
         self: &Arc<Self>,
         request: &Request,
@@ -134,7 +167,9 @@ impl Tokenizer {
         authorization: Option<&str>,
         adapter: &str,
         block_tokens: Option<u32>,
+        mut claim: Claim,
     ) -> Option<RenderJob> {
+        static NO_ROOM: Throttle = Throttle::new();
         let route = match request.api {
             Api::Completions => "completions",
             Api::Chat => "chat/completions",
@@ -142,7 +177,16 @@ impl Tokenizer {
             Api::Responses => "responses",
             _ => return None,
         };
-        let mut body = body.to_vec();
+        if !claim.resize_if_spare(body.len() + request.cache_salt.len()) {
+            if NO_ROOM.allows(Instant::now()) {
+                warn!("--max-buffered-bytes is half used, so large requests skip the tokenizer");
+            }
+            return None;
+        }
+        let original = body;
+        // With room for both edits, so that neither doubles the copy.
+        let mut body = Vec::with_capacity(original.len() + self.spec.model.len() + 64);
+        body.extend_from_slice(original);
         let has_media = request.prompt.has_media();
         request.set_model(&mut body, &self.spec.model);
         // Otherwise the reply holds each image's pixels.
@@ -160,6 +204,7 @@ impl Tokenizer {
             route,
             authorization,
             body: body.into(),
+            claim,
             salt: request.cache_salt.clone(),
             adapter: adapter.to_owned(),
             block_tokens,
@@ -200,15 +245,34 @@ impl RenderJob {
             return None;
         }
         let mut is_down = tokenizer.is_down.subscribe();
-        // The call outlives a client that gives up, so that a time-out is still noticed.
+        let (sender, receiver) = oneshot::channel();
+        tokio::spawn(self.call_for(sender));
         let read = tokio::select! {
-            read = tokio::spawn(self.call()) => read.ok()?,
+            read = receiver => read.ok()?,
             _ = is_down.wait_for(|&is_down| is_down) => None,
         };
-        if let Some((digest, read)) = digest.zip(read.clone()) {
+        let is_small = |read: &&Tokenized| {
+            read.keys.as_ref().map_or(0, |keys| keys.keys.len()) + read.media_spans.len() <= MAX_CACHED_KEYS
+        };
+        if let Some((digest, read)) = digest.zip(read.as_ref().filter(is_small).cloned()) {
             tokenizer.cache.lock().put(digest, read);
         }
         read
+    }
+
+    /// A call ends when its request does, but one at a time goes on, so that a time-out is noticed
+    /// even if every client gives up first.
+    async fn call_for(self, mut request: oneshot::Sender<Option<Tokenized>>) {
+        let tokenizer = Arc::clone(&self.tokenizer);
+        let mut call = pin!(self.call());
+        tokio::select! {
+            read = &mut call => _ = request.send(read),
+            () = request.closed() => {
+                if let Ok(_turn) = tokenizer.orphan.try_acquire() {
+                    call.await;
+                }
+            }
+        }
     }
 
     fn probe_if_due(self) {
@@ -231,35 +295,36 @@ impl RenderJob {
         let failure = result.as_ref().err();
         tokenizer.metrics.record(failure.map(|failure| failure.kind), started.elapsed());
         match failure {
-            Some(Failure { cause, is_outage: false, .. }) => {
+            None => {
+                *tokenizer.record.lock() = Record { answered_at: Some(Instant::now()), failures: 0 };
+                tokenizer.set_fault(None);
+            }
+            Some(failure) if tokenizer.record.lock().shows_outage(failure, started) => {
+                tokenizer.set_fault(Some(failure.cause.clone()));
+            }
+            Some(Failure { cause, .. }) => {
                 if REFUSED.allows(Instant::now()) {
                     warn!(cause, "no tokens for a request, so the approximate index places it");
                 }
             }
-            _ => tokenizer.set_fault(failure.map(|failure| failure.cause.clone())),
         }
         result.ok()
     }
 
-    async fn render(self) -> Result<Tokenized, Failure> {
-        let late = |_| {
-            Failure::outage(RenderFailure::Timeout, format!("no answer within {:?}", self.timeout))
-        };
-        let posted = timeout(self.timeout, self.post()).await.map_err(late)?;
-        let (status, reply) =
-            posted.map_err(|cause| Failure::outage(RenderFailure::Connection, cause))?;
-        if status != StatusCode::OK {
-            return Err(self.failure_of(status));
-        }
+    async fn render(mut self) -> Result<Tokenized, Failure> {
+        let limit = self.timeout;
+        let late =
+            |_| Failure::of_tokenizer(RenderFailure::Timeout, format!("no answer within {limit:?}"));
+        let reply = timeout(limit, self.post()).await.map_err(late)??;
         let read = match reply.len() > INLINE_REPLY_BYTES {
             true => tokio::task::spawn_blocking(move || self.read(&reply)).await.ok().flatten(),
             false => self.read(&reply),
         };
-        read.ok_or_else(|| Failure::outage(RenderFailure::Decode, "its reply has no token_ids"))
+        read.ok_or_else(|| Failure::of_tokenizer(RenderFailure::Decode, "its reply has no token_ids"))
     }
 
     fn failure_of(&self, status: StatusCode) -> Failure {
-        let (hint, is_outage) = match (status.as_u16(), self.api) {
+        let (hint, counts) = match (status.as_u16(), self.api) {
             // These may be the request's own fault, which the engine will tell its client.
             (400 | 401 | 413 | 422 | 500, _) => ("", false),
             (404 | 405 | 501, Api::Messages | Api::Responses) => {
@@ -268,26 +333,37 @@ impl RenderJob {
             (403, _) => ("; vLLM needs --enable-scale-out", true),
             _ => ("", true),
         };
-        Failure { kind: RenderFailure::Status, cause: format!("HTTP {status}{hint}"), is_outage }
+        Failure { kind: RenderFailure::Status, cause: format!("HTTP {status}{hint}"), counts }
     }
 
-    async fn post(&self) -> Result<(StatusCode, Bytes), String> {
+    async fn post(&mut self) -> Result<Vec<u8>, Failure> {
+        let broken = |error: &(dyn Error + 'static)| {
+            Failure::of_tokenizer(RenderFailure::Connection, root_cause(error))
+        };
         let url = format!("{}/v1/{}/render", self.tokenizer.spec.url, self.route);
         let mut request = http::Request::post(url).header(CONTENT_TYPE, "application/json");
         if let Some(value) = &self.authorization {
             request = request.header(AUTHORIZATION, value);
         }
-        let request = request.body(Full::new(self.body.clone()));
-        let reply =
-            self.tokenizer.client.request(request.map_err(|error| error.to_string())?).await;
-        let (head, body) = reply.map_err(|error| root_cause(&error))?.into_parts();
-        match Limited::new(body, MAX_REPLY_BYTES).collect().await {
-            Ok(body) => Ok((head.status, body.to_bytes())),
-            Err(error) if error.is::<LengthLimitError>() => {
-                Ok((StatusCode::PAYLOAD_TOO_LARGE, Bytes::new()))
-            }
-            Err(error) => Err(root_cause(&*error)),
+        let request = request.body(LoanedBody::of(&self.body, CHUNK_BYTES));
+        let reply = self.tokenizer.client.request(request.map_err(|error| broken(&error))?).await;
+        let (head, mut body) = reply.map_err(|error| broken(&error))?.into_parts();
+        if head.status != StatusCode::OK {
+            return Err(self.failure_of(head.status));
         }
+
+        let mut reply = Vec::new();
+        while let Some(frame) = body.frame().await {
+            let chunk = frame.map_err(|error| broken(&error))?.into_data().unwrap_or_default();
+            let length = reply.len() + chunk.len();
+            // The tokens take about as much again once they are parsed.
+            if length > MAX_REPLY_BYTES || !self.claim.resize_if_spare(self.body.len() + 2 * length) {
+                let cause = "its reply is over 32 MiB, or --max-buffered-bytes is half used".into();
+                return Err(Failure { kind: RenderFailure::Status, cause, counts: false });
+            }
+            reply.extend_from_slice(&chunk);
+        }
+        Ok(reply)
     }
 
     /// Parses the tokenizer's reply. Of several prompts, the first is matched and all are counted.
@@ -322,3 +398,6 @@ impl RenderJob {
         Some(Tokenized { count, keys: self.block_tokens.map(keys_of), media_spans })
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -19,11 +19,12 @@ pub fn hash_blocks(
 ) -> Vec<u64> {
     let block_tokens = block_tokens as usize;
     let mut media_budget = MAX_MEDIA_TOKENS;
+    let likely_blocks = (prompt.tokens() as usize).min(MAX_MEDIA_TOKENS).div_ceil(block_tokens);
     let mut chain = Chain {
         last: XxHash3_64::oneshot_with_seed(XxHash3_64::oneshot(model.as_bytes()), salt),
         block_bytes: block_tokens * BYTES_PER_TOKEN,
         partial: Vec::new(),
-        hashes: Vec::new(),
+        hashes: Vec::with_capacity(likely_blocks.min(max_blocks)),
     };
     for piece in prompt.pieces() {
         match piece {
@@ -44,6 +45,7 @@ pub fn hash_blocks(
         chain.seal_partial();
     }
     chain.hashes.truncate(max_blocks);
+    chain.hashes.shrink_to_fit();
     chain.hashes
 }
 

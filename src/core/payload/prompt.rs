@@ -14,6 +14,10 @@ use super::{
 
 pub const BYTES_PER_TOKEN: usize = 4;
 
+/// A piece takes more memory than the JSON that makes it. Past this many, all the rest is one piece
+/// of text, in which media stand as their hashes.
+const MAX_PIECES: usize = 4096;
+
 /// Some Anthropic clients open the system prompt with a block that changes on each request.
 /// Engines drop it to keep their cache, so it must not break the prefix here either.
 const BILLING_BLOCK: &[u8] = b"x-anthropic-billing-header";
@@ -87,14 +91,15 @@ impl PromptBuilder {
     /// Reads a value into `section`, and returns whether it added anything to the prompt.
     pub fn read(&mut self, section: Section, cursor: &mut Cursor) -> json::Result<bool> {
         self.section = section;
-        let pieces_before = self.prompt.pieces.len();
+        let size = |prompt: &Prompt| prompt.pieces.len() + prompt.text.len();
+        let size_before = size(&self.prompt);
         match (section, cursor.peek()?) {
             (Section::Tools, Kind::Array) => cursor.array(|cursor| self.structure(cursor))?,
             (Section::Turns, Kind::Array) => cursor.array(|cursor| self.turn(cursor))?,
             _ => self.content(cursor)?,
         }
         self.close_text();
-        Ok(self.prompt.pieces.len() > pieces_before)
+        Ok(size(&self.prompt) > size_before)
     }
 
     pub fn finish(mut self) -> Prompt {
@@ -180,6 +185,10 @@ impl PromptBuilder {
             let media = Media::new(modality, content);
             self.prompt.text.truncate(start);
             self.prompt.modalities.add(modality);
+            if self.prompt.pieces.len() >= MAX_PIECES {
+                self.prompt.text.extend(media.hash.to_le_bytes());
+                return Ok(());
+            }
             self.close_text();
             self.prompt.pieces.push((self.section, Stored::Media(media)));
         }
@@ -189,8 +198,11 @@ impl PromptBuilder {
     fn close_text(&mut self) {
         let range = self.open_from..self.prompt.text.len();
         self.open_from = range.end;
-        if !range.is_empty() {
-            self.prompt.pieces.push((self.section, Stored::Text(range)));
+        let is_full = self.prompt.pieces.len() >= MAX_PIECES;
+        match self.prompt.pieces.last_mut() {
+            _ if range.is_empty() => {}
+            Some((_, Stored::Text(last))) if is_full => last.end = range.end,
+            _ => self.prompt.pieces.push((self.section, Stored::Text(range))),
         }
     }
 }

@@ -113,6 +113,16 @@ impl RequestFeatures {
         }
     }
 
+    /// The memory that grows with the request. A few bytes of media can make a long chain.
+    pub fn held_bytes(&self) -> usize {
+        let hashes = |chain: &Chain| {
+            chain.hashes.capacity() + chain.exact.as_ref().map_or(0, |exact| exact.keys.len())
+        };
+        size_of::<u64>() * self.chains.iter().map(hashes).sum::<usize>()
+            + size_of_val(&*self.media_spans)
+            + self.target_model.len()
+    }
+
     /// Converts a number of matched blocks in an index to tokens.
     pub fn tokens_in(&self, index: usize, blocks: usize) -> u32 {
         let chain = &self.chains[index];

@@ -21,6 +21,9 @@ use crate::router::{
 };
 use crate::telemetry::RequestSeries;
 
+/// What an open stream takes, whatever its request.
+const STREAM_BYTES: usize = 8 << 10;
+
 /// The part of the request that usher holds while routing it.
 #[derive(Debug)]
 pub(super) enum Held {
@@ -58,10 +61,15 @@ impl Exchange {
             due_at: self.headers.first_token_objective().map(|time| self.arrived_at + time),
             ..self.route_request(&summary, features)
         };
+        let features = Arc::clone(&request.features);
         let (series, priority) = (Arc::clone(&request.series), request.priority);
         self.router.metrics.requests.request_processing.observe_time(now - self.arrived_at);
         let pending = PendingRequest { held, summary, series, has_late_trailers: false };
-        match self.router.admit(request, || self.upload_claim.hold_in_queue(bytes, priority), now) {
+        let claim = || {
+            let held = bytes + features.held_bytes() + self.headers.held_bytes() + STREAM_BYTES;
+            self.upload_claim.hold_in_queue(held, priority)
+        };
+        match self.router.admit(request, claim, now) {
             Admission::Decided(verdict) => self.conclude(pending, verdict, now),
             Admission::Waiting(ticket) => {
                 self.queued_at = Some(now);

@@ -5,7 +5,7 @@ use std::{mem, net::SocketAddr, sync::Arc, time::Instant};
 use envoy_types::pb::envoy::service::ext_proc::v3::processing_request::Request;
 use tracing::error;
 
-use super::{Exchange, Upload};
+use super::{Exchange, Upload, upload::append};
 use crate::extproc::{
     codec::{Inbound, headers_of},
     metadata,
@@ -41,20 +41,26 @@ impl Exchange {
                 let api = api.filter(|_| !self.headers.is_compressed());
                 let is_inference = has_body && !self.headers.is_upgrade();
                 self.upload = match is_inference {
-                    true => Upload::Collecting { api, body: Vec::new() },
+                    true => self.start_collecting(api, now),
                     false => Upload::Done,
                 };
             }
             Request::RequestHeaders(_) => {}
             Request::RequestBody(chunk) => {
                 // A request whose body is past a limit is compared by load alone.
-                if let Upload::Collecting { api: api @ Some(_), body } = &mut self.upload {
+                if let Upload::Collecting { api: Some(_), body, progress } = &mut self.upload {
                     let length = body.len() + chunk.body.len();
                     match length <= self.settings.max_body_bytes && self.upload_claim.resize(length)
                     {
-                        true => body.extend(chunk.body),
-                        false => (*api, *body) = (None, Vec::new()),
+                        true => {
+                            append(body, chunk.body, &self.headers);
+                            progress.note(length, &self.settings.budget, now);
+                        }
+                        false => self.stop_reading(now),
                     }
+                }
+                if !chunk.end_of_stream && self.is_upload_stalled(now) {
+                    self.stop_reading(now);
                 }
                 return chunk.end_of_stream.then(|| self.end_upload(false).ok()?)?;
             }
@@ -85,6 +91,12 @@ impl Exchange {
             self.shadow_pick = None;
         }
         None
+    }
+
+    /// Drops the body so far. The request is still followed.
+    pub(super) fn stop_reading(&mut self, now: Instant) {
+        self.upload = self.start_collecting(None, now);
+        self.upload_claim.shrink_to(0);
     }
 
     pub fn take_stream_error(&mut self) -> Option<&'static str> {

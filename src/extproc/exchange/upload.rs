@@ -11,6 +11,7 @@ use tracing::{info, warn};
 
 use super::{
     Exchange,
+    progress::Progress,
     routing::{Held, PendingRequest},
 };
 use crate::core::payload::Api;
@@ -20,7 +21,7 @@ use crate::extproc::{
     outbox::Changes,
 };
 use crate::router::{
-    ParseJob, Parsed, Refusal, RequestSummary, Ticket, headers::DESTINATION, unread_features,
+    Claim, ParseJob, Parsed, Refusal, RequestSummary, Ticket, headers::{DESTINATION, Headers}, unread_features,
 };
 use crate::support::log::Throttle;
 
@@ -35,6 +36,7 @@ pub(super) enum Upload {
         /// The body's API; `None` if it is collected only because it may be queued.
         api: Option<Api>,
         body: Vec<u8>,
+        progress: Progress,
     },
     Discarding {
         bytes: usize,
@@ -99,7 +101,7 @@ impl Exchange {
                     self.headers.sidecar_headers().for_each(|name| changes.remove(name));
                     self.outbox.answer_headers(Side::Request, changes);
                 }
-                self.upload = Upload::Collecting { api: Some(api), body: Vec::new() };
+                self.upload = self.start_collecting(Some(api), now);
                 return Ok(());
             }
             // Chunks keep arriving while the request is queued, so they must be buffered.
@@ -107,7 +109,7 @@ impl Exchange {
                 && policy.queueing.is_some()
                 && self.modes.request == RequestMode::FullDuplexStreamed =>
             {
-                self.upload = Upload::Collecting { api: None, body: Vec::new() };
+                self.upload = self.start_collecting(None, now);
                 return Ok(());
             }
             None => {}
@@ -118,13 +120,24 @@ impl Exchange {
         Ok(())
     }
 
-    pub(super) fn request_body(&mut self, chunk: HttpBody) -> Result<Option<ParseJob>, Refusal> {
+    pub(super) fn start_collecting(&self, api: Option<Api>, now: Instant) -> Upload {
+        let progress = Progress::new(0, &self.settings.budget, now);
+        Upload::Collecting { api, body: Vec::new(), progress }
+    }
+
+    /// True if the upload holds buffers that others need, and has all but stopped.
+    pub(super) fn is_upload_stalled(&self, now: Instant) -> bool {
+        let Upload::Collecting { progress, .. } = &self.upload else { return false };
+        !self.upload_claim.is_empty() && progress.is_stalled(&self.settings.budget, now)
+    }
+
+    pub(super) fn request_body(&mut self, chunk: HttpBody, now: Instant) -> Result<Option<ParseJob>, Refusal> {
         let is_buffered = self.modes.request == RequestMode::Buffered;
         let is_last = chunk.end_of_stream || is_buffered;
         let limit = self.settings.max_body_bytes;
         self.modes.is_guess = false;
         match &mut self.upload {
-            Upload::Collecting { body, .. } => {
+            Upload::Collecting { body, progress, .. } => {
                 let length = body.len() + chunk.body.len();
                 if length > limit {
                     self.upload =
@@ -132,10 +145,9 @@ impl Exchange {
                 } else if !self.upload_claim.resize(length) {
                     let refusal = Refusal::BuffersFull(self.settings.budget.limit);
                     self.upload = Upload::Discarding { bytes: 0, refusal };
-                } else if body.is_empty() {
-                    *body = chunk.body;
                 } else {
-                    body.extend_from_slice(&chunk.body);
+                    append(body, chunk.body, &self.headers);
+                    progress.note(length, &self.settings.budget, now);
                 }
             }
             Upload::Discarding { bytes, .. } => {
@@ -155,7 +167,11 @@ impl Exchange {
             Upload::Parsing { .. } | Upload::Queued(_) | Upload::Done => {}
             Upload::AwaitingHeaders => return Err(skipped_headers()),
         }
-        if is_last { self.end_upload(false) } else { Ok(None) }
+        match is_last {
+            true => self.end_upload(false),
+            false if self.is_upload_stalled(now) => Err(Refusal::Stalled),
+            false => Ok(None),
+        }
     }
 
     pub(super) fn request_trailers(&mut self) -> Result<Option<ParseJob>, Refusal> {
@@ -180,12 +196,13 @@ impl Exchange {
         ends_in_trailers: bool,
     ) -> Result<Option<ParseJob>, Refusal> {
         match mem::replace(&mut self.upload, Upload::Done) {
-            Upload::Collecting { api, body } => {
+            Upload::Collecting { api, body, .. } => {
                 self.upload = Upload::Parsing { ends_in_trailers };
                 let (router, headers) = (Arc::clone(&self.router), Arc::clone(&self.headers));
                 // For a shadow, the picker in use has rewritten the model already.
                 let may_rewrite = !headers.is_from_nginx() && !self.settings.is_shadow;
-                return Ok(Some(ParseJob { router, api, body, headers, may_rewrite }));
+                let claim = mem::replace(&mut self.upload_claim, Claim::on(&self.settings.budget));
+                return Ok(Some(ParseJob { router, api, body, claim, headers, may_rewrite }));
             }
             Upload::Forwarding { bytes } => {
                 self.tracker.iter().for_each(|tracker| tracker.record_request_size(bytes));
@@ -205,7 +222,8 @@ impl Exchange {
         };
         match parsed {
             parsed if self.settings.is_shadow => self.preview(parsed.ok(), now),
-            Ok(Parsed { body, summary, features }) => {
+            Ok(Parsed { body, summary, features, claim }) => {
+                self.upload_claim = claim;
                 self.route(Held::Body { body, ends_in_trailers }, summary, features, now);
             }
             Err(refusal) => self.refuse(&refusal, &RequestSummary::default(), now),
@@ -231,6 +249,20 @@ impl Exchange {
             warn!("a model rewrite has no effect, because request_body_mode is NONE");
         }
     }
+}
+
+/// Grows the body by doubling, but not past its declared length, so that it ends with none to spare.
+pub(super) fn append(body: &mut Vec<u8>, chunk: Vec<u8>, headers: &Headers) {
+    if body.is_empty() {
+        return *body = chunk;
+    }
+    let length = body.len() + chunk.len();
+    if length > body.capacity() {
+        let declared = headers.get("content-length").and_then(|text| text.parse().ok());
+        let most = declared.filter(|&declared| declared >= length).unwrap_or(usize::MAX);
+        body.reserve_exact(most.min(2 * length) - body.len());
+    }
+    body.extend_from_slice(&chunk);
 }
 
 fn skipped_headers() -> Refusal {

@@ -27,7 +27,7 @@ use crate::extproc::{
     codec::{Inbound, Outbound},
     metadata,
 };
-use crate::router::{Budget, Router};
+use crate::router::{Budget, ParseJob, Router};
 use crate::telemetry::Metrics;
 use crate::testing::{policy, pool_of};
 
@@ -89,6 +89,14 @@ impl Stream {
             self.exchange.handle_parsed(parse_job.run(), self.now);
         }
         self.replies()
+    }
+
+    pub fn end_upload_unparsed(mut self) -> ParseJob {
+        self.exchange.end_upload(false).unwrap().unwrap()
+    }
+
+    pub fn held_by_features(&self) -> usize {
+        self.exchange.tracker.as_ref().unwrap().assignment().features.held_bytes()
     }
 
     /// Fires the exchange's idle timeout, if it has one.

@@ -32,20 +32,80 @@ fn with_full_buffers_a_long_event_line_passes_whole_and_unread() {
     assert_eq!(rig.1.used(), 0);
 }
 
+fn uploading(rig: &Rig, bytes: usize) -> Stream {
+    let mut stream = rig.stream();
+    stream.send(post(CHAT, &[]));
+    stream.send(upload(&" ".repeat(bytes), false));
+    stream
+}
+
+/// The second at which an upload that adds `rate` bytes a second gets 408, if it does in a minute.
+fn stalls_at(stream: &mut Stream, rate: usize) -> Option<u32> {
+    (1..=60).find(|_| {
+        stream.now += Duration::from_secs(1);
+        let replies = match rate {
+            0 => stream.fall_silent(),
+            _ => stream.send(upload(&" ".repeat(rate), false)),
+        };
+        replies.first().is_some_and(|reply| reply.status == Some(408))
+    })
+}
+
 #[test]
-fn a_silent_upload_is_refused_only_while_it_holds_buffers_that_are_short() {
+fn an_upload_that_is_silent_or_drips_is_refused_only_while_it_holds_buffers_that_are_short() {
+    for rate in [0, 1, 1000] {
+        let rig = Rig::new(1);
+        let (mut small, mut first) = (uploading(&rig, 100), uploading(&rig, MAX_BODY / 2));
+        assert_eq!(stalls_at(&mut first, rate.min(1)), None);
+        let mut second = uploading(&rig, MAX_BODY / 2);
+        assert_eq!((stalls_at(&mut small, rate), stalls_at(&mut second, rate)), (None, Some(10)));
+        assert_eq!(stalls_at(&mut first, rate.min(1)), None);
+    }
+}
+
+#[test]
+fn a_slow_upload_that_keeps_growing_is_left_alone_in_full_buffers() {
     let rig = Rig::new(1);
-    let uploading = |bytes| {
-        let mut stream = rig.stream();
-        stream.send(post(CHAT, &[]));
-        stream.send(upload(&" ".repeat(bytes), false));
-        stream
-    };
-    let (mut small, mut first) = (uploading(100), uploading(MAX_BODY / 2));
-    assert_eq!(first.fall_silent(), []);
-    let mut second = uploading(MAX_BODY / 2);
-    assert_eq!((small.fall_silent(), first.fall_silent()[0].status), (vec![], Some(408)));
-    assert_eq!(second.fall_silent(), []);
+    let _hog = uploading(&rig, MAX_BODY * 2 / 3);
+    assert_eq!(stalls_at(&mut uploading(&rig, 70_000), 3000), None);
+}
+
+#[test]
+fn a_stalled_upload_gives_way_to_a_request_that_it_shut_out_of_half_empty_buffers() {
+    let rig = Rig::new(1);
+    let mut stalled = uploading(&rig, MAX_BODY / 3);
+    assert_eq!(rig.stream().request(CHAT, &[], &" ".repeat(MAX_BODY))[0].status, Some(429));
+    assert_eq!((stalls_at(&mut stalled, 0), rig.1.used()), (Some(10), 0));
+}
+
+#[test]
+fn the_hashes_of_long_videos_are_counted_while_they_run_and_cut_when_buffers_are_short() {
+    let rig = Rig::configured("plugins: [{type: approx-prefix-cache-producer, parameters: {maxPrefixBlocksToMatch: 0}}, {type: prefix-cache-scorer}]", 1);
+    let body = json!({"messages": [{"content": vec![json!({"video_url": "v"}); 4]}]}).to_string();
+    let mut streams = Vec::from_iter((0..40).map(|_| rig.stream()));
+    let (mut whole, mut held) = (0, 0);
+    for stream in &mut streams {
+        let replies = stream.request(CHAT, &[("x-llm-d-video-duration-seconds", "600")], &body);
+        assert_eq!(replies[0].destination(), FIRST);
+        whole += usize::from(stream.held_by_features() > 100_000);
+        held += stream.held_by_features().saturating_sub(64 << 10);
+    }
+    assert!((5..10).contains(&whole) && held <= MAX_BODY / 2, "{whole} hold {held}");
+    assert_eq!(rig.1.used(), held);
+    for stream in &mut streams {
+        stream.send(status(200, &[]));
+        stream.send(download("{}", true));
+    }
+    assert_eq!(rig.1.used(), 0);
+}
+
+#[test]
+fn a_body_stays_counted_while_it_is_scanned_for_a_client_that_left() {
+    let rig = Rig::new(1);
+    let job = uploading(&rig, MAX_BODY).end_upload_unparsed();
+    assert_eq!(rig.1.used(), MAX_BODY - (64 << 10));
+    drop(job);
+    assert_eq!(rig.1.used(), 0);
 }
 
 #[test]

@@ -27,7 +27,7 @@ fn a_request_waits_for_a_stream_to_end_and_one_that_left_is_never_sent() {
         let (first, _) = sent(&rig, path, BODY);
         let ((left, _), (mut last, replies)) = (sent(&rig, path, BODY), sent(&rig, path, BODY));
         assert!(replies.is_empty() && last.wait(Duration::from_secs(30)).is_empty());
-        assert_eq!((rig.metric(WAITING), rig.1.used()), (Some(2.0), 2 * BODY.len()));
+        assert_eq!(rig.metric(WAITING), Some(2.0));
         let listing =
             rig.stream().send(headers(&[(":method", "GET"), (":path", "/v1/models")], true));
         assert_eq!(listing[0].destination(), FIRST);
@@ -69,12 +69,21 @@ fn each_way_out_of_the_queue_has_its_status() {
 }
 
 #[test]
-fn queued_bodies_fill_the_buffer_limit() {
-    let rig = Rig::configured(ONE_AT_A_TIME, 0);
-    let body = format!(r#"{{"prompt":"{}"}}"#, "a".repeat(60_000));
-    let streams: Vec<_> = (0..20).map(|_| sent(&rig, CHAT, &body)).collect();
-    let waiting = streams.iter().filter(|(_, replies)| replies.is_empty()).count();
-    assert_eq!(waiting, MAX_BODY / 4 * 3 / body.len());
+fn all_that_queued_requests_hold_fills_the_buffer_limit() {
+    let filler = "a".repeat(60_000);
+    let videos = json!({"messages": [{"content": vec![json!({"video_url": "v"}); 4]}]});
+    for (headers, body, least_bytes) in [
+        (&[][..], json!({"prompt": filler}), 60_000),
+        (&[("x-filler", &*filler)], json!({}), 60_000),
+        (&[("x-llm-d-video-duration-seconds", "600")], videos, 16 << 10),
+        (&[], json!({}), 0),
+    ] {
+        let rig = Rig::configured(ONE_AT_A_TIME, 0);
+        let mut streams = Vec::from_iter((0..200).map(|_| rig.stream()));
+        streams.retain_mut(|stream| stream.request(CHAT, headers, &body.to_string()).is_empty());
+        let each = MAX_BODY / 4 * 3 / streams.len();
+        assert!((8 << 10..16 << 10).contains(&(each - least_bytes)), "{each} for {least_bytes}");
+    }
 }
 
 #[test]
