@@ -142,6 +142,25 @@ def test_a_peers_load_counts_while_it_lives_and_never_in_the_gauges(fake, gatewa
     second.await_metric(PEER_REQUESTS, 0)
 
 
+@pytest.mark.parametrize("paused", ["store", "peer"])
+def test_a_peers_open_requests_count_again_after_a_pause(fake, gateway, valkey, paused):
+    servers, store = [fake(answer=hold)], valkey()
+    first, second = (gateway(servers, f"--shared-state={store.url}") for _ in range(2))
+    replies = [first.open(chat())]
+    second.await_metric(PEER_REQUESTS, 1)
+    process = store.popen if paused == "store" else first.picker.popen
+    process.send_signal(signal.SIGSTOP)
+    try:
+        if paused == "store":
+            replies.append(first.open(chat()))
+        second.await_metric(PEER_REQUESTS, 0)
+    finally:
+        process.send_signal(signal.SIGCONT)
+    second.await_metric(PEER_REQUESTS, len(replies))
+    servers[0].release.set()
+    second.await_metric(PEER_REQUESTS, 0)
+
+
 def test_foreign_entries_are_skipped_and_the_stream_is_capped(own, mocks, valkey):
     store = valkey()
     for entry in ["b rubbish", "other field", r'b "\x08\x02"']:

@@ -1,7 +1,8 @@
 //! This replica's dispatch, first-token and finish events, buffered until they are published.
 
-use std::{collections::BTreeSet, mem, sync::Arc};
+use std::{collections::BTreeMap, mem, sync::Arc};
 
+use foldhash::HashSet;
 use parking_lot::Mutex;
 
 use super::{Outcome, RequestFeatures, Stage};
@@ -9,9 +10,9 @@ use crate::core::{pool::Endpoint, signal::Signal};
 
 /// The buffer's limits. Events beyond them are dropped, as when the store is unreachable.
 const MAX_EVENTS: usize = 8192;
-const MAX_BLOCKS: usize = 2 << 20;
+const MAX_BYTES: usize = 8 << 20;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Event {
     Dispatch(Arc<Endpoint>, Stage, Arc<RequestFeatures>),
     FirstToken,
@@ -27,15 +28,23 @@ pub struct Journal {
 #[derive(Debug, Default)]
 struct State {
     events: Vec<(u64, Event)>,
-    blocks: usize,
+    bytes: usize,
     dropped: u64,
-    open: BTreeSet<u64>,
+    open: BTreeMap<u64, Open>,
+}
+
+#[derive(Debug)]
+struct Open {
+    dispatch: Event,
+    has_first_token: bool,
 }
 
 pub struct Page {
     /// The events, each with its request's number.
     pub events: Vec<(u64, Event)>,
     pub dropped: u64,
+    /// Earlier events of the requests in flight, said again because some may have been lost.
+    pub repeats: Vec<(u64, Event)>,
     /// The requests in flight after these events, if they were asked for or some were dropped.
     pub open: Option<Vec<u64>>,
 }
@@ -43,17 +52,19 @@ pub struct Page {
 impl Journal {
     pub(super) fn note(&self, request: u64, event: Event) {
         let mut state = self.state.lock();
-        let mut blocks = 0;
+        let mut bytes = 0;
         match &event {
             Event::Dispatch(.., features) => {
-                blocks = features.chains.iter().map(|chain| chain.hashes.len()).sum();
-                state.open.insert(request);
+                bytes = features.held_bytes();
+                state.open.insert(request, Open { dispatch: event.clone(), has_first_token: false });
             }
-            Event::FirstToken => {}
+            Event::FirstToken => {
+                state.open.entry(request).and_modify(|open| open.has_first_token = true);
+            }
             Event::Finish(_) => _ = state.open.remove(&request),
         }
-        if state.events.len() < MAX_EVENTS && state.blocks + blocks <= MAX_BLOCKS {
-            state.blocks += blocks;
+        if state.events.len() < MAX_EVENTS && state.bytes + bytes <= MAX_BYTES {
+            state.bytes += bytes;
             state.events.push((request, event));
         } else {
             state.dropped += 1;
@@ -62,11 +73,21 @@ impl Journal {
         self.has_news.notify_one();
     }
 
-    pub fn take(&self, lists_open: bool) -> Page {
+    /// Empties the journal. `follows_loss` says that the pages before this may not have arrived.
+    pub fn take(&self, lists_open: bool, follows_loss: bool) -> Page {
         let mut state = self.state.lock();
-        state.blocks = 0;
-        let dropped = mem::take(&mut state.dropped);
-        let open = (lists_open || dropped > 0).then(|| state.open.iter().copied().collect());
-        Page { events: mem::take(&mut state.events), dropped, open }
+        state.bytes = 0;
+        let (events, dropped) = (mem::take(&mut state.events), mem::take(&mut state.dropped));
+        let mut repeats = Vec::new();
+        if follows_loss || dropped > 0 {
+            let dispatches = events.iter().filter(|(_, e)| matches!(e, Event::Dispatch(..)));
+            let is_new = HashSet::from_iter(dispatches.map(|(request, _)| request));
+            for (&request, open) in &state.open {
+                repeats.extend((!is_new.contains(&request)).then(|| (request, open.dispatch.clone())));
+                repeats.extend(open.has_first_token.then_some((request, Event::FirstToken)));
+            }
+        }
+        let open = (lists_open || dropped > 0).then(|| state.open.keys().copied().collect());
+        Page { events, dropped, repeats, open }
     }
 }

@@ -124,14 +124,15 @@ impl Link<'_> {
     }
 
     async fn write(&self, writer: &mut Connection<'_>, is_tick: bool) -> anyhow::Result<()> {
-        let mut page = self.journal.take(is_tick);
+        let is_reconnecting = !self.metrics.is_connected.load(Relaxed);
+        let mut page = self.journal.take(is_tick, is_reconnecting);
         // An idle replica must not push the history out of the stream.
-        if page.dropped == 0 && self.metrics.is_connected.load(Relaxed) {
+        if page.dropped == 0 && !is_reconnecting {
             page.open.take_if(|open| open.is_empty());
         }
         let events = page.events.len() as u64;
         self.metrics.dropped.fetch_add(page.dropped, Relaxed);
-        let entries = self.peers.borrow().encode(page, !self.metrics.is_connected.load(Relaxed));
+        let entries = self.peers.borrow().encode(page, is_reconnecting);
         if entries.is_empty() {
             return Ok(());
         }

@@ -1,6 +1,7 @@
 //! Applies the other replicas' events to the scheduler. There is no I/O and no clock here.
 
 use std::{
+    mem,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
@@ -23,12 +24,23 @@ use crate::telemetry::Skipped;
 
 /// The silence after which a replica is taken for dead. A busy one writes every second.
 const SILENCE: Duration = Duration::from_secs(3);
+/// How long its requests are remembered, in case it was the store or the network that paused.
+const MEMORY: Duration = Duration::from_secs(15 * 60);
 const MAX_OPEN_REQUESTS: usize = 100_000;
 
 #[derive(Debug)]
 struct Peer {
     heard_at: Instant,
-    open: HashMap<u64, Assignment>,
+    open: HashMap<u64, Open>,
+    /// Those of its open requests that are counted on an endpoint now.
+    counted: HashMap<u64, Assignment>,
+}
+
+/// What is needed to count a request again. The dispatch has no prefixes.
+#[derive(Debug)]
+struct Open {
+    dispatch: Dispatch,
+    has_first_token: bool,
 }
 
 /// A batch's version field alone, which can be decoded in every version of the format.
@@ -79,7 +91,7 @@ impl Peers {
             Err(reason) => return self.router.metrics.sharing.skip(reason),
         };
         let moment = Moment { is_past: moment.is_past || late, ..moment };
-        let fresh = || Peer { heard_at: moment.at, open: HashMap::default() };
+        let fresh = || Peer { heard_at: moment.at, open: HashMap::default(), counted: HashMap::default() };
         let mut peer = self.all.remove(&replica).unwrap_or_else(fresh);
         peer.heard_at = moment.at;
         for kind in events.into_iter().map(|event| event.kind) {
@@ -101,11 +113,12 @@ impl Peers {
         self.note_change();
     }
 
-    /// Ends the requests of the replicas that have fallen silent.
+    /// Stops counting the requests of the replicas that have fallen silent.
     pub fn expire(&mut self, now: Instant) {
-        let dead =
-            self.all.extract_if(|_, peer| now.saturating_duration_since(peer.heard_at) > SILENCE);
-        let ended: Vec<_> = dead.flat_map(|(_, peer)| peer.open.into_values()).collect();
+        let silence = |peer: &Peer| now.saturating_duration_since(peer.heard_at);
+        let silent = self.all.values_mut().filter(|peer| silence(peer) > SILENCE);
+        let ended: Vec<_> = silent.flat_map(|peer| mem::take(&mut peer.counted).into_values()).collect();
+        self.all.retain(|_, peer| silence(peer) <= MEMORY);
         if !ended.is_empty() {
             self.finish(ended, Outcome::ran(0));
             self.note_change();
@@ -117,12 +130,20 @@ impl Peers {
             Kind::Dispatch(_) if peer.open.len() >= MAX_OPEN_REQUESTS => {
                 return Err(Skipped::Malformed);
             }
+            // It is said again after a loss, which this reader may not have shared.
+            Kind::Dispatch(dispatch) if peer.counted.contains_key(&dispatch.request) => {}
             Kind::Dispatch(dispatch) => {
-                let assignment = self.assign(&dispatch, moment)?;
-                self.finish(peer.open.insert(dispatch.request, assignment), Outcome::ran(0));
+                let (request, assignment) = (dispatch.request, self.assign(&dispatch, moment));
+                let dispatch = Dispatch { prefixes: Vec::new(), ..dispatch };
+                peer.open.insert(request, Open { dispatch, has_first_token: false });
+                peer.counted.insert(request, assignment?);
             }
             Kind::FirstToken(event) => {
-                if let Some(assignment) = peer.open.get_mut(&event.request) {
+                peer.open.entry(event.request).and_modify(|open| open.has_first_token = true);
+                if let Some(assignment) = peer.counted.get_mut(&event.request) {
+                    if moment.is_past {
+                        assignment.mark_late();
+                    }
                     self.router.peer_first_token(assignment, moment.at);
                 }
             }
@@ -130,15 +151,33 @@ impl Peers {
                 let cached_tokens = cached_tokens.filter(|_| !moment.is_past);
                 let ran = Outcome::Ran { output_tokens, cached_tokens };
                 let outcome = if refused { Outcome::Refused } else { ran };
-                self.finish(peer.open.remove(&request), outcome);
+                peer.open.remove(&request);
+                self.finish(peer.counted.remove(&request), outcome);
             }
             Kind::Heartbeat(heartbeat) => {
                 let open = HashSet::from_iter(heartbeat.open_requests);
-                let ended = peer.open.extract_if(|request, _| !open.contains(request));
+                peer.open.retain(|request, _| open.contains(request));
+                let ended = peer.counted.extract_if(|request, _| !open.contains(request));
                 self.finish(ended.map(|(_, assignment)| assignment), Outcome::ran(0));
+                self.count_the_rest(peer, moment);
             }
         }
         Ok(())
+    }
+
+    /// Counts the open requests that a silence ended, or whose endpoint was not yet known.
+    fn count_the_rest(&self, Peer { open, counted, .. }: &mut Peer, moment: Moment) {
+        for (&request, Open { dispatch, has_first_token }) in open {
+            if !counted.contains_key(&request)
+                && let Ok(mut assignment) = self.assign(dispatch, moment)
+            {
+                assignment.mark_late();
+                if *has_first_token {
+                    self.router.peer_first_token(&mut assignment, moment.at);
+                }
+                counted.insert(request, assignment);
+            }
+        }
     }
 
     fn assign(&self, dispatch: &Dispatch, moment: Moment) -> Result<Assignment, Skipped> {
@@ -196,7 +235,7 @@ impl Peers {
     }
 
     fn note_change(&self) {
-        let open = self.all.values().map(|peer| peer.open.len() as u64).sum();
+        let open = self.all.values().map(|peer| peer.counted.len() as u64).sum();
         self.router.metrics.sharing.peer_requests.store(open, Relaxed);
         self.router.flow_control.wake();
     }

@@ -17,7 +17,7 @@ use crate::support::text;
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 const BLOCK_MILLISECONDS: u32 = 500;
-pub const PAGE_ENTRIES: usize = 256;
+pub const PAGE_ENTRIES: usize = 64;
 const FIELD: &str = "b";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

@@ -8,7 +8,7 @@ use crate::core::{
 };
 use crate::router::{InFlightGuard, RouteRequest};
 use crate::telemetry::Metrics;
-use crate::testing::{policy, pool_of};
+use crate::testing::{found, policy, pool_of};
 
 const SIZE: u64 = 64 << 10;
 
@@ -49,7 +49,7 @@ impl Replica {
 
     /// Returns the bytes that it published.
     fn sync(&mut self, stream: &mut Stream, lists_open: bool) -> usize {
-        let entries = self.peers.encode(self.journal.take(lists_open), false);
+        let entries = self.peers.encode(self.journal.take(lists_open, false), false);
         let bytes = entries.iter().map(Vec::len).sum();
         stream.extend(entries);
         for (number, entry) in stream.iter().enumerate().skip(self.read) {
@@ -62,6 +62,12 @@ impl Replica {
 
     fn load(&self) -> u32 {
         self.router.pool.members().iter().map(|endpoint| endpoint.in_flight.load(Relaxed)).sum()
+    }
+
+    /// The tokens that wait for prefill.
+    fn tokens(&self) -> u64 {
+        let accounts = self.router.overview(self.now).into_iter().flat_map(|pod| pod.accounts);
+        accounts.map(|account| account.tokens).sum()
     }
 
     fn page(&self) -> String {
@@ -113,13 +119,66 @@ fn a_lost_finish_is_mended_by_a_heartbeat_and_a_dead_replicas_load_expires() {
     let (ends, _lasts) = (a.send("one"), a.send("two"));
     a.sync(&mut stream, false);
     drop(ends);
-    a.journal.take(false);
+    a.journal.take(false, false);
     a.sync(&mut stream, true);
     b.sync(&mut stream, false);
     for (seconds, load) in [(2, 1), (4, 0)] {
         b.peers.expire(b.now + Duration::from_secs(seconds));
         assert_eq!(b.load(), load);
     }
+}
+
+#[test]
+fn requests_that_outlast_a_silence_count_again_at_the_next_heartbeat() {
+    let (mut a, mut b, mut stream) = (Replica::new(1, 1), Replica::new(2, 1), Stream::new());
+    let (ends, mut lasts, _waits) = (a.send("one"), a.send("two"), a.send("three"));
+    a.sync(&mut stream, false);
+    b.sync(&mut stream, false);
+    b.now += Duration::from_secs(5);
+    b.peers.expire(b.now);
+    assert_eq!(b.load(), 0);
+
+    drop(ends);
+    lasts.first_token(a.now);
+    a.sync(&mut stream, true);
+    b.sync(&mut stream, false);
+    assert_eq!((b.load(), b.tokens()), (2, a.tokens()));
+    drop(lasts);
+    a.sync(&mut stream, false);
+    b.sync(&mut stream, false);
+    assert_eq!(b.load(), 1);
+}
+
+#[test]
+fn requests_whose_dispatch_was_lost_or_dropped_are_told_of_again_and_count_once() {
+    let (mut a, mut b, mut stream) = (Replica::new(1, 1), Replica::new(2, 1), Stream::new());
+    let _heard = a.send("one");
+    a.sync(&mut stream, false);
+    let mut lost = a.send("two");
+    lost.first_token(a.now);
+    a.journal.take(false, false);
+    let _waited = a.send("three");
+    stream.extend(a.peers.encode(a.journal.take(true, true), true));
+    b.sync(&mut stream, false);
+    assert_eq!((b.load(), b.tokens()), (3, a.tokens()));
+
+    (0..5000).for_each(|_| drop(a.send("a")));
+    let _dropped = a.send("four");
+    a.sync(&mut stream, false);
+    b.sync(&mut stream, false);
+    assert_eq!(b.load(), 4);
+}
+
+#[test]
+fn a_request_counts_once_its_endpoint_is_known() {
+    let (mut a, mut b, mut stream) = (Replica::new(1, 1), Replica::new(2, 0), Stream::new());
+    let _open = a.send("one");
+    a.sync(&mut stream, false);
+    b.sync(&mut stream, false);
+    b.router.pool.replace([found(0)]);
+    a.sync(&mut stream, true);
+    b.sync(&mut stream, false);
+    assert_eq!(b.load(), 1);
 }
 
 #[test]
@@ -160,6 +219,6 @@ fn what_cannot_be_read_is_counted_and_skipped() {
 fn events_that_nobody_takes_are_bounded() {
     let replica = Replica::new(1, 1);
     (0..5000).for_each(|_| drop(replica.send("a")));
-    let page = replica.journal.take(false);
+    let page = replica.journal.take(false, false);
     assert_eq!((page.events.len(), page.dropped, page.open), (8192, 10_000 - 8192, Some(vec![])));
 }

@@ -46,9 +46,11 @@ impl From<OutputLength> for payload::OutputLength {
 pub fn encode(page: Page, replica: u64, late: bool, history: &PrefixHistory) -> Vec<Vec<u8>> {
     let heartbeat =
         page.open.map(|open_requests| event::Kind::Heartbeat(Heartbeat { open_requests }));
-    let kinds = page.events.into_iter().map(|(request, event)| kind_of(request, event, history));
+    let late = late || !page.repeats.is_empty();
+    let kinds = page.events.into_iter().map(|(request, event)| kind_of(request, event, Some(history)));
+    let repeats = page.repeats.into_iter().map(|(request, event)| kind_of(request, event, None));
     let mut entries: Vec<Vec<u8>> = Vec::new();
-    for kind in kinds.chain(heartbeat) {
+    for kind in kinds.chain(repeats).chain(heartbeat) {
         let events = vec![Event { kind: Some(kind) }];
         // Concatenated protobuf messages decode as one, with their repeated fields appended.
         match entries.last_mut().filter(|entry| entry.len() < ENTRY_BYTES) {
@@ -59,7 +61,8 @@ pub fn encode(page: Page, replica: u64, late: bool, history: &PrefixHistory) -> 
     entries
 }
 
-fn kind_of(request: u64, event: scheduler::Event, history: &PrefixHistory) -> event::Kind {
+/// With no `history`, a dispatch tells of its load alone.
+fn kind_of(request: u64, event: scheduler::Event, history: Option<&PrefixHistory>) -> event::Kind {
     match event {
         scheduler::Event::Dispatch(endpoint, stage, features) => {
             let chains = features.policy.indexes.iter().zip(&features.chains);
@@ -75,7 +78,7 @@ fn kind_of(request: u64, event: scheduler::Event, history: &PrefixHistory) -> ev
                 max_tokens: features.max_tokens,
                 output_length: OutputLength::from(features.output_length).into(),
                 token_ratio: (features.token_ratio != 1.0).then_some(features.token_ratio as f32),
-                prefixes: chains.map(|(index, chain)| prefix_of(index, chain, history)).collect(),
+                prefixes: chains.filter_map(|(index, chain)| Some(prefix_of(index, chain, history?))).collect(),
             })
         }
         scheduler::Event::FirstToken => event::Kind::FirstToken(FirstToken { request }),
