@@ -52,7 +52,11 @@ async fn metrics(State(pages): Shared, press: Extension<Arc<Press>>) -> Response
     press.render(CONTENT_TYPE, move || pages.view.render(&pages.router, Instant::now())).await
 }
 
-async fn status_data(State(pages): Shared, press: Extension<Arc<Press>>, Query(selection): Query<Selection>) -> Response {
+async fn status_data(
+    State(pages): Shared,
+    press: Extension<Arc<Press>>,
+    Query(selection): Query<Selection>,
+) -> Response {
     let data =
         move || status::data(&pages.router, &pages.view, &selection, Instant::now()).to_string();
     press.render("application/json", data).await

@@ -20,10 +20,14 @@ pub mod sharing;
 pub mod streams;
 mod traces;
 
-use std::{collections::HashSet, sync::{
-    Arc,
-    atomic::{AtomicBool, AtomicU64},
-}, time::Instant};
+use std::{
+    collections::HashSet,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64},
+    },
+    time::Instant,
+};
 
 pub use connections::{ConnectionFault, PortErrors};
 pub use decision_log::{DecisionLog, open_decision_log};
@@ -97,7 +101,11 @@ impl Metrics {
     }
 
     /// Ends the series of idle label sets, and returns those sets.
-    pub fn expire_labels(&self, members: &[Arc<Endpoint>], now: Instant) -> Vec<Arc<RequestSeries>> {
+    pub fn expire_labels(
+        &self,
+        members: &[Arc<Endpoint>],
+        now: Instant,
+    ) -> Vec<Arc<RequestSeries>> {
         let mut expired = self.requests.label_sets.expire(now);
         let mut gone = HashSet::from_iter(expired.iter().map(|set| &set.labels.target_model));
         for set in self.requests.label_sets.all() {

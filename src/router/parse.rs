@@ -157,7 +157,14 @@ impl ParseJob {
             let adapter = router.adapters.named_by(&target_model);
             let block_tokens = policy.indexes.iter().find_map(IndexSpec::exact_block_tokens);
             let authorization = headers.get("authorization");
-            tokenizer.job(&request, &body, authorization.as_deref(), adapter, block_tokens, claim.sibling())
+            tokenizer.job(
+                &request,
+                &body,
+                authorization.as_deref(),
+                adapter,
+                block_tokens,
+                claim.sibling(),
+            )
         });
         let fingerprint = Some(XxHash3_64::oneshot(&body));
         let shorten = |name: &str| name[..name.floor_char_boundary(MAX_MODEL_BYTES)].to_owned();

@@ -17,7 +17,10 @@ use http_body_util::BodyExt as _;
 use lru::LruCache;
 use parking_lot::Mutex;
 use serde::Deserialize;
-use tokio::{sync::{Semaphore, oneshot, watch}, time::timeout};
+use tokio::{
+    sync::{Semaphore, oneshot, watch},
+    time::timeout,
+};
 use tracing::{info, warn};
 use twox_hash::XxHash3_64;
 
@@ -252,7 +255,8 @@ impl RenderJob {
             _ = is_down.wait_for(|&is_down| is_down) => None,
         };
         let is_small = |read: &&Tokenized| {
-            read.keys.as_ref().map_or(0, |keys| keys.keys.len()) + read.media_spans.len() <= MAX_CACHED_KEYS
+            read.keys.as_ref().map_or(0, |keys| keys.keys.len()) + read.media_spans.len()
+                <= MAX_CACHED_KEYS
         };
         if let Some((digest, read)) = digest.zip(read.as_ref().filter(is_small).cloned()) {
             tokenizer.cache.lock().put(digest, read);
@@ -266,7 +270,7 @@ impl RenderJob {
         let tokenizer = Arc::clone(&self.tokenizer);
         let mut call = pin!(self.call());
         tokio::select! {
-            read = &mut call => _ = request.send(read),
+            read = &mut call => drop(request.send(read)),
             () = request.closed() => {
                 if let Ok(_turn) = tokenizer.orphan.try_acquire() {
                     call.await;
@@ -296,7 +300,8 @@ impl RenderJob {
         tokenizer.metrics.record(failure.map(|failure| failure.kind), started.elapsed());
         match failure {
             None => {
-                *tokenizer.record.lock() = Record { answered_at: Some(Instant::now()), failures: 0 };
+                *tokenizer.record.lock() =
+                    Record { answered_at: Some(Instant::now()), failures: 0 };
                 tokenizer.set_fault(None);
             }
             Some(failure) if tokenizer.record.lock().shows_outage(failure, started) => {
@@ -313,14 +318,17 @@ impl RenderJob {
 
     async fn render(mut self) -> Result<Tokenized, Failure> {
         let limit = self.timeout;
-        let late =
-            |_| Failure::of_tokenizer(RenderFailure::Timeout, format!("no answer within {limit:?}"));
+        let late = |_| {
+            Failure::of_tokenizer(RenderFailure::Timeout, format!("no answer within {limit:?}"))
+        };
         let reply = timeout(limit, self.post()).await.map_err(late)??;
         let read = match reply.len() > INLINE_REPLY_BYTES {
             true => tokio::task::spawn_blocking(move || self.read(&reply)).await.ok().flatten(),
             false => self.read(&reply),
         };
-        read.ok_or_else(|| Failure::of_tokenizer(RenderFailure::Decode, "its reply has no token_ids"))
+        read.ok_or_else(|| {
+            Failure::of_tokenizer(RenderFailure::Decode, "its reply has no token_ids")
+        })
     }
 
     fn failure_of(&self, status: StatusCode) -> Failure {
@@ -357,7 +365,8 @@ impl RenderJob {
             let chunk = frame.map_err(|error| broken(&error))?.into_data().unwrap_or_default();
             let length = reply.len() + chunk.len();
             // The tokens take about as much again once they are parsed.
-            if length > MAX_REPLY_BYTES || !self.claim.resize_if_spare(self.body.len() + 2 * length) {
+            if length > MAX_REPLY_BYTES || !self.claim.resize_if_spare(self.body.len() + 2 * length)
+            {
                 let cause = "its reply is over 32 MiB, or --max-buffered-bytes is half used".into();
                 return Err(Failure { kind: RenderFailure::Status, cause, counts: false });
             }

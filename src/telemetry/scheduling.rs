@@ -11,7 +11,11 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{OVERFLOW, histogram::{Histogram, bounds}, page::escaped_len};
+use super::{
+    OVERFLOW,
+    histogram::{Histogram, bounds},
+    page::escaped_len,
+};
 use crate::core::{
     payload::{BYTES_PER_TOKEN, Modalities},
     pool::Endpoint,

@@ -5,6 +5,7 @@ import gzip
 import itertools
 import json
 import os
+import select
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -55,6 +56,24 @@ def test_stalled_uploads_share_one_budget_and_shut_out_no_small_request(fake, ca
     for hog in hogs:
         hog.close()
     wait_for(lambda: usher.send(large).status == 200, "room")
+
+
+def test_uploads_that_fill_the_budget_and_then_drip_are_ended(fake, gateway):
+    usher = gateway([fake()], "--max-request-body=8MiB", "--max-buffered-bytes=16MiB")
+    large = chat("a" * 7 * MIB)
+    hogs = [usher.connect() for _ in range(2)]
+    for hog in hogs:
+        hog.request("POST", CHAT, large[:-1000], {"content-length": str(len(large))})
+    wait_for(lambda: usher.send(large).status == 429, "refusal")
+
+    def drip():
+        if not (answered := select.select([hog.sock for hog in hogs], [], [], 0.3)[0]):
+            for hog in hogs:
+                hog.send(b"a")
+        return [hog for hog in hogs if hog.sock in answered]
+
+    assert wait_for(drip, "the end of an upload")[0].getresponse().status == 408
+    assert usher.send(large).status == 200
 
 
 def test_deep_json_and_long_labels(fake, capped):

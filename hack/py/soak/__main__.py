@@ -2,6 +2,8 @@
 
 Each fault lasts for half of its phase. usher and the peer run the upstream charts' stock config
 with default flags; "usher, fallbacks" has --policy=usher, fallback lists and Envoy's retries.
+
+`hack/soak --memory` checks usher's bounds on memory instead, and has a --help of its own.
 """
 
 import argparse

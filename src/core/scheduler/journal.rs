@@ -56,7 +56,9 @@ impl Journal {
         match &event {
             Event::Dispatch(.., features) => {
                 bytes = features.held_bytes();
-                state.open.insert(request, Open { dispatch: event.clone(), has_first_token: false });
+                state
+                    .open
+                    .insert(request, Open { dispatch: event.clone(), has_first_token: false });
             }
             Event::FirstToken => {
                 state.open.entry(request).and_modify(|open| open.has_first_token = true);
@@ -83,7 +85,8 @@ impl Journal {
             let dispatches = events.iter().filter(|(_, e)| matches!(e, Event::Dispatch(..)));
             let is_new = HashSet::from_iter(dispatches.map(|(request, _)| request));
             for (&request, open) in &state.open {
-                repeats.extend((!is_new.contains(&request)).then(|| (request, open.dispatch.clone())));
+                repeats
+                    .extend((!is_new.contains(&request)).then(|| (request, open.dispatch.clone())));
                 repeats.extend(open.has_first_token.then_some((request, Event::FirstToken)));
             }
         }

@@ -21,7 +21,9 @@ use crate::extproc::{
     outbox::Changes,
 };
 use crate::router::{
-    Claim, ParseJob, Parsed, Refusal, RequestSummary, Ticket, headers::{DESTINATION, Headers}, unread_features,
+    Claim, ParseJob, Parsed, Refusal, RequestSummary, Ticket,
+    headers::{DESTINATION, Headers},
+    unread_features,
 };
 use crate::support::log::Throttle;
 
@@ -131,7 +133,11 @@ impl Exchange {
         !self.upload_claim.is_empty() && progress.is_stalled(&self.settings.budget, now)
     }
 
-    pub(super) fn request_body(&mut self, chunk: HttpBody, now: Instant) -> Result<Option<ParseJob>, Refusal> {
+    pub(super) fn request_body(
+        &mut self,
+        chunk: HttpBody,
+        now: Instant,
+    ) -> Result<Option<ParseJob>, Refusal> {
         let is_buffered = self.modes.request == RequestMode::Buffered;
         let is_last = chunk.end_of_stream || is_buffered;
         let limit = self.settings.max_body_bytes;

@@ -10,8 +10,10 @@ const MIB: usize = 1 << 20;
 /// A tokenizer at a port that accepts connections, and as yet reads none.
 async fn tokenizer() -> (Arc<Tokenizer>, TcpListener) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let (url, timeout) = (format!("http://{}", listener.local_addr().unwrap()), Duration::from_secs(60));
-    let spec = TokenizerSpec { name: "t".into(), url, model: "m".into(), timeout, media_timeout: timeout };
+    let (url, timeout) =
+        (format!("http://{}", listener.local_addr().unwrap()), Duration::from_secs(60));
+    let spec =
+        TokenizerSpec { name: "t".into(), url, model: "m".into(), timeout, media_timeout: timeout };
     (Arc::new(Tokenizer::new(spec).unwrap()), listener)
 }
 
@@ -20,7 +22,8 @@ fn serve(listener: TcpListener, tokens: usize) -> Arc<AtomicU16> {
     let status = Arc::new(AtomicU16::new(200));
     let shared = Arc::clone(&status);
     let reply = serde_json::json!({"token_ids": vec![7; tokens]}).to_string();
-    let answer = async move |_: String| (StatusCode::from_u16(shared.load(Relaxed)).unwrap(), reply);
+    let answer =
+        async move |_: String| (StatusCode::from_u16(shared.load(Relaxed)).unwrap(), reply);
     tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());
     status
 }

@@ -91,7 +91,8 @@ impl Peers {
             Err(reason) => return self.router.metrics.sharing.skip(reason),
         };
         let moment = Moment { is_past: moment.is_past || late, ..moment };
-        let fresh = || Peer { heard_at: moment.at, open: HashMap::default(), counted: HashMap::default() };
+        let fresh =
+            || Peer { heard_at: moment.at, open: HashMap::default(), counted: HashMap::default() };
         let mut peer = self.all.remove(&replica).unwrap_or_else(fresh);
         peer.heard_at = moment.at;
         for kind in events.into_iter().map(|event| event.kind) {
@@ -117,7 +118,8 @@ impl Peers {
     pub fn expire(&mut self, now: Instant) {
         let silence = |peer: &Peer| now.saturating_duration_since(peer.heard_at);
         let silent = self.all.values_mut().filter(|peer| silence(peer) > SILENCE);
-        let ended: Vec<_> = silent.flat_map(|peer| mem::take(&mut peer.counted).into_values()).collect();
+        let ended: Vec<_> =
+            silent.flat_map(|peer| mem::take(&mut peer.counted).into_values()).collect();
         self.all.retain(|_, peer| silence(peer) <= MEMORY);
         if !ended.is_empty() {
             self.finish(ended, Outcome::ran(0));

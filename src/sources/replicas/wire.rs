@@ -47,7 +47,8 @@ pub fn encode(page: Page, replica: u64, late: bool, history: &PrefixHistory) -> 
     let heartbeat =
         page.open.map(|open_requests| event::Kind::Heartbeat(Heartbeat { open_requests }));
     let late = late || !page.repeats.is_empty();
-    let kinds = page.events.into_iter().map(|(request, event)| kind_of(request, event, Some(history)));
+    let kinds =
+        page.events.into_iter().map(|(request, event)| kind_of(request, event, Some(history)));
     let repeats = page.repeats.into_iter().map(|(request, event)| kind_of(request, event, None));
     let mut entries: Vec<Vec<u8>> = Vec::new();
     for kind in kinds.chain(repeats).chain(heartbeat) {
@@ -78,7 +79,9 @@ fn kind_of(request: u64, event: scheduler::Event, history: Option<&PrefixHistory
                 max_tokens: features.max_tokens,
                 output_length: OutputLength::from(features.output_length).into(),
                 token_ratio: (features.token_ratio != 1.0).then_some(features.token_ratio as f32),
-                prefixes: chains.filter_map(|(index, chain)| Some(prefix_of(index, chain, history?))).collect(),
+                prefixes: chains
+                    .filter_map(|(index, chain)| Some(prefix_of(index, chain, history?)))
+                    .collect(),
             })
         }
         scheduler::Event::FirstToken => event::Kind::FirstToken(FirstToken { request }),

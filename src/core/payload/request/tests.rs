@@ -139,9 +139,12 @@ fn a_prompt_of_countless_parts_keeps_few_pieces_and_still_tells_them_apart() {
         let parts = r#"{"image":"a"},"#.repeat(20_000);
         format!(r#"{{"messages":[{{"content":[{parts}{{"image":"{last}"}}]}}]}}"#)
     };
-    let keys =
-        |last| format!(r#"{{{}"input":"{last}"}}"#, r#""input":"a","instructions":"b","#.repeat(20_000));
-    for (api, bodies) in [(Api::Chat, ["x", "y"].map(images)), (Api::Responses, ["x", "y"].map(keys))] {
+    let keys = |last| {
+        format!(r#"{{{}"input":"{last}"}}"#, r#""input":"a","instructions":"b","#.repeat(20_000))
+    };
+    for (api, bodies) in
+        [(Api::Chat, ["x", "y"].map(images)), (Api::Responses, ["x", "y"].map(keys))]
+    {
         let [x, y] = bodies.map(|body| Request::scan(api, body.as_bytes()).unwrap().prompt);
         assert!((4096..4100).contains(&x.pieces().count()));
         assert!(x.pieces().ne(y.pieces()));

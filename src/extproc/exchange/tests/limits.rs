@@ -80,7 +80,7 @@ fn a_stalled_upload_gives_way_to_a_request_that_it_shut_out_of_half_empty_buffer
 
 #[test]
 fn the_hashes_of_long_videos_are_counted_while_they_run_and_cut_when_buffers_are_short() {
-    let rig = Rig::configured("plugins: [{type: approx-prefix-cache-producer, parameters: {maxPrefixBlocksToMatch: 0}}, {type: prefix-cache-scorer}]", 1);
+    let rig = Rig::new(1);
     let body = json!({"messages": [{"content": vec![json!({"video_url": "v"}); 4]}]}).to_string();
     let mut streams = Vec::from_iter((0..40).map(|_| rig.stream()));
     let (mut whole, mut held) = (0, 0);

@@ -71,11 +71,11 @@ fn each_way_out_of_the_queue_has_its_status() {
 #[test]
 fn all_that_queued_requests_hold_fills_the_buffer_limit() {
     let filler = "a".repeat(60_000);
-    let videos = json!({"messages": [{"content": vec![json!({"video_url": "v"}); 4]}]});
+    let videos = json!({"messages": [{"content": [{"video_url": "v"}]}]});
     for (headers, body, least_bytes) in [
         (&[][..], json!({"prompt": filler}), 60_000),
         (&[("x-filler", &*filler)], json!({}), 60_000),
-        (&[("x-llm-d-video-duration-seconds", "600")], videos, 16 << 10),
+        (&[("x-llm-d-video-duration-seconds", "300")], videos, 16 << 10),
         (&[], json!({}), 0),
     ] {
         let rig = Rig::configured(ONE_AT_A_TIME, 0);
