@@ -191,6 +191,7 @@ def test_a_mock_keeps_a_cache_and_a_host_tier_for_each_rank(own):
     [
         (["bench", "prompt", "--repeats=1", "--seconds=0.3", "--only=usher"], "CPU ms/request"),
         (["soak", "--seconds=1", "--only=usher", "--fault=pod-killed"], "pod-killed"),
+        (["soak", "--seconds=1", "--only=usher", "--fault=pod-streams-errors"], "error event"),
         (
             [
                 *("sessions", "--sessions=4", "--scale=0.02", "--warm-up=0.5", "--seconds=2"),

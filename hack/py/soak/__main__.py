@@ -1,7 +1,8 @@
 """Sends steady traffic through Envoy to four simulated pods, and breaks one thing after another.
 
-Each fault lasts for half of its phase. usher and the peer run the upstream charts' stock config
-with default flags; "usher, fallbacks" has --policy=usher, fallback lists and Envoy's retries.
+A pod that answers wrongly does so for a whole phase; other faults last for half of theirs.
+usher and the peer run the upstream charts' stock config with default flags;
+"usher, fallbacks" has --policy=usher, fallback lists and Envoy's retries.
 
 `hack/soak --memory` checks usher's bounds on memory instead, and has a --help of its own.
 """
@@ -11,6 +12,7 @@ import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
+from functools import partial
 
 from contenders import PEER, Program, usher
 from load import lasting, send_load
@@ -22,7 +24,7 @@ from measurement import (
     print_rows,
     run_to_the_end,
 )
-from soak.faults import FAULTS
+from soak.faults import FAULTS, STAND_INS
 from soak.stage import Stage
 
 LOAD = ["--prefixes=12", "--prefix-tokens=1000", "--question-tokens=200", "--output-tokens=30"]
@@ -41,12 +43,18 @@ def run_phase(stage: Stage, fault: str, arguments: argparse.Namespace, seed: int
     stage.choose_next_victim()
     seconds = arguments.seconds
     pace = [f"--rate={arguments.rate}", lasting(seconds), f"--seed={seed}"]
-    with ThreadPoolExecutor(1) as pool:
-        sending = pool.submit(send_load, stage.envoy.address, *LOAD, *pace, "--timeout=3s")
-        time.sleep(seconds / 5)
+    send = partial(send_load, stage.envoy.address, *LOAD, *pace, "--timeout=3s")
+    if fault in STAND_INS:
+        # Swapping a pod under load would cut replies, and it could be ejected for that instead.
         with FAULTS[fault](stage):
-            time.sleep(seconds / 2)
-        report = sending.result()
+            report = send()
+    else:
+        with ThreadPoolExecutor(1) as pool:
+            sending = pool.submit(send)
+            time.sleep(seconds / 5)
+            with FAULTS[fault](stage):
+                time.sleep(seconds / 2)
+            report = sending.result()
     stage.picker.check_alive()
     sent = report["succeeded"] + report["failed"]
     return Phase(fault, sent, report["errors"], stage.picker.memory_mib("VmRSS"))

@@ -172,21 +172,24 @@ def rolled(stage: Stage) -> Iterator[None]:
     old.until(lambda: old.popen.poll() is not None, "the old picker's end")
 
 
+STAND_INS: dict[str, type[Broken]] = {
+    "pod-answers-500": Broken,
+    "pod-answers-404": WrongModel,
+    "pod-answers-429": Refusing,
+    "pod-streams-errors": StreamingErrors,
+    "pod-hung-with-metrics": Silent,
+    "pod-sends-no-token": Tokenless,
+    "pod-stalls-mid-reply": Stalling,
+    "pod-asleep": Asleep,
+    "pod-loading": Loading,
+    "pod-sends-rubbish": Babbling,
+}
 FAULTS: dict[str, Callable[[Stage], AbstractContextManager[object]]] = {
     "none": nullcontext,
     "pod-killed": killed,
     "pod-restarted": restarted,
     "pod-hung": hung,
-    "pod-answers-500": partial(replaced_by, Broken),
-    "pod-answers-404": partial(replaced_by, WrongModel),
-    "pod-answers-429": partial(replaced_by, Refusing),
-    "pod-streams-errors": partial(replaced_by, StreamingErrors),
-    "pod-hung-with-metrics": partial(replaced_by, Silent),
-    "pod-sends-no-token": partial(replaced_by, Tokenless),
-    "pod-stalls-mid-reply": partial(replaced_by, Stalling),
-    "pod-asleep": partial(replaced_by, Asleep),
-    "pod-loading": partial(replaced_by, Loading),
-    "pod-sends-rubbish": partial(replaced_by, Babbling),
+    **{name: partial(replaced_by, handler) for name, handler in STAND_INS.items()},
     "config-reloaded": reloaded,
     "picker-rolled": rolled,
 }
