@@ -10,8 +10,11 @@ import pytest
 
 from envoy_proxy import Envoy, EnvoyConfig, ShadowConfig
 from gateway import CHAT, chat
-from processes import Picker, direct, wait_for
+from load import send_load
+from processes import Mock, Picker, direct, wait_for
 from test_config import run
+from test_lab import saved
+from test_lab import usher as run_usher
 
 DROPPED = "usher_recorded_trace_dropped_total"
 SYSTEM = "secret rules " * 650
@@ -53,6 +56,42 @@ def test_sessions_are_recorded_with_no_text(own, fake, tmp_path, is_shadow):
     assert [line["delay"] >= 200 for line in lines] == [False] * 2 + [True] * 4
     a1, b1, a2, *_ = (set(line["hash_ids"]) for line in lines)
     assert (len(a1 & b1), len(a1 & a2), len(a1)) == (5, 7, 8)
+
+
+def test_the_simulator_plays_a_recording_as_it_plays_the_original(own, gateway, tmp_path):
+    """Three sessions share 4 of their first 12 blocks, and each turn adds 2."""
+    turns = [
+        {
+            "session_id": session,
+            "delay": 100,
+            "input_length": 512 * blocks,
+            "output_length": 8,
+            "hash_ids": [block + 100 * session * (block >= 4) for block in range(blocks)],
+        }
+        for session in (1, 2, 3)
+        for blocks in range(12, 24, 2)
+    ]
+    original, recorded = saved(tmp_path / "original.jsonl", turns), tmp_path / "recorded.jsonl"
+    usher = gateway([own(Mock()), own(Mock())], f"--record-trace={recorded}")
+    sessions = ["--sessions=3", "--from-first-turn"]
+    send_load(usher.envoy.address, "--trace", original, *sessions, "--duration=4s")
+    usher.picker.stop()
+
+    lengths = {}
+    for line in lines_of(recorded):
+        lengths.setdefault(line["session_id"], []).append(line["input_length"] // 512)
+    assert all(blocks == [*range(12, 24, 2)][: len(blocks)] for blocks in lengths.values())
+
+    def simulate(trace, *flags):
+        done = run_usher("simulate", "--trace", trace, "--pods=2", "--json", *flags)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)["results"][0]
+
+    rates = [
+        simulate(trace, *sessions, "--duration=60s")["hit_rate"] for trace in (original, recorded)
+    ]
+    assert rates[1] == pytest.approx(rates[0], abs=0.1) and rates[0] > 0.6
+    assert simulate(recorded)["hit_rate"] > 0.5
 
 
 def test_only_completed_inference_is_recorded(fake, gateway, tmp_path):
