@@ -117,7 +117,7 @@ mod tests {
     fn a_task_that_returns_on_another_thread_ends_the_process() {
         let words = last_words(async || {
             let runtime = run_on_own_thread("other".into(), single_threaded_runtime().unwrap());
-            spawn_on(&runtime.unwrap(), "the watch", async {})
+            Some(spawn_on(&runtime.unwrap(), "the watch", async {}))
         });
         assert_eq!(words, "error: the watch ended unexpectedly");
     }
@@ -126,10 +126,11 @@ mod tests {
     fn a_runtime_that_panics_outside_its_tasks_ends_the_process() {
         let words = last_words(async || {
             let mut builder = tokio::runtime::Builder::new_current_thread();
-            let runtime = builder.on_thread_park(|| panic!("bug {}", line!().min(1))).build();
+            let runtime =
+                builder.on_thread_park(|| panic!("bug in {:?}", thread::current().name())).build();
             run_on_own_thread("worker".into(), runtime.unwrap())
         });
-        assert_eq!(words, "error: the thread worker panicked: bug 1");
+        assert_eq!(words, r#"error: the thread worker panicked: bug in Some("worker")"#);
     }
 
     #[test]
