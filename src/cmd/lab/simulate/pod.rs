@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::cmd::lab::engine::{Dealer, Engine, Spec, Stats, Token};
-use crate::core::pool::Reading;
+use crate::core::pool::{self, Reading};
 
 /// The block size that vLLM reports on a GPU.
 const REPORTED_BLOCK_TOKENS: u64 = 16;
@@ -44,21 +44,28 @@ impl Pod {
         named.unwrap_or_else(|| self.dealer.deal(&loads()))
     }
 
-    /// What the scraper makes of vLLM's series, of which there is one for each rank.
+    /// What the scraper makes of vLLM's series. They do not give the host tier's size.
     pub fn reading(&self, has_hit_counters: bool) -> Reading {
-        let stats = self.ranks.iter().map(|rank| rank.published);
-        let sum = |of: fn(Stats) -> u64| Some(stats.clone().map(of).sum());
-        let counter = |of| sum(of).filter(|_| has_hit_counters);
-        let ranks = self.ranks.len();
-        Reading {
-            waiting: sum(|stats| stats.waiting as u64),
-            running: sum(|stats| stats.running as u64),
-            kv_usage: Some(stats.clone().map(|stats| stats.kv_usage).sum::<f64>() / ranks as f64),
-            capacity_tokens: Some(u64::from(self.spec.kv_tokens) * ranks as u64),
-            block_tokens: Some(REPORTED_BLOCK_TOKENS),
-            prefix_hits: counter(|stats| stats.prefix_hits),
-            prefix_queries: counter(|stats| stats.prefix_queries),
-            ..Reading::default()
-        }
+        let read = |ranks| read(ranks, self.spec, has_hit_counters);
+        let each = (0..).zip(self.ranks.chunks(1)).filter(|_| self.ranks.len() > 1);
+        let each = each.map(|(id, rank)| pool::Rank { id, global_id: id, reading: read(rank) });
+        Reading { ranks: each.collect(), ..read(&self.ranks) }
+    }
+}
+
+fn read(ranks: &[Rank], spec: Spec, has_hit_counters: bool) -> Reading {
+    let stats = ranks.iter().map(|rank| rank.published);
+    let sum = |of: fn(Stats) -> u64| Some(stats.clone().map(of).sum());
+    let counter = |of| sum(of).filter(|_| has_hit_counters);
+    Reading {
+        waiting: sum(|stats| stats.waiting as u64),
+        running: sum(|stats| stats.running as u64),
+        kv_usage: Some(stats.clone().map(|stats| stats.kv_usage).sum::<f64>() / ranks.len() as f64),
+        capacity_tokens: Some(u64::from(spec.kv_tokens) * ranks.len() as u64),
+        block_tokens: Some(REPORTED_BLOCK_TOKENS),
+        prefix_hits: counter(|stats| stats.prefix_hits + stats.host_hits),
+        host_hits: counter(|stats| stats.host_hits),
+        prefix_queries: counter(|stats| stats.prefix_queries),
+        ..Reading::default()
     }
 }
