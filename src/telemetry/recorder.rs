@@ -68,6 +68,10 @@ pub struct Recording {
 }
 
 impl Recording {
+    pub fn held_bytes(&self) -> usize {
+        self.blocks.capacity() * size_of::<u64>()
+    }
+
     pub fn read_reply(&mut self, chunk: &[u8]) {
         self.reply.read(chunk);
     }
@@ -81,7 +85,7 @@ impl Recording {
         let usage = ending.usage.unwrap_or_default();
         let input_tokens =
             usage.input.filter(|&tokens| tokens > 0).unwrap_or(self.estimated_tokens);
-        let size = size_of::<Turn>() + self.blocks.capacity() * size_of::<u64>();
+        let size = size_of::<Turn>() + self.held_bytes();
         let turn = Turn {
             blocks: self.blocks,
             estimated_tokens: self.estimated_tokens,

@@ -16,6 +16,7 @@ from fakes import TOKEN, USAGE, answer_with_usage, hold, vllm
 from gateway import CHAT, chat
 from load import send_faultless_load
 from processes import Mock, usher_binary, wait_for
+from test_config import config, run
 
 MIB = 1 << 20
 IN_FLIGHT = ["llm_d_epp_inflight_requests", "llm_d_epp_inflight_tokens"]
@@ -61,7 +62,7 @@ def test_stalled_uploads_share_one_budget_and_shut_out_no_small_request(fake, ca
 def test_uploads_that_fill_the_budget_and_then_drip_are_ended(fake, gateway):
     usher = gateway([fake()], "--max-request-body=8MiB", "--max-buffered-bytes=16MiB")
     large = chat("a" * 7 * MIB)
-    hogs = [usher.connect() for _ in range(2)]
+    hogs = [usher.connect() for _ in range(6)]
     for hog in hogs:
         hog.request("POST", CHAT, large[:-1000], {"content-length": str(len(large))})
     wait_for(lambda: usher.send(large).status == 429, "refusal")
@@ -133,6 +134,33 @@ def test_an_oversized_config_is_refused_and_the_last_one_stays(fake, capped, tmp
     os.truncate(path, 4096 * MIB)
     usher.picker.expect("larger than 1.0 MiB")
     assert usher.send(chat()).status == 200
+
+
+def test_an_oversized_endpoints_file_is_refused_and_the_last_one_stays(fake, capped, tmp_path):
+    path = tmp_path / "endpoints.yaml"
+    path.write_text(f"endpoints: [{{address: 127.0.0.1, port: {fake().port}}}]")
+    discovery = ("file-discovery", {"path": str(path), "watchFile": True})
+    text = config(discovery, dataLayer={"discovery": {"pluginRef": "file-discovery"}})
+    usher = capped(64, None, "--config-text", text)
+    usher.await_metric("llm_d_epp_ready_endpoints", 1)
+    os.truncate(path, 4096 * MIB)
+    usher.picker.expect("larger than 1.0 MiB")
+    assert usher.send(chat()).status == 200
+    refused = run("--config-text", text)
+    assert refused.returncode != 0 and "larger than 1.0 MiB" in refused.stderr
+
+
+def test_a_buffered_reply_past_the_limit_names_the_mode(fake, gateway):
+    def raise_buffer(config):
+        config.listener["per_connection_buffer_limit_bytes"] = 32 * MIB
+
+    sizes = iter([MIB * 3 // 2, 3 * MIB])
+    server = fake(answer=lambda handler: handler.whole(200, "a" * next(sizes)))
+    modes = {"response_body_mode": "BUFFERED"}
+    usher = gateway([server], "--max-request-body=1MiB", modes=modes, edit=raise_buffer)
+    assert usher.send(chat()).status == 200
+    refusal = usher.send(chat())
+    assert refusal.status == 500 and b"response_body_mode is BUFFERED" in refusal.body
 
 
 def test_slow_readers_and_unread_uploads_hold_back_only_themselves(fake, capped):

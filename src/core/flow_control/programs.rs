@@ -94,3 +94,19 @@ impl Programs {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_latest_programs_are_remembered() {
+        let (mut programs, now, never) = (Programs::default(), Instant::now(), Duration::ZERO);
+        let rule =
+            ServiceRule { service_weight: 1.0, wait_weight: 0.0, half_life: never, memory: never };
+        for id in 0..=20_000 {
+            programs.note_dispatch(&id.to_string().into(), rule, 7, Duration::ZERO, now);
+        }
+        assert_eq!(["0", "1"].map(|id| programs.service_of(id, now)), [0.0, 7.0]);
+    }
+}

@@ -67,7 +67,8 @@ impl Exchange {
         let pending = PendingRequest { held, summary, series, has_late_trailers: false };
         let claim = || {
             let held = bytes + features.held_bytes() + self.headers.held_bytes() + STREAM_BYTES;
-            self.upload_claim.hold_in_queue(held, priority)
+            let recorded = pending.summary.recording.as_ref().map_or(0, |r| r.held_bytes());
+            self.upload_claim.hold_in_queue(held + recorded, priority)
         };
         match self.router.admit(request, claim, now) {
             Admission::Decided(verdict) => self.conclude(pending, verdict, now),

@@ -108,6 +108,7 @@ fn media_costs_its_estimate_whatever_its_length() {
     for (part, tokens) in [
         (image(png(1024, 512, 30)), 512),
         (image(png(1024, 512, 900_000)), 512),
+        (image(png(60_000, 60_000, 30)), 32_768),
         (json!({"source": {"type": "base64", "data": png(64, 64, 30)}}), 4),
         (json!({"image_url": "https://example.com/cat.png"}), 225),
         (json!({"video_url": {"url": "https://example.com/cat.mp4"}}), 4500),

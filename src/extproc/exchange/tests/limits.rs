@@ -114,3 +114,24 @@ fn a_very_long_model_name_passes_but_is_never_restored() {
     assert_eq!(body_of(&rig.stream().request(CHAT, &[], &body)), body);
     assert!(rig.stream().request(CHAT, &[REWRITE], &body)[0].message().contains("1024 bytes"));
 }
+
+#[test]
+fn an_endless_upload_is_refused_after_256_mib_more() {
+    let rig = Rig::new(1);
+    let (mut stream, chunk) = (uploading(&rig, MAX_BODY + 1), " ".repeat(8 << 20));
+    let refusal = (1..40).find_map(|n| Some((n, stream.send(upload(&chunk, false)).pop()?.status)));
+    assert_eq!((refusal, rig.1.used()), (Some((256 / 8 + 1, Some(413))), 0));
+}
+
+#[test]
+fn a_usage_value_over_64_kib_passes_unread() {
+    for (padding, tokens) in [(60 << 10, Some(11.0)), (64 << 10, None)] {
+        let (rig, padding) = (Rig::new(1), "a".repeat(padding));
+        let reply = json!({"usage": {"prompt_tokens": 11, "x": padding}}).to_string();
+        let mut stream = rig.stream();
+        stream.request(CHAT, &[], BODY);
+        stream.send(status(200, &[]));
+        assert!(body_of(&stream.send(download(&reply, true))) == reply);
+        assert_eq!(rig.metric("inference_objective_input_tokens_sum"), tokens);
+    }
+}

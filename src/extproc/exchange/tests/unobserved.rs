@@ -46,3 +46,11 @@ fn with_no_gauges_a_request_counts_for_ten_seconds() {
     assert_eq!(is_counted, [true, false]);
     assert_eq!(rig.in_flight(), [0]);
 }
+
+#[test]
+fn an_endpoint_counts_the_latest_4096_and_the_status_page_keeps_500() {
+    let rig = Rig::new(1);
+    (0..4100).for_each(|_| drop(hand_off(&rig)));
+    rig.0.settle_unobserved(LONGEST, after(0) - Duration::from_secs(60));
+    assert_eq!((rig.in_flight(), rig.0.metrics.decisions.recent().len()), (vec![4096], 500));
+}
