@@ -108,6 +108,7 @@ impl App {
         tasks.push(vital::spawn("the config's reloading", applier.follow(source)));
         tasks.push(vital::spawn("the watch on the pool", router.clone().follow_pool()));
         tasks.push(vital::spawn("the queue", router.clone().run_queue()));
+        tasks.push(vital::spawn("the watch on replies", router.clone().follow_health()));
         let longest = flags.routing.plugin_state_staleness_threshold;
         let settle = router.clone().follow_unobserved(longest);
         tasks.push(vital::spawn("the count of unobserved requests", settle));

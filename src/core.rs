@@ -8,4 +8,4 @@ pub mod payload;
 pub mod plugins;
 pub mod pool;
 pub mod scheduler;
-mod signal;
+pub mod signal;

@@ -7,6 +7,7 @@
 mod budget;
 mod flow_control;
 pub mod headers;
+mod health;
 mod in_flight;
 mod parse;
 mod refusal;
@@ -16,7 +17,10 @@ mod shadow;
 pub mod tokenizer;
 mod unobserved;
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    sync::{Arc, atomic::AtomicBool},
+    time::Instant,
+};
 
 use arc_swap::{ArcSwap, ArcSwapOption};
 pub use budget::{Budget, Claim};
@@ -39,6 +43,7 @@ use crate::core::{
         Assignment, Journal, Outcome, Overview, PluginInfo, Policy, RequestFeatures, Saturation,
         Scheduler, Settings, Stage, Unassigned,
     },
+    signal::Signal,
 };
 use crate::support::log::Throttle;
 use crate::telemetry::Metrics;
@@ -56,6 +61,9 @@ pub struct Router {
     policy: ArcSwap<Policy>,
     scheduler: Mutex<Scheduler>,
     unobserved: Unobserved,
+    /// Raised when a request is dispatched or queued.
+    has_requests: Signal,
+    knows_endings: AtomicBool,
 }
 
 impl Router {
@@ -72,6 +80,8 @@ impl Router {
             policy: ArcSwap::new(policy),
             scheduler: Mutex::new(scheduler),
             unobserved: Unobserved::default(),
+            has_requests: Signal::default(),
+            knows_endings: AtomicBool::new(false),
         }
     }
 
@@ -102,6 +112,9 @@ impl Router {
             metrics.record_step(point, step, now - std::mem::replace(&mut step_started, now));
         };
         let assignment = self.scheduler().dispatch(request.pick_request(), now, &mut timer);
+        if let Err(must_wait @ Unassigned::NoRoom(_)) = assignment {
+            return Err(must_wait);
+        }
         let took = started.elapsed();
         metrics.record(&series.labels.target_model, assignment.as_ref().ok(), took);
         let assignment = assignment?;

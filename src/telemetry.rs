@@ -6,6 +6,7 @@
 mod connections;
 mod decision_log;
 mod decisions;
+mod errors;
 pub mod histogram;
 pub mod kv_events;
 mod label_sets;
@@ -32,6 +33,7 @@ use std::{
 pub use connections::{ConnectionFault, PortErrors};
 pub use decision_log::{DecisionLog, open_decision_log};
 pub use decisions::{Decision, Decisions, Ending, OpenDecision};
+pub use errors::ErrorKind;
 use histogram::{Histogram, bounds};
 pub use histogram::{bounds::ALL_TOKENS as TOKEN_BOUNDS, is_newer_token_bound};
 pub use kv_events::{Break, Publisher, Unindexed};
@@ -60,7 +62,7 @@ pub struct Metrics {
     /// The gRPC stream metrics; `None` without `--enable-grpc-stream-metrics`.
     pub streams: Option<Arc<streams::StreamMetrics>>,
     pub connection_errors: connections::ConnectionErrors,
-    /// The number of ejections caused by failed replies.
+    pub errors: errors::ErrorCounts,
     pub ejections: AtomicU64,
 }
 
@@ -90,6 +92,7 @@ impl Metrics {
             reloads: Reloads::default(),
             streams: None,
             connection_errors: Default::default(),
+            errors: Default::default(),
             ejections: AtomicU64::default(),
         }
     }

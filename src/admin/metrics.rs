@@ -2,6 +2,7 @@
 
 mod exact;
 mod flow_control;
+mod health;
 mod operations;
 mod plugins;
 mod pool;
@@ -56,6 +57,7 @@ impl View {
             operations::write_in_flight(&mut page, router, &endpoints);
         }
         operations::write_ejections(&mut page, router, &endpoints);
+        health::write(&mut page, router, &endpoints);
         operations::write_reloads(&mut page, &router.metrics);
         router.metrics.connection_errors.write(&mut page);
         exact::write(&mut page, shows(Generation::LlmDEpp), router, &endpoints);

@@ -48,6 +48,7 @@ pub fn data(router: &Router, view: &View, selection: &Selection, now: Instant) -
         "version": env!("CARGO_PKG_VERSION"),
         "shadow": view.is_shadow.then(|| telemetry::shadow_summary(&series)),
         "endpoints": Vec::from_iter(overview.iter().map(|overview| endpoint(overview, now))),
+        "pool_failing": router.is_pool_failing(),
         "models": models(&series),
         "saturation": saturation,
         "flow_control": flow_control(router),
@@ -67,7 +68,7 @@ fn endpoint(overview: &Overview, now: Instant) -> Value {
     let (snapshot, scraping) = (endpoint.snapshot(), endpoint.scraping.lock().clone());
     let reading = snapshot.fresh(now);
     let (health, reason) = match (problem, reading) {
-        (Some((state, reason)), _) => (*state, reason.clone()),
+        (Some(problem), _) => (problem.state, problem.explanation.clone()),
         (None, Some(_)) => ("healthy", String::new()),
         (None, None) => {
             let fault = scraping.fault.as_deref().unwrap_or("it has no fresh metrics");

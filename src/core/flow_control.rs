@@ -1,6 +1,7 @@
 //! The flow control queue: priority bands, each with one queue per tenant.
 //!
-//! It has no I/O and no clock. The caller decides when the pool has room for another request.
+//! It has no I/O and no clock. It offers its requests in turn to the scheduler, which says whether
+//! each has an endpoint with room. One that has none does not hold up those that can go elsewhere.
 
 mod band;
 mod programs;
@@ -65,6 +66,20 @@ impl<T> Item<T> {
     /// When `ttl` runs out. `None` while the pool is empty, because `ttl` does not limit that wait.
     fn own_expiry(&self, served_since: Option<Instant>) -> Option<Instant> {
         Some(served_since?.max(self.enqueued_at) + self.ttl?)
+    }
+}
+
+/// Stands for the set of endpoints that a request may use. Requests of one reach wait together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Reach(pub u64);
+
+/// The reaches that have been found full. It holds until something may have made room.
+#[derive(Debug, Default)]
+pub struct FullReaches(BTreeSet<Reach>);
+
+impl FullReaches {
+    fn has(&self, reach: Option<Reach>) -> bool {
+        reach.is_some_and(|reach| self.0.contains(&reach))
     }
 }
 
@@ -169,9 +184,35 @@ impl<T> Queue<T> {
 
     /// Removes the next request to dispatch, from the band with the highest priority.
     pub fn pop(&mut self, programs: &Programs, now: Instant) -> Option<Item<T>> {
-        let (&priority, band) = self.bands.iter_mut().next_back()?;
-        let number = band.take_turn(programs, now)?;
-        self.remove(QueueKey { priority, number })
+        let released = self.release(&mut FullReaches::default(), programs, now, |_| Ok(()));
+        released.map(|(item, ())| item)
+    }
+
+    /// Offers requests in turn until one is taken, and removes that one. `offer` turns a request
+    /// down by giving its reach, or with `None` to say that no request has room.
+    pub fn release<R>(
+        &mut self,
+        full: &mut FullReaches,
+        programs: &Programs,
+        now: Instant,
+        mut offer: impl FnMut(&mut Item<T>) -> Result<R, Option<Reach>>,
+    ) -> Option<(Item<T>, R)> {
+        loop {
+            let (priority, band, number) = self.bands.iter_mut().rev().find_map(|(&p, band)| {
+                let number = band.next_turn(full, programs, now)?;
+                Some((p, band, number))
+            })?;
+            match offer(band.item_mut(number)?) {
+                Ok(taken) => {
+                    band.note_turn(number);
+                    return Some((self.remove(QueueKey { priority, number })?, taken));
+                }
+                Err(reach) => {
+                    full.0.insert(reach?);
+                    band.set_reach(number, reach);
+                }
+            }
+        }
     }
 
     pub fn pop_expired(&mut self, now: Instant) -> Option<Item<T>> {

@@ -8,6 +8,7 @@ mod media;
 mod output_length;
 mod prompt;
 mod reply;
+mod reply_error;
 mod request;
 mod usage;
 
@@ -16,5 +17,6 @@ pub use media::{FrameCost, MediaCosts, Modalities, Sampling, VideoCost, VideoHin
 pub use output_length::OutputLength;
 pub use prompt::{BYTES_PER_TOKEN, Piece, Prompt};
 pub use reply::{Framing, Rename, ReplyReader};
+pub use reply_error::ReplyError;
 pub use request::Request;
 pub use usage::Usage;

@@ -66,8 +66,8 @@ pub struct Discovered {
     pub labels: Labels,
 }
 
-/// An endpoint's id. It is never reused, so one that leaves and returns starts with clean counts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// An endpoint's id. One that leaves and returns gets a new one, unless it was still draining.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct EndpointId(u64);
 
 #[derive(Debug)]
@@ -83,9 +83,12 @@ pub struct Endpoint {
     pub gauges_wanted: Signal,
     /// Asks for a scrape at once, whatever the interval: something may have gone wrong.
     pub scrape_now: Signal,
-    /// Whether scrapes go unanswered. Only the scraper writes this field and the next four.
+    /// Whether scrapes go unanswered. Only the scraper writes this field and the next six.
     pub is_silent: AtomicBool,
     pub is_refusing: AtomicBool,
+    pub is_loading: AtomicBool,
+    /// Whether it has joined or returned, and no scrape has yet shown that it can serve.
+    pub is_unconfirmed: AtomicBool,
     pub restarts: AtomicU32,
     pub device_losses: AtomicU32,
     pub scraping: Mutex<Scraping>,
@@ -106,6 +109,8 @@ impl Endpoint {
             scrape_now: Signal::default(),
             is_silent: AtomicBool::new(false),
             is_refusing: AtomicBool::new(false),
+            is_loading: AtomicBool::new(false),
+            is_unconfirmed: AtomicBool::new(false),
             restarts: AtomicU32::new(0),
             device_losses: AtomicU32::new(0),
             scraping: Mutex::default(),
@@ -116,6 +121,15 @@ impl Endpoint {
 
     pub fn is_reachable(&self) -> bool {
         !self.is_refusing.load(Relaxed)
+    }
+
+    pub fn is_loading(&self) -> bool {
+        self.is_loading.load(Relaxed)
+    }
+
+    /// Whether requests that can wait should do so until its first scrape, unless that is slow.
+    pub fn awaits_scrape(&self) -> bool {
+        self.is_unconfirmed.load(Relaxed) && !self.is_silent.load(Relaxed)
     }
 
     pub fn has_role(&self, roles: &[&str], or_none: bool) -> bool {
@@ -155,7 +169,11 @@ pub type Members = Arc<Vec<Arc<Endpoint>>>;
 #[derive(Debug, Default)]
 pub struct Pool {
     pub rules: ArcSwap<Rules>,
+    /// Whether the endpoints' metrics are read.
+    pub is_scraped: AtomicBool,
     members: ArcSwap<Vec<Arc<Endpoint>>>,
+    /// Endpoints that have left, in case they return with requests still open.
+    departed: Mutex<Vec<Weak<Endpoint>>>,
     watchers: Mutex<Vec<Weak<Signal>>>,
 }
 
@@ -170,7 +188,7 @@ impl Pool {
         Some(Arc::clone(&members[position.ok()?]))
     }
 
-    /// A signal that is raised whenever an endpoint joins or leaves.
+    /// A signal that is raised whenever an endpoint joins, leaves or gets other labels.
     pub fn changes(&self) -> Arc<Signal> {
         let signal = Arc::default();
         let mut watchers = self.watchers.lock();
@@ -186,19 +204,29 @@ impl Pool {
         let mut found: Vec<_> = found.into_iter().collect();
         found.sort_by_key(|found| found.target.address);
         found.dedup_by_key(|found| found.target.address);
-        let mut has_new = false;
+        let mut departed = self.departed.lock();
+        let mut draining: Vec<_> = departed.iter().filter_map(Weak::upgrade).collect();
+        let mut has_changed = false;
         let keep_or_add = |Discovered { target, labels }| {
             let endpoint = known.remove(&target).cloned().unwrap_or_else(|| {
-                has_new = true;
-                Arc::new(Endpoint::new(target))
+                has_changed = true;
+                let is_back =
+                    |e: &Arc<Endpoint>| e.target == target && e.in_flight.load(Relaxed) > 0;
+                let returned = draining.iter().position(is_back).map(|at| draining.swap_remove(at));
+                let endpoint = returned.unwrap_or_else(|| Arc::new(Endpoint::new(target)));
+                endpoint.is_unconfirmed.store(self.is_scraped.load(Relaxed), Relaxed);
+                endpoint
             });
             if **endpoint.labels.load() != labels {
+                has_changed = true;
                 endpoint.labels.store(Arc::new(labels));
             }
             endpoint
         };
         let after: Vec<_> = found.into_iter().map(keep_or_add).collect();
-        if has_new || after.len() != before.len() {
+        draining.retain(|endpoint| endpoint.in_flight.load(Relaxed) > 0);
+        *departed = draining.iter().chain(known.into_values()).map(Arc::downgrade).collect();
+        if has_changed || after.len() != before.len() {
             self.members.store(Arc::new(after));
             self.watchers.lock().iter().filter_map(Weak::upgrade).for_each(|s| s.notify_one());
         }

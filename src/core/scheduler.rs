@@ -5,6 +5,7 @@
 
 mod assignment;
 mod candidates;
+mod delivery;
 mod endpoint_state;
 mod features;
 mod journal;
@@ -15,6 +16,7 @@ mod profile;
 mod reasoning;
 mod report;
 mod roles;
+mod room;
 mod saturation;
 mod select;
 mod speed;
@@ -24,10 +26,14 @@ pub mod test_support;
 #[cfg(test)]
 mod tests;
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Instant,
+};
 
 pub use assignment::{Assignment, Outcome};
 pub use candidates::{Candidate, IndexRef, LoadRef};
+pub use delivery::HealthNews;
 use endpoint_state::EndpointState;
 use fastrand::Rng;
 pub use features::{RequestFeatures, Tokenized};
@@ -40,13 +46,15 @@ pub use profile::{Handler, HelperStage, Profile, Stage};
 pub use reasoning::{Contender, Reasoning, Scores};
 pub use report::Overview;
 pub use roles::*;
+use room::Gate;
 pub use saturation::Saturation;
 use select::Selector;
 pub use select::{BestMatch, Participant};
 pub use subset::Subset;
 
 use crate::core::{
-    flow_control::Flow,
+    flow_control::{Flow, Reach},
+    health::{Patience, Retries},
     index::{BYTES_PER_BLOCK, ExactIndex, IndexId, IndexSpec},
     pool::{Endpoint, EndpointId, Members},
 };
@@ -89,6 +97,10 @@ pub enum Unassigned {
     UnknownProfile,
     /// The request is wanted only if its destination holds some of its prompt.
     NotCached,
+    /// The engines that could serve it say that they cannot take work.
+    Halted,
+    /// Under flow control: it must wait, like any request of that reach, or with none like all.
+    NoRoom(Option<Reach>),
 }
 
 #[derive(Debug)]
@@ -99,6 +111,14 @@ pub struct Scheduler {
     members: Members,
     endpoints: Vec<EndpointState>,
     positions: HashMap<EndpointId, usize>,
+    /// Endpoints that have left the pool, until their requests end.
+    draining: Vec<EndpointState>,
+    /// Counts the changes of members and of policy.
+    generation: u64,
+    retries: Retries,
+    patience: Patience,
+    reviewed_at: Instant,
+    was_pool_failing: bool,
     indexes: Vec<(IndexId, IndexSpec)>,
     indexes_made: u64,
     pub settings: Settings,
@@ -114,6 +134,12 @@ impl Scheduler {
             members: Members::default(),
             endpoints: Vec::new(),
             positions: HashMap::default(),
+            draining: Vec::new(),
+            generation: 0,
+            retries: Retries::default(),
+            patience: Patience::default(),
+            reviewed_at: now,
+            was_pool_failing: false,
             indexes: Vec::new(),
             indexes_made: 0,
             settings,
@@ -122,18 +148,21 @@ impl Scheduler {
         }
     }
 
-    /// Drops the state of endpoints that left the pool, and creates state for those that joined.
+    /// Creates state for endpoints that joined the pool. Those that left keep theirs while they drain.
     pub fn set_members(&mut self, members: &Members) {
         if Arc::ptr_eq(&self.members, members) {
             return;
         }
-        let mut before: HashMap<_, _> =
-            self.endpoints.drain(..).map(|state| (state.endpoint.id, state)).collect();
+        let before = self.endpoints.drain(..).chain(self.draining.drain(..));
+        let mut before: HashMap<_, _> = before.map(|state| (state.endpoint.id, state)).collect();
         let keep_or_open = |endpoint: &Arc<Endpoint>| {
             before.remove(&endpoint.id).unwrap_or_else(|| EndpointState::new(Arc::clone(endpoint)))
         };
         self.endpoints.extend(members.iter().map(keep_or_open));
         self.positions = members.iter().enumerate().map(|(position, e)| (e.id, position)).collect();
+        self.draining.extend(before.into_values());
+        self.drop_drained();
+        self.draining.sort_by_key(|state| state.endpoint.target.address);
         self.members = Arc::clone(members);
         self.fit_indexes();
     }
@@ -156,18 +185,33 @@ impl Scheduler {
         now: Instant,
         timer: PluginTimer,
     ) -> Result<Assignment, Unassigned> {
-        let PickRequest { features, flow, .. } = &request;
+        let PickRequest { features, flow, subset, .. } = &request;
+        let rules = features.policy.queueing.as_ref().filter(|_| features.has_body);
+        let (generation, has_subset) = (self.generation, subset.is_some());
+        let gate = rules.map(|rules| Gate { ceiling: rules.ceiling, generation, has_subset });
         if self.endpoints.is_empty() && !features.policy.sheds(flow.priority) {
-            return Err(Unassigned::EmptyPool);
+            return Err(gate.map_or(Unassigned::EmptyPool, |_| Unassigned::NoRoom(None)));
         }
         let Settings { alternatives, keeps_scores, .. } = self.settings;
-        let selection = self.with_candidates_for(&request, now, |ctx, candidates, random| {
+        let selected = self.with_candidates_for(&request, now, |ctx, candidates, random| {
             candidates::request_gauges(&features.policy, flow.priority, &candidates);
             let selector = Selector::new(ctx, flow.priority, random, timer);
-            Selector { alternatives, keeps_scores, ..selector }.select(candidates)
-        })??;
+            Selector { alternatives, keeps_scores, gate, ..selector }.select(candidates)
+        })?;
+        let selection = selected.map_err(|unassigned| match unassigned {
+            // A pool that can serve nobody counts as empty, and an empty pool is waited for.
+            Unassigned::EmptySubset | Unassigned::ScreenedOut | Unassigned::FilteredOut
+                if gate.is_some() && self.saturation(&features.policy, now).effective.is_none() =>
+            {
+                Unassigned::NoRoom(None)
+            }
+            _ => unassigned,
+        })?;
+        let at = self.moment(now);
         let mut parts = selection.parts.into_iter().map(|(position, stage)| {
-            self.endpoints[position].health.note_pick(true, now);
+            if features.has_body {
+                self.endpoints[position].health.note_pick(true, at);
+            }
             self.assign(position, stage, features, Some(flow.clone()), now)
         });
         let mut assignment = parts.next().expect("a selection has a destination");
@@ -177,6 +221,7 @@ impl Scheduler {
         assignment.reasoning = selection.reasoning;
         assignment.scores = selection.scores;
         assignment.best_matches = selection.best_matches;
+        self.watch(&mut assignment);
         Ok(assignment)
     }
 
@@ -192,12 +237,15 @@ impl Scheduler {
     }
 
     fn state_of(&mut self, endpoint: &Endpoint) -> Option<&mut EndpointState> {
-        Some(&mut self.endpoints[*self.positions.get(&endpoint.id)?])
+        match self.positions.get(&endpoint.id) {
+            Some(&position) => Some(&mut self.endpoints[position]),
+            None => self.draining.iter_mut().find(|state| state.endpoint.id == endpoint.id),
+        }
     }
 
     fn sync_with_scrapes(&mut self, now: Instant) {
-        let ejects = self.settings.ejects;
-        self.endpoints.iter_mut().for_each(|state| state.sync_with_scrapes(ejects, now));
+        let (ejects, at) = (self.settings.ejects, self.moment(now));
+        self.endpoints.iter_mut().for_each(|state| state.sync_with_scrapes(ejects, at));
     }
 
     /// Decays the learned statistics, at most once a second.
@@ -211,7 +259,12 @@ impl Scheduler {
         self.endpoints.iter_mut().for_each(|state| state.fade(kept));
     }
 
+    fn drop_drained(&mut self) {
+        self.draining.retain(|state| state.endpoint.in_flight.load(Relaxed) > 0);
+    }
+
     fn fit_indexes(&mut self) {
+        self.generation += 1;
         let limit = self.block_share();
         let is_wanted = |id| self.indexes.iter().any(|(kept, _)| *kept == id);
         self.endpoints.iter_mut().for_each(|state| state.index.fit(is_wanted, limit));

@@ -207,8 +207,8 @@ impl Exchange {
             Some(tracker) if self.modes.response == ResponseMode::None => {
                 download::note_close(tracker.close_unseen(now));
             }
-            Some(tracker) => tracker.abandon(),
-            None => {}
+            // Dropping a tracker records that its stream closed early.
+            _ => {}
         }
         if let Some(work) = self.reply_work.take() {
             self.router.metrics.requests.response_processing.observe_time(work);
@@ -281,6 +281,7 @@ impl Exchange {
             let series = self.router.metrics.requests.series(labels);
             series.requests.fetch_add(1, Relaxed);
             series.count_error(refusal.error_code());
+            self.router.metrics.errors.count(refusal.error_code().into());
         }
         self.outbox.refuse(refusal);
         self.upload = Upload::Done;

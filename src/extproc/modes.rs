@@ -80,3 +80,10 @@ impl Modes {
         )))
     }
 }
+
+impl ResponseMode {
+    /// Whether the gateway shows a reply's body as it comes.
+    pub fn has_chunks(self) -> bool {
+        matches!(self, Self::FullDuplexStreamed | Self::Streamed)
+    }
+}

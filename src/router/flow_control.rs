@@ -1,7 +1,6 @@
-//! Flow control: holds requests while the pool is saturated, and lets them go as events free room.
+//! Flow control: holds requests whose endpoints are full, and lets them go as events free room.
 //!
-//! The queue's lock is held from the saturation check until the pick is counted. It is taken before
-//! the scheduler's, never after.
+//! The queue's lock is held until a pick is counted. It is taken before the scheduler's, never after.
 
 use std::{
     future::pending,
@@ -11,7 +10,7 @@ use std::{
         atomic::{AtomicBool, Ordering::SeqCst},
     },
     task::{Context, Poll},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use futures_util::FutureExt as _;
@@ -23,7 +22,9 @@ use tokio::{
 
 use super::{InFlightGuard, RouteRequest, Router};
 use crate::core::{
-    flow_control::{Dropped, Fairness, Item, Load, Programs, Queue, QueueKey, Rules},
+    flow_control::{
+        Dropped, Fairness, FullReaches, Item, Load, Programs, Queue, QueueKey, Reach, Rules,
+    },
     scheduler::{Policy, Unassigned},
 };
 use crate::telemetry::QueueOutcome;
@@ -70,9 +71,13 @@ impl FlowController {
 
     /// Wakes the queue's task after an event that may have made room.
     pub fn wake(&self) {
-        if self.has_waiters.load(SeqCst) {
+        if self.has_waiters() {
             self.wakeup.notify_one();
         }
+    }
+
+    pub(super) fn has_waiters(&self) -> bool {
+        self.has_waiters.load(SeqCst)
     }
 
     /// The queue's total load, and its load at each priority.
@@ -97,7 +102,7 @@ impl Router {
     /// Dispatches, queues or rejects a request. `claim_buffer` reserves memory for a queued body.
     pub fn admit(
         self: &Arc<Self>,
-        request: RouteRequest,
+        mut request: RouteRequest,
         claim_buffer: impl FnOnce() -> bool,
         now: Instant,
     ) -> Admission {
@@ -107,18 +112,22 @@ impl Router {
         let started = Instant::now();
         let series = Arc::clone(&request.series);
         let mut queue = self.flow_control.queue.lock();
-        let has_room = self.has_room(&mut queue, now);
-        let (flow, bytes) = (request.queue_flow(), request.bytes);
-        let dropped = if has_room == Some(true) && queue.load().requests == 0 {
+        // Those that wait go first. Any room that they leave is room that they cannot use.
+        let mut full = FullReaches::default();
+        while self.settle_next(&mut queue, &mut full, now) {}
+        if let Ok(verdict) = self.offer(&mut request, now) {
             series.queue.count_enqueue(QueueOutcome::NotYetFinalized, started.elapsed());
-            let verdict = self.release(&queue, &request, now, now);
+            let verdict = self.count_release(&queue, &request, verdict, Duration::ZERO, now);
             self.metrics.dispatch_cycle.observe_time(started.elapsed());
             return Admission::Decided(verdict);
-        } else if self.flow_control.is_closed.load(SeqCst) {
+        }
+        let has_endpoints = self.note_endpoints(&mut queue, now);
+        let (flow, bytes) = (request.queue_flow(), request.bytes);
+        let dropped = if self.flow_control.is_closed.load(SeqCst) {
             Some(Dropped::ShuttingDown)
         } else {
             let is_full = !queue.has_room(&flow, bytes) || !claim_buffer();
-            is_full.then_some(Dropped::Full { has_endpoints: has_room.is_some() })
+            is_full.then_some(Dropped::Full { has_endpoints })
         };
         if let Some(dropped) = dropped {
             series.queue.count_enqueue(dropped.into(), started.elapsed());
@@ -133,6 +142,7 @@ impl Router {
         series.queue.join(bytes);
         series.queue.count_enqueue(QueueOutcome::NotYetFinalized, started.elapsed());
         self.flow_control.has_waiters.store(true, SeqCst);
+        self.has_requests.notify_one();
         self.flow_control.wake();
         Admission::Waiting(Ticket { router: Arc::clone(self), key, receiver })
     }
@@ -158,66 +168,87 @@ impl Router {
 
     /// Gives one waiting request its verdict. False if none can have one yet.
     pub fn settle_one(self: &Arc<Self>, now: Instant) -> bool {
-        let started = Instant::now();
-        let mut queue = self.flow_control.queue.lock();
+        self.settle_next(&mut self.flow_control.queue.lock(), &mut FullReaches::default(), now)
+    }
+
+    fn settle_next(
+        self: &Arc<Self>,
+        queue: &mut Queue<Waiter>,
+        full: &mut FullReaches,
+        now: Instant,
+    ) -> bool {
         if queue.load().requests == 0 {
             self.flow_control.has_waiters.store(false, SeqCst);
             return false;
         }
-        let has_room = self.has_room(&mut queue, now);
-        let (item, dropped) = if let Some(item) = queue.pop_expired(now) {
-            (Some(item), Some(Dropped::Expired { has_endpoints: has_room.is_some() }))
-        } else if has_room == Some(true) {
-            (queue.pop(&self.flow_control.programs.lock(), now), None)
+        let started = Instant::now();
+        let has_endpoints = self.note_endpoints(queue, now);
+        let programs = self.flow_control.programs.lock();
+        let offer = |item: &mut Item<Waiter>| self.offer(&mut item.payload.request, now);
+        let settled = if let Some(item) = queue.pop_expired(now) {
+            Some((item, Err(Dropped::Expired { has_endpoints })))
+        } else if let Some((item, verdict)) = queue.release(full, &programs, now, offer) {
+            Some((item, Ok(verdict)))
         } else if self.flow_control.is_closed.load(SeqCst) {
-            (queue.pop(&self.flow_control.programs.lock(), now), Some(Dropped::ShuttingDown))
+            queue.pop(&programs, now).map(|item| (item, Err(Dropped::ShuttingDown)))
         } else {
-            (None, None)
+            None
         };
-        let Some(Item { payload: Waiter { mut request, verdict }, bytes, enqueued_at, .. }) = item
+        drop(programs);
+        let Some((Item { payload: Waiter { request, verdict }, bytes, enqueued_at, .. }, outcome)) =
+            settled
         else {
             self.request_gauges();
             return false;
         };
         request.series.queue.leave(bytes);
-        // The policy that found room must be the one that uses it.
-        if !Arc::ptr_eq(&request.features.policy, &self.policy.load()) {
-            request.features = Arc::new(request.features.under(self.policy()));
-        }
-        let outcome = match dropped {
-            None => self.release(&queue, &request, enqueued_at, now),
-            Some(dropped) => {
-                request.series.queue.count_outcome(dropped.into(), now - enqueued_at);
+        let waited = now.saturating_duration_since(enqueued_at);
+        let outcome = match outcome {
+            Ok(verdict) => self.count_release(queue, &request, verdict, waited, now),
+            Err(dropped) => {
+                request.series.queue.count_outcome(dropped.into(), waited);
                 Err(Rejection::Dropped(dropped))
             }
         };
-        drop(queue);
         self.metrics.dispatch_cycle.observe_time(started.elapsed());
         // If its client has just left, the pick is withdrawn as this drops.
         let _ = verdict.send(outcome);
         true
     }
 
-    /// Whether the pool has room; `None` with no endpoints. Always true once flow control is off.
-    fn has_room(&self, queue: &mut Queue<Waiter>, now: Instant) -> Option<bool> {
-        let policy = self.policy();
-        let Some(rules) = &policy.queueing else { return Some(true) };
-        let saturation = self.scheduler().saturation(&policy, now).effective;
-        queue.note_endpoints(saturation.is_some(), now);
-        saturation.map(|saturation| saturation < rules.ceiling)
+    /// Asks the scheduler for a verdict, under the policy in force. An error means "wait".
+    fn offer(
+        self: &Arc<Self>,
+        request: &mut RouteRequest,
+        now: Instant,
+    ) -> Result<Verdict, Option<Reach>> {
+        if !Arc::ptr_eq(&request.features.policy, &self.policy.load()) {
+            request.features = Arc::new(request.features.under(self.policy()));
+        }
+        match self.dispatch(request, now) {
+            Err(Unassigned::NoRoom(reach)) => Err(reach),
+            verdict => Ok(verdict.map_err(Rejection::Unassigned)),
+        }
     }
 
-    fn release(
-        self: &Arc<Self>,
+    /// Tells the queue whether any endpoint can serve, since its expiries depend on that.
+    fn note_endpoints(&self, queue: &mut Queue<Waiter>, now: Instant) -> bool {
+        let has_endpoints = self.saturation(&self.policy(), now).effective.is_some();
+        queue.note_endpoints(has_endpoints, now);
+        has_endpoints
+    }
+
+    fn count_release(
+        &self,
         queue: &Queue<Waiter>,
         request: &RouteRequest,
-        enqueued_at: Instant,
+        verdict: Verdict,
+        waited: Duration,
         now: Instant,
     ) -> Verdict {
         let flow = request.queue_flow();
-        let waited = now - enqueued_at;
         request.series.queue.count_outcome(QueueOutcome::Dispatched, waited);
-        let mut in_flight = self.dispatch(request, now).map_err(Rejection::Unassigned)?;
+        let mut in_flight = verdict?;
         if let Fairness::ProgramAware(rule) = queue.rules().band(flow.priority).fairness {
             let (id, tokens) = (flow.fairness_id, request.features.prompt_tokens);
             self.flow_control.programs.lock().note_dispatch(&id, rule, tokens, waited, now);

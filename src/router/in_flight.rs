@@ -7,14 +7,12 @@ use std::{
     time::Instant,
 };
 
-use tracing::{info, warn};
-
 use super::Router;
 use crate::core::{
-    health::{Change, HealthChanges},
+    health::Fault,
     scheduler::{Assignment, Outcome},
 };
-use crate::telemetry::Decision;
+use crate::telemetry::{Decision, ErrorKind};
 
 #[derive(Debug)]
 pub struct InFlightGuard {
@@ -22,6 +20,8 @@ pub struct InFlightGuard {
     /// The assignment, which is `None` only during drop.
     assignment: Option<Assignment>,
     pub outcome: Outcome,
+    /// When the whole reply had passed, if it did.
+    pub delivered_at: Option<Instant>,
     /// True if the gateway will not show the reply, so the request stays counted after drop.
     pub is_unobserved: bool,
     /// The program that its output tokens are charged to, under program-aware fairness.
@@ -30,8 +30,15 @@ pub struct InFlightGuard {
 
 impl InFlightGuard {
     pub(super) fn new(router: &Arc<Router>, assignment: Assignment) -> Self {
-        let (router, assignment) = (Arc::clone(router), Some(assignment));
-        Self { router, assignment, outcome: Outcome::Refused, is_unobserved: false, program: None }
+        router.has_requests.notify_one();
+        Self {
+            router: Arc::clone(router),
+            assignment: Some(assignment),
+            outcome: Outcome::Refused,
+            delivered_at: None,
+            is_unobserved: false,
+            program: None,
+        }
     }
 
     /// Adds the picks to a request's record.
@@ -55,17 +62,35 @@ impl InFlightGuard {
         }
     }
 
-    /// Records the reply's status for the endpoints' health. A 4xx is the client's fault.
-    pub fn record_response(&self, status: u16, now: Instant) {
-        if !matches!(status, 200..300 | 500..) {
-            return;
+    /// Records that the request will not get its reply, and counts the error.
+    pub fn record_fault(&mut self, fault: Fault, now: Instant) {
+        let (fault, is_set_aside) = self.judge(fault, now);
+        let kind = match fault {
+            Fault::Status(500..) | Fault::NoReply | Fault::DeviceLost => ErrorKind::ServerError,
+            Fault::Status(..400 | 429) => ErrorKind::EngineRefusal,
+            Fault::Status(_) if is_set_aside => ErrorKind::EngineRefusal,
+            Fault::Status(_) => ErrorKind::BadRequest,
+            Fault::ErrorInReply => ErrorKind::ErrorInReply,
+            Fault::Silent => ErrorKind::Stalled,
+            Fault::Left => ErrorKind::Left,
+            Fault::Empty => ErrorKind::EmptyReply,
+            Fault::Cut => ErrorKind::CutReply,
+        };
+        if self.assignment().features.has_body {
+            self.router.metrics.errors.count(kind);
         }
-        let has_failed = status >= 500;
-        if has_failed {
-            self.request_scrape();
+    }
+
+    /// Leaves the reply out of the endpoint's health, because it says nothing about that.
+    pub fn stop_watching(&mut self) {
+        if let Some(assignment) = &mut self.assignment {
+            self.router.scheduler().stop_watching(assignment);
         }
-        let changes = self.router.scheduler().record_response(self.assignment(), has_failed, now);
-        self.report(changes, status);
+    }
+
+    /// Whether some reply has shown that this pool's engines end theirs in a way that we know.
+    pub fn knows_endings(&self, has_seen_one: bool) -> bool {
+        self.router.knows_endings.fetch_or(has_seen_one, Relaxed) || has_seen_one
     }
 
     /// Requests an immediate scrape of the assigned endpoints.
@@ -80,26 +105,24 @@ impl InFlightGuard {
         }
         // The gateway comes to a fallback only if it got no reply from our choice.
         if self.assignment().fallbacks.contains(&address) {
-            self.request_scrape();
-            let changes = self.router.scheduler().record_no_response(self.assignment(), now);
-            self.report(changes, http::StatusCode::BAD_GATEWAY.as_u16());
+            self.judge(Fault::NoReply, now);
         }
         self.assignment.as_mut().is_some_and(|a| self.router.scheduler().relocate(a, address))
     }
 
-    fn report(&self, changes: HealthChanges, status: u16) {
-        for (endpoint, change) in changes {
-            let endpoint = &endpoint.target.name;
-            match change {
-                Change::Ejected => {
-                    self.router.metrics.ejections.fetch_add(1, Relaxed);
-                    warn!(endpoint, status, "ejected, because its replies fail and others' do not");
-                }
-                Change::Returning => info!(endpoint, "answers again, and returns gradually"),
-                Change::Restored => info!(endpoint, "back in use, because the others fail too"),
-            }
-            self.router.flow_control.wake();
+    /// Returns the fault as the scheduler sees it, and whether the endpoint is set aside.
+    fn judge(&mut self, fault: Fault, now: Instant) -> (Fault, bool) {
+        if !matches!(fault, Fault::Status(..500)) {
+            self.request_scrape();
         }
+        let assignment = self.assignment.as_mut().expect("present until drop");
+        let mut scheduler = self.router.scheduler();
+        let fault = scheduler.record_fault(assignment, fault, now);
+        let is_set_aside = scheduler.is_set_aside(&assignment.endpoint);
+        drop(scheduler);
+        self.router.report_health(now);
+        self.router.flow_control.wake();
+        (fault, is_set_aside)
     }
 }
 
@@ -110,8 +133,13 @@ impl Drop for InFlightGuard {
         }
         match self.assignment.take() {
             Some(assignment) if self.is_unobserved => self.router.keep_unobserved(assignment),
-            Some(assignment) => {
-                self.router.scheduler().finish(assignment, self.outcome);
+            Some(mut assignment) => {
+                let mut scheduler = self.router.scheduler();
+                if let Some(at) = self.delivered_at {
+                    scheduler.record_delivery(&mut assignment, at);
+                }
+                scheduler.finish(assignment, self.outcome);
+                drop(scheduler);
                 self.router.flow_control.wake();
             }
             None => {}

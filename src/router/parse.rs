@@ -7,6 +7,7 @@ use twox_hash::XxHash3_64;
 
 use super::{Claim, Refusal, Router, budget::FREE_BYTES, headers::Headers, tokenizer::RenderJob};
 use crate::core::{
+    health::Identity,
     index::IndexSpec,
     payload::{Api, MediaCosts, Request},
     scheduler::RequestFeatures,
@@ -67,8 +68,19 @@ impl Parsed {
 /// The features of a request whose body is not read. If it `has_body` its reply counts for health,
 /// and it is never taken for a retry.
 pub fn unread_features(router: &Router, has_body: bool) -> RequestFeatures {
-    let fingerprint = has_body.then(|| fastrand::u64(..));
-    RequestFeatures { fingerprint, ..RequestFeatures::empty(router.policy(), has_body) }
+    let identity = has_body.then(|| Identity::lone(fastrand::u64(..)));
+    RequestFeatures { identity, ..RequestFeatures::empty(router.policy(), has_body) }
+}
+
+fn identity_of(request: &Request, body: &[u8]) -> Identity {
+    /// With the opening and the length, this much tells bodies apart without hashing all again.
+    const TAIL_BYTES: usize = 200;
+    let Some(opening) = request.prompt.conversation() else {
+        return Identity::lone(XxHash3_64::oneshot(body));
+    };
+    let conversation = opening ^ XxHash3_64::oneshot(request.model.as_bytes());
+    let tail = &body[body.len().saturating_sub(TAIL_BYTES)..];
+    Identity { conversation, body: XxHash3_64::oneshot_with_seed(body.len() as u64, tail) }
 }
 
 /// What later stages need to know of a request. The default stands for an unparsed one.
@@ -76,6 +88,8 @@ pub fn unread_features(router: &Router, has_body: bool) -> RequestFeatures {
 pub struct RequestSummary {
     pub is_understood: bool,
     pub asks_for_stream: bool,
+    /// Whether a reply with no tokens would be a failure.
+    pub expects_tokens: bool,
     pub model: String,
     pub target_model: String,
     /// The InferenceModelRewrite that chose the target.
@@ -134,7 +148,7 @@ impl ParseJob {
             }
             _ => {
                 let mut features = unread_features(&self.router, true);
-                features.fingerprint.take_if(|_| self.body.is_empty());
+                features.identity.take_if(|_| self.body.is_empty());
                 let Self { body, claim, .. } = self;
                 Ok((Parsed { body, summary: RequestSummary::default(), features, claim }, None))
             }
@@ -166,7 +180,7 @@ impl ParseJob {
                 claim.sibling(),
             )
         });
-        let fingerprint = Some(XxHash3_64::oneshot(&body));
+        let identity = Some(identity_of(&request, &body));
         let shorten = |name: &str| name[..name.floor_char_boundary(MAX_MODEL_BYTES)].to_owned();
         let target_model = if target_model == request.model {
             shorten(&target_model)
@@ -177,12 +191,13 @@ impl ParseJob {
             target_model
         };
         let features = RequestFeatures::of(&request, &target_model, policy, &router.pool.members());
-        let features = RequestFeatures { fingerprint, ..features };
+        let features = RequestFeatures { identity, ..features };
         let recorder = router.metrics.decisions.recorder.as_ref();
         let summary = RequestSummary {
             recording: recorder.and_then(|recorder| recorder.begin(&request, &target_model)),
             is_understood: true,
             asks_for_stream: request.stream,
+            expects_tokens: request.api.generates() && request.max_tokens != Some(0),
             model: shorten(&request.model),
             target_model,
             rule: rule.map(|rule| Arc::clone(&rule.source)),

@@ -9,6 +9,7 @@ use tracing::{debug, warn};
 
 use super::{Claim, InFlightGuard, RequestSummary, headers::Headers};
 use crate::core::{
+    health::Fault,
     payload::{Framing, Rename, ReplyReader, Usage},
     scheduler::{Assignment, Outcome},
 };
@@ -17,6 +18,12 @@ use crate::telemetry::{Ending, ErrorCode, OpenDecision, RequestSeries};
 
 /// The shortest plausible reply. A stream that closes sooner did not last until the reply's end.
 const MIN_REPLY_TIME: Duration = Duration::from_millis(20);
+/// A client that leaves sooner than this has not been kept waiting.
+const LEAST_WAIT: Duration = Duration::from_millis(100);
+/// A longer reply may have filled the buffers on its way, so that it waits for its reader.
+const BUFFERED_REPLY_BYTES: u64 = 64 << 10;
+/// A stream whose output we do not recognise is taken to have some after this many events.
+const OPENING_EVENTS: u64 = 4;
 
 #[derive(Debug)]
 pub struct ResponseTracker {
@@ -37,6 +44,10 @@ pub struct ResponseTracker {
     last_chunk_at: Option<Instant>,
     ended_at: Option<Instant>,
     is_headers_only: bool,
+    /// Why it did not get its reply, once that is known.
+    fault: Option<Fault>,
+    /// Whether the gateway shows too little to tell how the request ends.
+    is_end_unseen: bool,
 }
 
 impl ResponseTracker {
@@ -71,6 +82,8 @@ impl ResponseTracker {
             last_chunk_at: None,
             ended_at: None,
             is_headers_only: false,
+            fault: None,
+            is_end_unseen: false,
         }
     }
 
@@ -101,14 +114,18 @@ impl ResponseTracker {
         (self.status, self.framing) = (headers.status(), headers.framing());
         self.headers_at = Some(now);
         let is_ours = served.is_none_or(|served| served.parse() == Ok(self.in_flight.address()));
-        if let Some(status) = self.status.filter(|_| is_ours) {
-            self.in_flight.record_response(status, now);
+        if !is_ours {
+            self.in_flight.stop_watching();
+        }
+        if let Some(status @ 300..) = self.status {
+            self.fail(Fault::Status(status), now);
         }
     }
 
     /// Ends a request whose reply body is not sent to usher, so that the stream's close marks its
     /// end. True if the close came too soon for that, leaving only the engine's gauges to tell.
-    pub fn close_unseen(self, now: Instant) -> bool {
+    pub fn close_unseen(mut self, now: Instant) -> bool {
+        self.is_end_unseen = true;
         let has_more_to_come = self.headers_at.is_none() || self.framing == Some(Framing::Events);
         let last_heard_at = self.headers_at.unwrap_or(self.assignment().dispatched_at);
         let is_early = has_more_to_come && now - last_heard_at < MIN_REPLY_TIME;
@@ -118,7 +135,7 @@ impl ResponseTracker {
         match (self.has_reply_begun(), is_early) {
             (true, _) => self.complete(now),
             (false, true) => self.hand_off(),
-            (false, false) => self.abandon(),
+            (false, false) => self.in_flight.request_scrape(),
         }
         is_early
     }
@@ -159,11 +176,23 @@ impl ResponseTracker {
         if !self.claim.resize(reader.held_bytes() + chunk.len()) {
             reader.hold_nothing_once();
         }
+        let events_before = reader.data_events();
         let replacement = reader.feed(chunk, is_last);
         let _ = self.claim.resize(reader.held_bytes());
-        let has_output = reader.has_output();
+        let (has_output, events) = (reader.has_output(), reader.data_events());
+        let has_tokens = match reader.is_streamed() {
+            true => events > events_before && (has_output || events > OPENING_EVENTS),
+            false => self.summary.asks_for_stream,
+        };
+        if let Some(error) = reader.error() {
+            let status = error.status.filter(|&status| status < 500);
+            self.fail(status.map_or(Fault::ErrorInReply, Fault::Status), now);
+        }
         if !chunk.is_empty() {
             self.reply_bytes += chunk.len() as u64;
+            if let Some(attempt) = self.assignment().attempt.as_ref().filter(|_| has_tokens) {
+                attempt.note_tokens(self.reply_bytes > BUFFERED_REPLY_BYTES, now);
+            }
             let previous = self.last_chunk_at.replace(now);
             if self.first_token_at.is_some() {
                 if let (Some(series), Some(previous)) = (&self.series, previous) {
@@ -187,10 +216,55 @@ impl ResponseTracker {
         self.is_headers_only = true;
     }
 
-    /// Ends a request whose stream closed early. The client may have left, so it is no failure.
-    pub fn abandon(self) {
-        if !self.reader.as_ref().is_some_and(ReplyReader::has_last_event) {
-            self.in_flight.request_scrape();
+    fn fail(&mut self, fault: Fault, now: Instant) {
+        if self.fault.is_none() {
+            self.fault = Some(fault);
+            self.in_flight.record_fault(fault, now);
+        }
+    }
+
+    /// Tells health how the request ended, unless a fault has been recorded already.
+    fn judge_ending(&mut self, usage: Option<Usage>, now: Instant) {
+        let is_unseen = self.is_end_unseen && !self.has_reply_begun();
+        if self.fault.is_some() || self.in_flight.is_unobserved || is_unseen {
+            return;
+        }
+        let is_complete = self.ended_at.is_some() || self.is_headers_only;
+        let has_no_output = usage.is_some_and(|usage| usage.output == Some(0));
+        let expects_tokens = self.summary.expects_tokens && !self.is_end_unseen;
+        let is_soon_after = |time| now < time + LEAST_WAIT;
+        let dispatched_at = self.assignment().dispatched_at;
+        let is_document_on_its_way =
+            self.framing != Some(Framing::Events) && self.headers_at.is_some_and(is_soon_after);
+        let fault = match &self.reader {
+            Some(stream) if stream.is_streamed() => {
+                let has_tokens = stream.has_output()
+                    || stream.data_events() > OPENING_EVENTS
+                    || usage.is_some_and(|usage| usage.output > Some(0));
+                let is_whole = stream.has_ending();
+                let is_judged = self.in_flight.knows_endings(has_tokens && is_whole);
+                match (is_whole, is_complete) {
+                    (false, false) => Some(Fault::Left),
+                    _ if !is_judged || !expects_tokens => None,
+                    _ if !has_tokens => Some(Fault::Empty),
+                    _ => (!is_whole && usage.is_none()).then_some(Fault::Cut),
+                }
+            }
+            // A client may hang up on a document's last byte, before the gateway marks its end.
+            _ if is_complete || self.reply_bytes > 0 || is_document_on_its_way => {
+                let is_empty = has_no_output || is_complete && self.reply_bytes == 0;
+                let is_judged = self.in_flight.knows_endings(is_complete && !is_empty);
+                (is_empty && is_judged && expects_tokens).then_some(Fault::Empty)
+            }
+            _ => Some(Fault::Left),
+        };
+        match fault {
+            Some(Fault::Left) if !self.has_first_token() && is_soon_after(dispatched_at) => {
+                self.in_flight.stop_watching();
+                self.fail(Fault::Left, now);
+            }
+            Some(fault) => self.fail(fault, now),
+            None => self.in_flight.delivered_at = Some(now),
         }
     }
 
@@ -207,7 +281,7 @@ impl ResponseTracker {
     }
 
     fn has_failed(&self) -> bool {
-        self.status.is_some_and(|status| status >= 400)
+        matches!(self.fault, Some(Fault::Status(400..) | Fault::ErrorInReply))
     }
 
     /// The reply's end time. The last event counts as the end, since clients may disconnect on it.
@@ -278,11 +352,14 @@ impl ResponseTracker {
 impl Drop for ResponseTracker {
     fn drop(&mut self) {
         let usage = self.reader.as_ref().and_then(ReplyReader::usage);
-        self.in_flight.outcome = match self.status {
-            Some(300..) => Outcome::Refused,
+        self.judge_ending(usage, self.reply_ended_at().unwrap_or_else(Instant::now));
+        let has_output = self.first_token_at.is_some();
+        self.in_flight.outcome = match self.fault {
+            // With no output, the engine may never have read the prompt.
+            Some(_) if !has_output => Outcome::Refused,
             _ => {
                 // Without usage, the reply's size gives a rough count.
-                let bytes_per_token = if self.first_token_at.is_some() { 200 } else { 4 };
+                let bytes_per_token = if has_output { 200 } else { 4 };
                 let estimate = u32::try_from(self.reply_bytes / bytes_per_token).unwrap_or(0);
                 let generates = self.summary.is_understood && usage.is_none();
                 let estimate = if generates { estimate } else { 0 };

@@ -44,6 +44,7 @@ struct Request {
 impl Router {
     pub(super) fn keep_unobserved(&self, mut assignment: Assignment) {
         assignment.mark_late();
+        self.scheduler().stop_watching(&mut assignment);
         let mut all = self.unobserved.by_endpoint.lock();
         let requests = all.entry(assignment.endpoint.id).or_default();
         requests.push_back(Request { assignment, arrived_by: None, has_first_token: false });

@@ -47,6 +47,7 @@ struct Scraper {
 
 pub async fn follow(router: Arc<Router>, scraping: Option<(Settings, Access)>) {
     let pool = Arc::clone(&router.pool);
+    pool.is_scraped.store(scraping.is_some(), Relaxed);
     let scraper = Arc::new(Scraper { router, scraping });
     let started_at = Instant::now();
     let mut origins =
@@ -64,9 +65,12 @@ async fn observe(endpoint: Arc<Endpoint>, scraper: Arc<Scraper>, origin: Instant
             let fetcher = Fetcher::new(settings.url_of(&endpoint, &scraper.router.pool), access);
             poll(&endpoint, &scraper.router, settings, fetcher, origin, &answered).await;
         }
+        reach::note_loading(&endpoint, false);
+        endpoint.is_unconfirmed.store(false, Relaxed);
     };
+    let is_scraped = scraper.scraping.is_some();
     let wake_queue = || scraper.router.flow_control.wake();
-    tokio::join!(scrape, reach::watch_port(&endpoint, answers, wake_queue));
+    tokio::join!(scrape, reach::watch_port(&endpoint, answers, is_scraped, wake_queue));
 }
 
 /// Scrapes begin on ticks that are counted from `origin`.
@@ -88,9 +92,13 @@ async fn poll(
     tick_by(Duration::ZERO).await;
     loop {
         let (began, ours_before) = (origin.elapsed(), endpoint.in_flight.load(Relaxed));
+        let was_unconfirmed = endpoint.is_unconfirmed.load(Relaxed);
         let result = reach::noting_silence(endpoint, fetcher.scrape(read, &own_names)).await;
-        if fetcher.port() == Some(endpoint.target.address.port()) {
-            answered.send_replace(!result.as_ref().is_err_and(ScrapeError::is_silence));
+        reach::note_loading(endpoint, reach::is_loading(&result, &mut fetcher).await);
+        let is_answered = !result.as_ref().is_err_and(ScrapeError::is_silence);
+        let is_serving_port = fetcher.port() == Some(endpoint.target.address.port());
+        if is_serving_port {
+            answered.send_replace(is_answered);
         }
         let has_failed = result.is_err();
         match result {
@@ -114,6 +122,10 @@ async fn poll(
                 };
                 pause = (pause * 2).min(RETRY_INTERVAL).max(pace.shortest());
             }
+        }
+        // If the serving port gave no answer, `watch_port` finds out why.
+        if was_unconfirmed && (is_answered || !is_serving_port) {
+            endpoint.is_unconfirmed.store(false, Relaxed);
         }
         router.flow_control.wake();
         let demanded = async {

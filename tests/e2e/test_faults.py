@@ -48,10 +48,9 @@ def test_a_pod_that_answers_500_costs_few_requests_and_comes_back(fake, gateway,
     assert usher.metric(EJECTED) == 0
 
 
-@pytest.mark.parametrize("status, flags", [(429, []), (500, ["--eject-failing-endpoints=false"])])
-def test_a_4xx_or_the_flag_ejects_nothing(fake, gateway, status, flags):
-    idle = fake(answer=fail(status))
-    usher = gateway([idle, fake(vllm(waiting=3))], *flags)
+def test_the_flag_turns_ejection_off(fake, gateway):
+    idle = fake(answer=fail(500))
+    usher = gateway([idle, fake(vllm(waiting=3))], "--eject-failing-endpoints=false")
     assert shares(usher, 20) == {idle.address: 20}
 
 

@@ -12,7 +12,7 @@ const REASONS = {
   tie: "It tied for the best score, and was drawn",
   drawn: "The picker drew it over one that scored higher",
   only_candidate: "No other endpoint passed the filters",
-  probe: "It is ejected, and this request was its probe",
+  probe: "It is set aside, and this request was its probe",
   last_resort: "Every endpoint that could serve it was out of use",
 };
 
@@ -191,7 +191,10 @@ function show(replacesPicks) {
   byId("summary").textContent = `${count(healthy)} of ${count(endpoints.length)} endpoints healthy · ${count(inFlight)} in flight · version ${version}`;
   // Setting it anew would end a selection.
   if (byId("config").textContent !== config) byId("config").textContent = config;
-  showProblem(hasFailed && "The config file has changed but does not load, so the last good one is in force. The log says why.");
+  showProblem([
+    view.data.pool_failing && "The whole pool is failing: every endpoint answers with errors.",
+    hasFailed && "The config file has changed but does not load, so the last good one is in force. The log says why.",
+  ].filter(Boolean).join(" "));
   [showShadow, showEndpoints, showModels, showQueues].forEach((part) => part());
   if (replacesPicks || !isPickOpen()) showPicks();
 }

@@ -22,13 +22,13 @@ fn server(routes: axum::Router) -> Arc<Server> {
 
 /// A filter that panics under the scheduler's lock, on the second request.
 #[derive(Debug)]
-struct Bomb(AtomicBool);
+struct Bomb(std::sync::atomic::AtomicU32);
 
 impl Observer for Bomb {}
 
 impl Filter for Bomb {
-    fn filter(&self, _: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {
-        assert!(candidates[0].in_flight() == 0 || self.0.swap(true, Relaxed), "a planted bug");
+    fn filter(&self, _: PluginContext, _: &mut Vec<Candidate>, _: &mut Rng) {
+        assert_ne!(self.0.fetch_add(1, Relaxed), 1, "a planted bug");
     }
 }
 
@@ -36,7 +36,7 @@ impl Filter for Bomb {
 async fn a_panic_ends_its_own_stream_and_no_other_on_the_connection() {
     let mut policy = Arc::into_inner(policy("")).unwrap();
     let profile = &mut policy.profiles[0];
-    profile.filters.push(profile.picker.with(Arc::new(Bomb(false.into()))));
+    profile.filters.push(profile.picker.with(Arc::new(Bomb(0.into()))));
     let router =
         Arc::new(Router::new(pool_of(1), policy.into(), Metrics::new(1), Default::default()));
     let routes = extproc::routes(router.clone(), ServeFlags::default().routing.settings(false));
@@ -61,7 +61,7 @@ async fn a_panic_ends_its_own_stream_and_no_other_on_the_connection() {
     let _later = open().await.unwrap();
     earlier.send(message(Request::ResponseHeaders(HttpHeaders::default()))).unwrap();
     assert!(replies.message().await.unwrap().is_some());
-    assert_eq!(router.pool.members()[0].in_flight.load(Relaxed), 2);
+    assert_eq!(router.metrics.decisions.recent().len(), 2);
 }
 
 #[tokio::test]

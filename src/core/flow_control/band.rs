@@ -1,21 +1,50 @@
 //! A priority band: the queued requests of one priority, grouped by tenant.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, btree_map::Entry},
     ops::Bound::{Excluded, Unbounded},
     sync::Arc,
     time::Instant,
 };
 
-use super::{BandRules, Fairness, Item, Load, Ordering, Programs, ServiceRule};
+use super::{BandRules, Fairness, FullReaches, Item, Load, Ordering, Programs, Reach, ServiceRule};
 
 /// A request's sort key, lowest first: whether it lacks a deadline, the deadline, arrival number.
 type Rank = (bool, Option<Instant>, u64);
 
 #[derive(Debug, Default)]
 struct TenantQueue {
-    ranks: BTreeSet<Rank>,
+    /// Its requests, by the reach that each had when it was last turned down.
+    ranks: BTreeMap<Option<Reach>, BTreeSet<Rank>>,
     load: Load,
+}
+
+impl TenantQueue {
+    /// Its first request that may have room.
+    fn head(&self, full: &FullReaches) -> Option<Rank> {
+        let open = self.ranks.iter().filter(|(reach, _)| !full.has(**reach));
+        open.filter_map(|(_, ranks)| ranks.first().copied()).min()
+    }
+
+    fn insert(&mut self, reach: Option<Reach>, rank: Rank) {
+        self.ranks.entry(reach).or_default().insert(rank);
+    }
+
+    fn remove(&mut self, reach: Option<Reach>, rank: Rank) {
+        if let Entry::Occupied(mut ranks) = self.ranks.entry(reach) {
+            ranks.get_mut().remove(&rank);
+            if ranks.get().is_empty() {
+                ranks.remove();
+            }
+        }
+    }
+}
+
+#[derive(Debug)]
+struct Queued<T> {
+    rank: Rank,
+    reach: Option<Reach>,
+    item: Item<T>,
 }
 
 #[derive(Debug)]
@@ -23,7 +52,7 @@ pub struct Band<T> {
     pub load: Load,
     rules: BandRules,
     /// The queued requests, by arrival number.
-    items: BTreeMap<u64, (Rank, Item<T>)>,
+    items: BTreeMap<u64, Queued<T>>,
     /// The queues of the tenants that have requests waiting.
     queues: BTreeMap<Arc<str>, TenantQueue>,
     last_served: Arc<str>,
@@ -37,7 +66,7 @@ impl<T> Band<T> {
 
     pub fn set_rules(&mut self, rules: BandRules) {
         let old = std::mem::replace(self, Self::new(rules));
-        old.items.into_iter().for_each(|(number, (_, item))| self.push(number, item));
+        old.items.into_iter().for_each(|(number, queued)| self.push(number, queued.item));
         self.last_served = old.last_served;
     }
 
@@ -47,7 +76,7 @@ impl<T> Band<T> {
 
     /// The queued requests with their arrival numbers, oldest first.
     pub fn items(&self) -> impl Iterator<Item = (u64, &Item<T>)> {
-        self.items.iter().map(|(&number, (_, item))| (number, item))
+        self.items.iter().map(|(&number, queued)| (number, &queued.item))
     }
 
     pub fn push(&mut self, number: u64, item: Item<T>) {
@@ -62,16 +91,16 @@ impl<T> Band<T> {
         };
         let rank = (deadline.is_none(), deadline, number);
         let queue = self.queues.entry(Arc::clone(&item.flow.fairness_id)).or_default();
-        queue.ranks.insert(rank);
+        queue.insert(None, rank);
         queue.load.add(item.bytes);
         self.load.add(item.bytes);
-        self.items.insert(number, (rank, item));
+        self.items.insert(number, Queued { rank, reach: None, item });
     }
 
     pub fn remove(&mut self, number: u64) -> Option<Item<T>> {
-        let (rank, item) = self.items.remove(&number)?;
+        let Queued { rank, reach, item } = self.items.remove(&number)?;
         let queue = self.queues.get_mut(&item.flow.fairness_id)?;
-        queue.ranks.remove(&rank);
+        queue.remove(reach, rank);
         queue.load.remove(item.bytes);
         if queue.ranks.is_empty() {
             self.queues.remove(&item.flow.fairness_id);
@@ -80,35 +109,53 @@ impl<T> Band<T> {
         Some(item)
     }
 
-    /// Chooses the next request by the fairness policy, and returns its arrival number.
-    pub fn take_turn(&mut self, programs: &Programs, now: Instant) -> Option<u64> {
-        let (tenant, queue) = match self.rules.fairness {
-            Fairness::Global => self.queues.iter().min_by_key(|(_, queue)| queue.ranks.first()),
+    pub fn item_mut(&mut self, number: u64) -> Option<&mut Item<T>> {
+        self.items.get_mut(&number).map(|queued| &mut queued.item)
+    }
+
+    pub fn set_reach(&mut self, number: u64, reach: Option<Reach>) {
+        if let Some(queued) = self.items.get_mut(&number)
+            && let Some(queue) = self.queues.get_mut(&queued.item.flow.fairness_id)
+        {
+            queue.remove(std::mem::replace(&mut queued.reach, reach), queued.rank);
+            queue.insert(reach, queued.rank);
+        }
+    }
+
+    /// The arrival number of the next request by the fairness policy, of those that may have room.
+    pub fn next_turn(&self, full: &FullReaches, programs: &Programs, now: Instant) -> Option<u64> {
+        let head = |(_, queue): (_, &TenantQueue)| queue.head(full);
+        let (.., number) = match self.rules.fairness {
+            Fairness::Global => self.queues.iter().filter_map(head).min(),
             Fairness::RoundRobin => {
-                let mut later =
-                    self.queues.range::<str, _>((Excluded(&*self.last_served), Unbounded));
-                later.next().or(self.queues.first_key_value())
+                let later = self.queues.range::<str, _>((Excluded(&*self.last_served), Unbounded));
+                later.chain(&self.queues).find_map(head)
             }
-            Fairness::ProgramAware(rule) => self.least_served(rule, programs, now),
+            Fairness::ProgramAware(rule) => self.least_served(rule, full, programs, now),
         }?;
-        let number = queue.ranks.first()?.2;
-        self.last_served = Arc::clone(tenant);
         Some(number)
     }
 
-    /// The tenant that scores best on low service and long wait, each scaled to its range.
+    pub fn note_turn(&mut self, number: u64) {
+        if let Some(queued) = self.items.get(&number) {
+            self.last_served = Arc::clone(&queued.item.flow.fairness_id);
+        }
+    }
+
+    /// The head of the tenant that scores best on low service and long wait, each scaled to its range.
     fn least_served(
         &self,
         rule: ServiceRule,
+        full: &FullReaches,
         programs: &Programs,
         now: Instant,
-    ) -> Option<(&Arc<str>, &TenantQueue)> {
+    ) -> Option<Rank> {
         let terms = |(tenant, queue): (&Arc<str>, &TenantQueue)| {
-            let head = queue.ranks.first().and_then(|rank| self.items.get(&rank.2));
-            let wait = head.map_or(0.0, |(_, item)| (now - item.enqueued_at).as_secs_f64());
-            [-programs.service_of(tenant, now), wait]
+            let head = queue.head(full)?;
+            let wait = now - self.items.get(&head.2)?.item.enqueued_at;
+            Some((head, [-programs.service_of(tenant, now), wait.as_secs_f64()]))
         };
-        let all_terms: Vec<_> = self.queues.iter().map(terms).collect();
+        let (heads, all_terms): (Vec<_>, Vec<_>) = self.queues.iter().filter_map(terms).unzip();
         let scales = [(0, rule.service_weight), (1, rule.wait_weight)].map(|(term, weight)| {
             let values = all_terms.iter().map(|terms| terms[term]);
             let range = values.clone().fold(f64::MIN, f64::max) - values.fold(f64::MAX, f64::min);
@@ -116,7 +163,7 @@ impl<T> Band<T> {
         });
         let score = |terms: &[f64; 2]| terms[0] * scales[0] + terms[1] * scales[1];
         let best =
-            self.queues.iter().zip(&all_terms).max_by(|a, b| score(a.1).total_cmp(&score(b.1)));
-        best.map(|(queue, _)| queue)
+            heads.into_iter().zip(&all_terms).max_by(|a, b| score(a.1).total_cmp(&score(b.1)));
+        best.map(|(head, _)| head)
     }
 }

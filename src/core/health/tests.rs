@@ -1,5 +1,8 @@
+mod traffic;
+
 use std::{ops::Range, sync::atomic::Ordering::Relaxed, time::Duration};
 
+use super::Fault;
 use crate::core::scheduler::{Outcome, Unassigned, test_support::*};
 use crate::testing::target;
 
@@ -11,11 +14,23 @@ fn serve(
     requests: impl IntoIterator<Item = u64>,
     fails: impl Fn(usize, u64) -> bool,
 ) -> Vec<usize> {
+    serve_with(Fault::Status(500), fixture, requests, fails)
+}
+
+fn serve_with(
+    fault: Fault,
+    fixture: &mut Fixture,
+    requests: impl IntoIterator<Item = u64>,
+    fails: impl Fn(usize, u64) -> bool,
+) -> Vec<usize> {
     let serve_one = |request| {
         fixture.now += Duration::from_millis(10);
-        let assignment = fixture.send(prompt(request, 0, 0));
-        let (index, has_failed) = (index_of(&assignment), fails(index_of(&assignment), request));
-        fixture.scheduler.record_response(&assignment, has_failed, fixture.now);
+        let mut assignment = fixture.send(prompt(request, 0, 0));
+        let index = index_of(&assignment);
+        match fails(index, request) {
+            true => _ = fixture.scheduler.record_fault(&mut assignment, fault, fixture.now),
+            false => fixture.scheduler.record_delivery(&mut assignment, fixture.now),
+        }
         fixture.scheduler.finish(assignment, Outcome::Refused);
         index
     };
@@ -48,7 +63,7 @@ fn a_broken_endpoint_that_looks_idle_loses_few_requests_under_any_policy() {
     for plugins in ["[]", STOCK, "[{type: random-picker}]"] {
         let distinct = serve(&mut with_a_favourite(plugins), 0..200, |index, _| index == 0);
         let alike = serve(&mut with_a_favourite(plugins), [7; 200], |index, _| index == 0);
-        assert_eq!([count_on(0, &distinct), count_on(0, &alike)], [4, 1], "{plugins}");
+        assert_eq!([count_on(0, &distinct), count_on(0, &alike)], [5, 1], "{plugins}");
     }
 }
 
@@ -66,11 +81,11 @@ fn probes_back_off_and_the_return_is_gradual() {
     let mut fixture = with_a_favourite(STOCK);
     let went = serve(&mut fixture, 0..3000, |index, _| index == 0);
     let tries: Vec<_> = (0..3000).filter(|&at| went[at] == 0).collect();
-    assert_eq!(tries, [0, 1, 2, 102, 302, 702, 1502, 2302]);
+    assert_eq!(tries, [0, 1, 2, 4, 104, 304, 704, 1504, 2304]);
 
-    let went = serve(&mut fixture, 3000..3702, |_, _| false);
+    let went = serve(&mut fixture, 3000..3704, |_, _| false);
     let [waiting, first, fifth, sixth] =
-        [2, 102, 502, 602].map(|at| count_on(0, &went[at..at + 100]));
+        [4, 104, 504, 604].map(|at| count_on(0, &went[at..at + 100]));
     assert!((waiting, sixth) == (0, 100) && first < 50 && fifth > 80, "{first} {fifth}");
 }
 
@@ -91,20 +106,23 @@ fn retries_of_a_poison_request_eject_nothing() {
     let mut fixture = with_a_favourite(STOCK);
     for _ in 0..3000 {
         serve(&mut fixture, [7], |_, _| true);
-        assert_eq!(ejected(&mut fixture), [0; 0]);
+        assert_eq!(states(&mut fixture), ["healthy"; 3]);
     }
 }
 
 #[test]
-fn an_endpoint_is_restored_if_its_failures_follow_the_traffic() {
+fn failures_that_follow_the_traffic_eject_nobody_and_show_a_failing_pool() {
     let mut fixture = with_a_favourite(STOCK);
     let went = serve(&mut fixture, 0..3, |_, _| true);
-    assert_eq!((went, ejected(&mut fixture)), (vec![0; 3], vec![0]));
-    let is_restored = |request: &u64| {
-        serve(&mut fixture, [*request], |_, _| true);
-        ejected(&mut fixture).is_empty()
-    };
-    assert!((3..8).find(is_restored).is_some());
+    assert_eq!((went, serve(&mut fixture, [3], |_, _| true) == [0]), (vec![0; 3], false));
+    for request in 4..100 {
+        serve(&mut fixture, [request], |_, _| true);
+        assert_eq!(ejected(&mut fixture), [0; 0]);
+    }
+    assert_eq!(states(&mut fixture), ["failing"; 3]);
+    assert_eq!(fixture.scheduler.health_news(fixture.now).is_pool_failing, Some(true));
+    assert_eq!(serve(&mut fixture, 100..200, |_, _| false)[99], 0);
+    assert_eq!(states(&mut fixture), ["healthy"; 3]);
 }
 
 #[test]
@@ -192,7 +210,7 @@ fn unanswered_probes_back_off_too_and_a_due_one_is_no_alternative() {
         fixture.now += Duration::from_secs(1);
         index == 0
     };
-    assert_eq!(Vec::from_iter((0..24).filter(&mut is_probe)), [1, 3, 7, 15, 23]);
+    assert_eq!(Vec::from_iter((0..30).filter(&mut is_probe)), [2, 7, 16, 25]);
 
     fixture.now += Duration::from_secs(60);
     fixture.report(0, waiting(99));
@@ -205,8 +223,91 @@ fn a_silent_endpoint_is_passed_over_only_while_it_owes_replies() {
     let mut fixture = with_a_favourite(STOCK);
     fixture.pool.members()[0].is_silent.store(true, Relaxed);
     assert_eq!(serve(&mut fixture, 0..9, |_, _| false), [0; 9]);
-    let open: Vec<_> = (9..14).map(|request| fixture.send(prompt(request, 0, 0))).collect();
+    let mut open: Vec<_> = (9..14).map(|request| fixture.send(prompt(request, 0, 0))).collect();
     assert_eq!((fixture.in_flight()[0], ejected(&mut fixture)), (3, vec![]));
-    fixture.scheduler.record_response(&open[0], false, fixture.now);
+    fixture.scheduler.first_token(&mut open[0], fixture.now);
     assert_eq!(fixture.serve(prompt(14, 0, 0)), 0);
+}
+
+#[test]
+fn one_conversation_is_one_strike_and_its_next_turn_goes_elsewhere() {
+    let mut fixture = with_a_favourite(STOCK);
+    fixture.conversation = Some(7);
+    assert_eq!(count_on(0, &serve(&mut fixture, 0..3, |_, _| true)), 1);
+    serve(&mut fixture, 3..50, |_, _| true);
+    fixture.conversation = None;
+    assert_eq!(serve(&mut fixture, 50..60, |_, _| false), [0; 10]);
+}
+
+#[test]
+fn a_prompt_that_grows_without_turns_is_one_conversation_too() {
+    let mut fixture = with_a_favourite(STOCK);
+    for turn in 1..9 {
+        let assignment = fixture.send(prompt(1, 3 * turn, turn));
+        assert_eq!(index_of(&assignment), 0);
+        end(&mut fixture.scheduler, assignment, Some(Fault::Status(500)), fixture.now);
+    }
+}
+
+#[test]
+fn a_retry_after_a_hang_goes_elsewhere_whatever_its_prefix() {
+    for plugins in ["[]", STOCK, "[{type: prefix-cache-affinity-filter}]"] {
+        let mut fixture = Fixture::new(plugins, 3);
+        fixture.warm(0, prompt(1, 500, 0));
+        let hung = fixture.send(prompt(1, 500, 1));
+        assert_eq!(index_of(&hung), 0);
+        end(&mut fixture.scheduler, hung, Some(Fault::Left), fixture.now);
+        assert_ne!(fixture.serve(prompt(1, 500, 1)), 0, "{plugins}");
+        assert_eq!(index_of(&fixture.send(prompt(1, 500, 2))), 0, "{plugins}");
+    }
+}
+
+#[test]
+fn clients_own_bad_requests_eject_nobody_alone_or_among_good_ones() {
+    for (good_before, every) in [(0, 1), (0, 2), (200, 1), (200, 2), (200, 5)] {
+        for fault in [Fault::Status(400), Fault::Left] {
+            let mut fixture = with_a_favourite(STOCK);
+            serve(&mut fixture, 0..good_before, |_, _| false);
+            for request in 1000..1400 {
+                serve_with(fault, &mut fixture, [request], |_, request| request % every == 0);
+                assert_eq!(states(&mut fixture), ["healthy"; 3], "{good_before}, {every}");
+            }
+        }
+    }
+}
+
+#[test]
+fn other_clients_bad_requests_do_not_part_a_conversation_from_its_endpoint() {
+    let mut fixture = with_a_favourite(STOCK);
+    serve(&mut fixture, [99], |_, _| false);
+    assert_eq!(count_on(0, &serve_with(Fault::Status(400), &mut fixture, 0..6, |_, _| true)), 5);
+    assert_eq!(serve(&mut fixture, [99], |_, _| false), [0]);
+}
+
+#[test]
+fn a_quiet_pool_ejects_too_and_takes_the_endpoint_back() {
+    for (fault, lost) in [(Fault::Status(500), 4), (Fault::Status(404), 7)] {
+        let mut fixture = with_a_favourite(STOCK);
+        let slowly = |fixture: &mut Fixture, request, is_broken| {
+            fixture.now += Duration::from_secs(15);
+            serve_with(fault, fixture, [request], |index, _| is_broken && index == 0)[0]
+        };
+        let went = Vec::from_iter((0..12).map(|request| slowly(&mut fixture, request, true)));
+        assert!(count_on(0, &went) <= lost + 1, "{went:?}");
+        assert_eq!(ejected(&mut fixture), [0]);
+        let went = Vec::from_iter((12..30).map(|request| slowly(&mut fixture, request, false)));
+        assert_eq!(went[10..], [0; 8]);
+    }
+}
+
+#[test]
+fn an_engine_that_is_asleep_gets_nothing_until_it_wakes() {
+    let asleep = || Reading { halted: Some("is asleep"), ..waiting(0) };
+    let mut fixture = Fixture::reading("", [asleep(), waiting(9)]);
+    assert_eq!(serve(&mut fixture, 0..10, |_, _| false), [1; 10]);
+    assert_eq!(states(&mut fixture), ["halted", "healthy"]);
+    fixture.report(1, asleep());
+    assert_eq!(fixture.try_send(prompt(1, 0, 0)).err(), Some(Unassigned::Halted));
+    fixture.report(0, waiting(0));
+    assert_eq!(serve(&mut fixture, 10..20, |_, _| false), [0; 10]);
 }

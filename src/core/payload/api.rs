@@ -71,6 +71,11 @@ fn bare(path: &str) -> &str {
 }
 
 impl Api {
+    /// Whether a good reply holds generated tokens.
+    pub fn generates(self) -> bool {
+        matches!(self, Self::Completions | Self::Chat | Self::Responses | Self::Messages)
+    }
+
     /// The API that a body is meant for, as far as the top-level field `key` tells.
     pub(super) fn refined_by(self, key: &[u8]) -> Self {
         use Api::*;

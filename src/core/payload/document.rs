@@ -1,10 +1,10 @@
-//! Picks three top-level values out of a JSON reply as it passes, without keeping the reply.
+//! Picks a few top-level values out of a JSON reply as it passes, without keeping the reply.
 
 use std::mem;
 
-use super::{Rename, events::emit, json::Cursor, usage::Tally};
+use super::{Rename, ReplyError, events::emit, json::Cursor, reply::Findings};
 
-/// A longer `usage`, `timings` or `model` value passes unread.
+/// A longer value passes unread.
 const MAX_VALUE_BYTES: usize = 64 << 10;
 const MAX_KEY_BYTES: usize = 16;
 
@@ -13,6 +13,7 @@ enum Position {
     Key,
     Usage,
     Timings,
+    Error,
     /// The `model` value, which is the only part of a reply that is ever held back.
     Model,
     OtherValue,
@@ -35,12 +36,12 @@ impl DocumentReader {
         Self { rename, depth: 0, in_string: false, after_backslash: false, position, kept }
     }
 
-    pub fn feed(&mut self, chunk: &[u8], is_last: bool, tally: &mut Tally) -> Option<Vec<u8>> {
+    pub fn feed(&mut self, chunk: &[u8], is_last: bool, found: &mut Findings) -> Option<Vec<u8>> {
         let mut out = self.rename.as_ref().map(|_| Vec::with_capacity(chunk.len() + 32));
         let mut rest = chunk;
         while let Some(at) = self.find_separator(rest) {
             self.consume(&rest[..at], &mut out);
-            self.pass_separator(rest[at], tally, &mut out);
+            self.pass_separator(rest[at], found, &mut out);
             rest = &rest[at + 1..];
         }
         self.consume(rest, &mut out);
@@ -102,7 +103,7 @@ impl DocumentReader {
         }
     }
 
-    fn pass_separator(&mut self, separator: u8, tally: &mut Tally, out: &mut Option<Vec<u8>>) {
+    fn pass_separator(&mut self, separator: u8, found: &mut Findings, out: &mut Option<Vec<u8>>) {
         let mut next =
             if matches!(separator, b'{' | b',') { Position::Key } else { Position::OtherValue };
         // An invalid value is passed on for the client to deal with.
@@ -111,13 +112,21 @@ impl DocumentReader {
                 next = match self.kept.trim_ascii() {
                     br#""usage""# => Position::Usage,
                     br#""timings""# => Position::Timings,
+                    br#""error""# => Position::Error,
                     br#""model""# if self.rename.is_some() => Position::Model,
                     _ => Position::OtherValue,
                 };
             }
-            Position::Usage => _ = Cursor::document(&self.kept, |value| tally.read_usage(value)),
+            Position::Usage => {
+                _ = Cursor::document(&self.kept, |value| found.tally.read_usage(value))
+            }
             Position::Timings => {
-                _ = Cursor::document(&self.kept, |value| tally.read_timings(value))
+                _ = Cursor::document(&self.kept, |value| found.tally.read_timings(value))
+            }
+            Position::Error => {
+                let mut error = ReplyError::default();
+                let is_error = Cursor::document(&self.kept, |value| error.read(value));
+                found.error = is_error.is_ok_and(|is_error| is_error).then_some(error);
             }
             Position::Model => self.restore_model(),
             Position::Key | Position::OtherValue => {}

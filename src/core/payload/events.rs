@@ -5,7 +5,7 @@ use std::{mem, ops::Range, sync::LazyLock};
 use memchr::memmem::Finder;
 
 use super::{
-    Rename,
+    Rename, ReplyError,
     json::{self, Cursor, Kind},
     reply::Findings,
 };
@@ -13,8 +13,15 @@ use super::{
 /// A longer line passes unread. `response.completed` repeats the whole answer on one line.
 pub(super) const MAX_LINE_BYTES: usize = 8 << 20;
 
+/// Only a keep-alive, or an event that ends a stream, is shorter than this.
+const PING_BYTES: usize = 32;
+
 static USAGE_KEYS: LazyLock<[Finder<'static>; 2]> =
     LazyLock::new(|| [Finder::new(br#""usage""#), Finder::new(br#""timings""#)]);
+static FINISH_REASON: LazyLock<Finder<'static>> =
+    LazyLock::new(|| Finder::new(br#""finish_reason""#));
+static ERROR_MARKS: LazyLock<[Finder<'static>; 2]> =
+    LazyLock::new(|| [Finder::new(br#""error""#), Finder::new(br#".failed""#)]);
 
 #[derive(Debug)]
 pub(super) struct EventReader {
@@ -22,13 +29,16 @@ pub(super) struct EventReader {
     /// The unfinished line. It is held back if there is a rename, and otherwise only a copy.
     partial: Vec<u8>,
     is_skipping_line: bool,
+    /// Whether the event's name is `error`, so that its data is the error itself.
+    is_error_event: bool,
     /// How long an unfinished line may be after the next chunk.
     pub next_limit: usize,
 }
 
 impl EventReader {
     pub fn new(rename: Option<Rename>) -> Self {
-        Self { rename, partial: Vec::new(), is_skipping_line: false, next_limit: MAX_LINE_BYTES }
+        let (partial, next_limit) = (Vec::new(), MAX_LINE_BYTES);
+        Self { rename, partial, is_skipping_line: false, is_error_event: false, next_limit }
     }
 
     pub fn held_bytes(&self) -> usize {
@@ -68,17 +78,29 @@ impl EventReader {
         }
     }
 
-    fn read_line(&self, line: &[u8], found: &mut Findings, out: &mut Option<Vec<u8>>) {
+    fn read_line(&mut self, line: &[u8], found: &mut Findings, out: &mut Option<Vec<u8>>) {
         const DATA: &[u8] = b"data:";
         let Some(data) = line.strip_prefix(DATA) else {
+            if let Some(name) = line.strip_prefix(b"event:") {
+                self.is_error_event = name.trim_ascii() == b"error";
+            } else if let Some(error) = line.strip_prefix(b"error:") {
+                note_error(error, found);
+            }
             return emit(out, line);
         };
-        let mut event = Event { found, rename: self.rename.as_ref(), renamed: None };
+        if mem::take(&mut self.is_error_event) {
+            note_error(data, found);
+        }
+        let mut event = Event::new(found, self.rename.as_ref());
         if data.trim_ascii() == b"[DONE]" {
             event.found.has_last_event = true;
-        } else if !event.found.has_output || event.rename.is_some() || may_hold_usage(data) {
+        } else if !event.found.has_output || event.rename.is_some() || is_worth_parsing(data) {
             // An invalid event is passed on for the client to deal with.
             let _ = Cursor::document(data, |cursor| event.read(cursor));
+        }
+        event.found.data_events += u64::from(!event.is_ping);
+        if event.has_failed {
+            note_error(data, event.found);
         }
         match (event.renamed, event.rename) {
             (Some(span), Some(rename)) => {
@@ -98,25 +120,54 @@ pub(super) fn emit(out: &mut Option<Vec<u8>>, bytes: &[u8]) {
 }
 
 /// A cheap test that saves parsing ordinary token events, including those with `"usage":null`.
-fn may_hold_usage(data: &[u8]) -> bool {
-    USAGE_KEYS.iter().any(|key| {
+fn is_worth_parsing(data: &[u8]) -> bool {
+    let has_value = |key: &Finder| {
         key.find_iter(data).any(|at| {
             let after_key = data[at + key.needle().len()..].trim_ascii_start();
-            after_key.strip_prefix(b":").is_some_and(|v| v.trim_ascii_start().starts_with(b"{"))
+            after_key.strip_prefix(b":").is_some_and(|v| !v.trim_ascii_start().starts_with(b"n"))
         })
-    })
+    };
+    data.len() < PING_BYTES
+        || USAGE_KEYS.iter().any(has_value)
+        || has_value(&FINISH_REASON)
+        || ERROR_MARKS.iter().any(|mark| mark.find(data).is_some())
+}
+
+/// Records an event that is known to be an error. Its code may be in it or beside it.
+fn note_error(data: &[u8], found: &mut Findings) {
+    fn read(error: &mut ReplyError, cursor: &mut Cursor) -> json::Result<()> {
+        cursor.object(|cursor, key| match key {
+            b"error" => error.read(cursor).map(drop),
+            b"response" => cursor.object(|cursor, key| match key {
+                b"error" => error.read(cursor).map(drop),
+                _ => cursor.skip(),
+            }),
+            _ => error.read_field(cursor, key),
+        })
+    }
+    let error = found.error.get_or_insert_default();
+    let _ = Cursor::document(data, |cursor| read(error, cursor));
 }
 
 struct Event<'a> {
     found: &'a mut Findings,
     rename: Option<&'a Rename>,
     renamed: Option<Range<usize>>,
+    has_failed: bool,
+    is_ping: bool,
 }
 
-impl Event<'_> {
+impl<'a> Event<'a> {
+    fn new(found: &'a mut Findings, rename: Option<&'a Rename>) -> Self {
+        Self { found, rename, renamed: None, has_failed: false, is_ping: false }
+    }
+
     fn read(&mut self, cursor: &mut Cursor) -> json::Result<()> {
         cursor.object(|cursor, key| match key {
-            b"type" => cursor.string().map(|kind| self.note_type(&kind.unwrap_or_default())),
+            b"type" | b"object" => {
+                cursor.string().map(|kind| self.note_type(&kind.unwrap_or_default()))
+            }
+            b"error" => ReplyError::default().read(cursor).map(|is| self.has_failed |= is),
             b"choices" => cursor.array(|cursor| self.read_choice(cursor)),
             b"response" | b"message" => cursor.object(|cursor, key| self.read_summary(cursor, key)),
             _ => self.read_summary(cursor, key),
@@ -124,9 +175,13 @@ impl Event<'_> {
     }
 
     fn note_type(&mut self, kind: &[u8]) {
-        self.found.has_last_event |=
-            matches!(kind, b"response.completed" | b"response.incomplete" | b"message_delta");
+        self.found.has_last_event |= matches!(
+            kind,
+            b"response.completed" | b"response.incomplete" | b"message_delta" | b"message_stop"
+        );
         self.found.has_output |= kind == b"content_block_delta" || kind.ends_with(b".delta");
+        self.has_failed |= matches!(kind, b"error" | b"response.failed");
+        self.is_ping |= kind == b"ping";
     }
 
     fn read_summary(&mut self, cursor: &mut Cursor, key: &[u8]) -> json::Result<()> {
@@ -146,7 +201,11 @@ impl Event<'_> {
 
     fn read_choice(&mut self, cursor: &mut Cursor) -> json::Result<()> {
         cursor.object(|cursor, key| match key {
-            b"text" => self.note_output(cursor),
+            b"text" | b"token_ids" => self.note_output(cursor),
+            b"finish_reason" => cursor.string().map(|reason| {
+                self.found.has_finish_reason |= reason.as_ref().is_some_and(|r| !r.is_empty());
+                self.has_failed |= matches!(reason.as_deref(), Some(b"error" | b"abort"));
+            }),
             b"delta" => cursor.object(|cursor, key| match key {
                 b"role" => cursor.skip(),
                 _ => self.note_output(cursor),

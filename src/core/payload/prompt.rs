@@ -45,6 +45,8 @@ enum Stored {
 pub struct Prompt {
     text: Vec<u8>,
     pieces: Vec<(Section, Stored)>,
+    /// A hash of all that was read up to the end of the first user message.
+    opening: Option<u64>,
     pub modalities: Modalities,
     /// The media cost settings. Replace the defaults with the policy's before counting or hashing.
     pub media_costs: MediaCosts,
@@ -62,6 +64,19 @@ impl Prompt {
 
     pub fn has_media(&self) -> bool {
         self.pieces().any(|piece| matches!(piece, Piece::Media { .. }))
+    }
+
+    /// A hash that the turns of one conversation share; `None` for an empty prompt.
+    pub fn conversation(&self) -> Option<u64> {
+        self.opening.or_else(|| (!self.pieces.is_empty()).then(|| self.hash()))
+    }
+
+    fn hash(&self) -> u64 {
+        let media = self.pieces.iter().fold(0u64, |all, (_, stored)| match stored {
+            Stored::Media(media) => all.rotate_left(1) ^ media.hash,
+            Stored::Text(_) => all,
+        });
+        XxHash3_64::oneshot(&self.text) ^ media
     }
 
     /// An estimate of the prompt's tokens, made with no tokenizer.
@@ -114,14 +129,21 @@ impl PromptBuilder {
         }
         let role_at = self.prompt.text.len();
         self.prompt.text.extend([0; BYTES_PER_TOKEN]);
+        let mut is_users = false;
         cursor.object(|cursor, key| {
             if key != b"role" {
                 return self.field(cursor, key);
             }
-            let role = XxHash3_64::oneshot(&cursor.string()?.unwrap_or_default()) as u32;
+            let role = cursor.string()?.unwrap_or_default();
+            is_users = *role == *b"user";
+            let role = XxHash3_64::oneshot(&role) as u32;
             self.prompt.text[role_at..][..BYTES_PER_TOKEN].copy_from_slice(&role.to_le_bytes());
             Ok(())
-        })
+        })?;
+        if is_users && self.prompt.opening.is_none() {
+            self.prompt.opening = Some(self.prompt.hash());
+        }
+        Ok(())
     }
 
     fn content(&mut self, cursor: &mut Cursor) -> json::Result<()> {

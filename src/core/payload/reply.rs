@@ -1,6 +1,7 @@
 //! Follows a reply as it passes: its first token, its usage, and a model name to restore.
 
 use super::{
+    ReplyError,
     document::DocumentReader,
     events::EventReader,
     usage::{Tally, Usage},
@@ -47,6 +48,9 @@ pub(super) struct Findings {
     pub tally: Tally,
     pub has_output: bool,
     pub has_last_event: bool,
+    pub has_finish_reason: bool,
+    pub data_events: u64,
+    pub error: Option<ReplyError>,
 }
 
 #[derive(Debug)]
@@ -76,7 +80,7 @@ impl ReplyReader {
     pub fn feed(&mut self, chunk: &[u8], is_last: bool) -> Option<Vec<u8>> {
         match &mut self.reader {
             Reader::Events(reader) => reader.feed(chunk, is_last, &mut self.findings),
-            Reader::Document(reader) => reader.feed(chunk, is_last, &mut self.findings.tally),
+            Reader::Document(reader) => reader.feed(chunk, is_last, &mut self.findings),
             Reader::Opaque => None,
         }
     }
@@ -105,6 +109,20 @@ impl ReplyReader {
     /// Whether the event that closes the stream has passed. Clients may hang up on seeing it.
     pub fn has_last_event(&self) -> bool {
         self.findings.has_last_event
+    }
+
+    /// Whether the stream has said in any way that the output is whole.
+    pub fn has_ending(&self) -> bool {
+        self.has_last_event() || self.findings.has_finish_reason
+    }
+
+    /// The number of events so far that carry data, which keep-alives do not.
+    pub fn data_events(&self) -> u64 {
+        self.findings.data_events
+    }
+
+    pub fn error(&self) -> Option<ReplyError> {
+        self.findings.error
     }
 
     pub fn usage(&self) -> Option<Usage> {

@@ -141,6 +141,15 @@ impl Gating {
 }
 
 impl Filter for Screener {
+    fn draws(&self, ctx: PluginContext) -> bool {
+        let names_revision = |selector: &HeaderSelector| {
+            selector.is_strict
+                && selector.label == self.revision_key
+                && ctx.headers.header(&selector.header).is_some_and(|value| !value.is_empty())
+        };
+        self.gating.is_some() && !self.selectors.iter().any(names_revision)
+    }
+
     fn filter(&self, ctx: PluginContext, candidates: &mut Vec<Candidate>, random: &mut Rng) {
         let strict = self.selectors.iter().filter(|selector| selector.is_strict);
         let wanted: Vec<_> = strict

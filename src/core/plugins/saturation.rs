@@ -47,12 +47,16 @@ impl Utilization {
 impl Observer for Utilization {}
 
 impl Detector for Utilization {
-    fn saturation(&self, ctx: PluginContext, candidates: &[Candidate]) -> f64 {
-        mean(candidates, |candidate| self.of(ctx, candidate))
+    fn saturation_of(&self, ctx: PluginContext, candidate: &Candidate, with_headroom: bool) -> f64 {
+        self.of(ctx, candidate) / (1.0 + self.headroom * f64::from(with_headroom))
     }
 }
 
 impl Filter for Utilization {
+    fn narrowing(&self) -> Narrowing {
+        Narrowing::Preference
+    }
+
     fn needs_live_gauges(&self) -> bool {
         true
     }
@@ -60,7 +64,7 @@ impl Filter for Utilization {
     fn filter(&self, ctx: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {
         prefer(candidates, |candidate| {
             candidate.reading_within(self.staleness, ctx).is_some()
-                && self.of(ctx, candidate) < 1.0 + self.headroom
+                && self.saturation_of(ctx, candidate, true) < 1.0
         });
     }
 }
@@ -113,35 +117,27 @@ pub fn build_concurrency(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Ar
     })
 }
 
-impl Concurrency {
-    fn of(&self, ctx: PluginContext, candidate: &Candidate, headroom: f64) -> f64 {
-        let share = |count: f64, limit: f64| count / (limit * (1.0 + headroom)).floor();
+impl Observer for Concurrency {}
+
+impl Detector for Concurrency {
+    fn saturation_of(&self, ctx: PluginContext, candidate: &Candidate, with_headroom: bool) -> f64 {
+        let factor = 1.0 + self.headroom * f64::from(with_headroom);
+        let share = |count: f64, limit: f64| count / (limit * factor).floor();
         let tokens = candidate.tokens_in_flight(ctx, self.load) as f64;
         share(candidate.in_flight().into(), self.request_limit).max(share(tokens, self.token_limit))
     }
 }
 
-impl Observer for Concurrency {}
-
-impl Detector for Concurrency {
-    fn saturation(&self, ctx: PluginContext, candidates: &[Candidate]) -> f64 {
-        mean(candidates, |candidate| self.of(ctx, candidate, 0.0))
-    }
-}
-
 impl Filter for Concurrency {
-    fn limits_load(&self) -> bool {
-        true
+    fn narrowing(&self) -> Narrowing {
+        Narrowing::Load
     }
 
     fn filter(&self, ctx: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {
-        candidates.retain(|candidate| self.of(ctx, candidate, self.headroom) < 1.0);
+        if ctx.features.has_body {
+            candidates.retain(|candidate| self.saturation_of(ctx, candidate, true) < 1.0);
+        }
     }
-}
-
-fn mean(candidates: &[Candidate], value: impl Fn(&Candidate) -> f64) -> f64 {
-    // Rounded, so that shares which add up to exactly 1 are not a hair below it.
-    (candidates.iter().map(value).sum::<f64>() / candidates.len() as f64 * 1e9).round() / 1e9
 }
 
 #[cfg(test)]

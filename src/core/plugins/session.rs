@@ -109,6 +109,10 @@ impl Session {
 }
 
 impl Filter for Session {
+    fn narrowing(&self) -> Narrowing {
+        Narrowing::Preference
+    }
+
     fn filter(&self, ctx: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {
         if let Some(home) = self.bound_endpoint(ctx, candidates) {
             candidates.retain(|candidate| candidate.endpoint().id == home);

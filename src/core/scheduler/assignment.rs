@@ -13,7 +13,7 @@ use super::{
 };
 use crate::core::{
     flow_control::Flow,
-    health::{self, Failure, HealthChanges},
+    health::Attempt,
     index::{IndexId, Pinned, Prediction},
     pool::Endpoint,
 };
@@ -41,11 +41,13 @@ pub struct Assignment {
     pub matched: Vec<usize>,
     pub dispatched_at: Instant,
     /// Its number among this replica's assignments, by which other replicas know it.
-    number: u64,
+    pub(super) number: u64,
+    /// The request as health sees it, while its reply is awaited.
+    pub attempt: Option<Arc<Attempt>>,
     charge: Charge,
     pins: Vec<Option<(IndexId, Pinned)>>,
     /// The endpoint's restart count at dispatch. A later restart invalidates `pins`.
-    restarts: u32,
+    pub(super) restarts: u32,
     /// The cache hit that the index predicted, before scaling by its confidence.
     prediction: Prediction,
     is_late: bool,
@@ -118,7 +120,8 @@ impl Scheduler {
         }
 
         let state = &mut self.endpoints[position];
-        state.endpoint.in_flight.fetch_add(1, Relaxed);
+        // A request with no body is not inference, so it is no load.
+        state.endpoint.in_flight.fetch_add(features.has_body.into(), Relaxed);
         let assignment = Assignment {
             charge: state.load.add(features, stage, &matched, flow),
             endpoint: Arc::clone(&state.endpoint),
@@ -132,6 +135,7 @@ impl Scheduler {
             features: Arc::clone(features),
             matched,
             number: self.assignments_made,
+            attempt: None,
             dispatched_at: now,
             pins,
             restarts: state.restarts,
@@ -155,8 +159,13 @@ impl Scheduler {
         now: Instant,
     ) -> Option<Assignment> {
         let position = *self.positions.get(&endpoint.id)?;
-        self.endpoints[position].sync_with_scrapes(self.settings.ejects, now);
-        Some(self.assign(position, stage, features, flow, now))
+        let (at, is_ours) = (self.moment(now), flow.is_some());
+        self.endpoints[position].sync_with_scrapes(self.settings.ejects, at);
+        let mut assignment = self.assign(position, stage, features, flow, now);
+        if is_ours {
+            self.watch(&mut assignment);
+        }
+        Some(assignment)
     }
 
     /// Moves a request to the member at `address`, which served it instead.
@@ -167,60 +176,17 @@ impl Scheduler {
         let mut moved =
             self.assign(position, *stage, features, charge.flow.clone(), *dispatched_at);
         moved.helpers = mem::take(&mut assignment.helpers);
+        self.watch(&mut moved);
         self.finish(mem::replace(assignment, moved), Outcome::Refused);
         true
     }
 
-    /// Records for health that a reply has begun with a status of 2xx or 5xx.
-    pub fn record_response(
-        &mut self,
-        assignment: &Assignment,
-        has_failed: bool,
-        now: Instant,
-    ) -> HealthChanges {
-        self.note_health(&Vec::from_iter(assignment.parts()), has_failed, now)
-    }
-
-    /// Records that the gateway got no reply from the destination. Its helpers are not blamed.
-    pub fn record_no_response(&mut self, assignment: &Assignment, now: Instant) -> HealthChanges {
-        self.note_health(&[assignment], true, now)
-    }
-
-    fn note_health(&mut self, parts: &[&Assignment], failed: bool, now: Instant) -> HealthChanges {
-        let Assignment { endpoint, features, dispatched_at, .. } = parts[0];
-        let Some(fingerprint) = features.fingerprint.filter(|_| self.settings.ejects) else {
-            return Vec::new();
-        };
-        let (mut involved, mut has_lost_endpoint) = (Vec::new(), false);
-        for part in parts {
-            let position = self.positions.get(&part.endpoint.id).copied().filter(|&position| {
-                let state = &mut self.endpoints[position];
-                state.health.note_response();
-                state.sync_with_scrapes(true, now);
-                state.restarts == part.restarts && state.endpoint.is_reachable()
-            });
-            has_lost_endpoint |= position.is_none();
-            involved.extend(position.filter(|position| !involved.contains(position)));
-        }
-        if !failed {
-            let succeed = |at: usize| self.endpoints[at].health.record_success(*dispatched_at, now);
-            return involved.into_iter().filter_map(succeed).collect();
-        }
-        let failure = Failure {
-            fingerprint,
-            dispatched_at: *dispatched_at,
-            destination: endpoint.id,
-            involved,
-            has_lost_endpoint,
-            has_roles: features.policy.profiles.len() > 1,
-        };
-        let mut pool: Vec<_> = self.endpoints.iter_mut().map(|state| &mut state.health).collect();
-        health::record_failure(&mut pool, failure, now)
-    }
-
     /// Ends a request's prefill: the first streamed output of a successful reply has arrived.
     pub fn first_token(&mut self, assignment: &mut Assignment, now: Instant) {
+        // A stall says nothing about speed.
+        let is_timely = self.record_first_output(assignment, now) && !assignment.is_late;
         for mut helper in mem::take(&mut assignment.helpers) {
+            helper.is_late |= !is_timely;
             self.first_token(&mut helper, now);
             self.finish(helper, Outcome::ran(0));
         }
@@ -228,7 +194,7 @@ impl Scheduler {
         let Some(state) = self.state_of(&assignment.endpoint) else { return };
         let tokens = state.load.end_prefill(&assignment.features, &mut assignment.charge);
         // The wait for a prompt of unknown length says nothing about speed.
-        if tokens > 0 && assignment.features.prompt_tokens > 0 && !assignment.is_late {
+        if tokens > 0 && assignment.features.prompt_tokens > 0 && is_timely {
             state.speed.learn(tokens, assignment.dispatched_at, now);
         }
     }
@@ -238,12 +204,19 @@ impl Scheduler {
             let has_run = matches!(outcome, Outcome::Ran { .. });
             self.finish(helper, if has_run { Outcome::ran(0) } else { outcome });
         }
-        assignment.endpoint.in_flight.fetch_sub(1, Relaxed);
+        assignment.endpoint.in_flight.fetch_sub(assignment.features.has_body.into(), Relaxed);
+        self.stop_watching(&mut assignment);
         self.announce(&assignment, || Event::Finish(outcome));
         if assignment.charge.flow.is_some() {
             let observers = assignment.features.policy.observers();
             observers.for_each(|plugin| plugin.finished(&assignment, outcome));
         }
+        self.release(assignment, outcome);
+        self.drop_drained();
+    }
+
+    /// Takes back what a request added to its endpoint's load and indexes.
+    fn release(&mut self, assignment: Assignment, outcome: Outcome) {
         let Assignment { endpoint, features, charge, matched, pins, .. } = assignment;
         let Some(state) = self.state_of(&endpoint) else { return };
         state.load.remove(&features, &charge);

@@ -12,7 +12,7 @@ use super::{
     speed::PoolSpeed,
 };
 use crate::core::{
-    health::HealthTier,
+    health::{Applicant, HealthTier, Probe},
     pool::{Endpoint, Reading},
 };
 
@@ -33,6 +33,7 @@ pub struct Candidate<'a> {
     pub(super) position: usize,
     pub(super) state: &'a EndpointState,
     pub(super) tier: HealthTier,
+    pub(super) probe: Probe,
     /// Matched blocks in each index.
     pub(super) matched: &'a [usize],
     /// `None` if the metrics are stale.
@@ -133,6 +134,7 @@ impl Scheduler {
         let PickRequest { features, headers, subset, .. } = request;
         self.sync_with_scrapes(now);
         self.age_evidence(now);
+        self.review_health(now);
         let profile = features.policy.handler.main_profile(&features.policy.profiles, *headers)?;
         let ctx = PluginContext { features, headers: *headers, profile, now };
         let (mut random, mut matched) = (self.random.fork(), Vec::new());
@@ -167,18 +169,21 @@ impl Scheduler {
             }
         }
 
+        let applicant = self.applicant(ctx);
         let mut allowed = Vec::with_capacity(self.endpoints.len());
         for (position, state) in self.endpoints.iter().enumerate() {
             if subset.is_some_and(|subset| !subset.allows(state.endpoint.target.address)) {
                 continue;
             }
+            let (tier, probe) = match self.settings.ejects {
+                true => state.health.tier(&applicant, random),
+                false => (HealthTier::Good, Probe::No),
+            };
             allowed.push(Candidate {
                 position,
                 state,
-                tier: match self.settings.ejects {
-                    true => state.health.tier(ctx.features.fingerprint, ctx.now, random),
-                    false => HealthTier::Good,
-                },
+                tier,
+                probe,
                 matched: &matched[position * specs.len()..][..specs.len()],
                 reading: state.snapshot.fresh(ctx.now),
                 external: state.snapshot.external(ctx.now).unwrap_or(unknown_external),
@@ -187,6 +192,18 @@ impl Scheduler {
             });
         }
         allowed
+    }
+
+    fn applicant(&self, PluginContext { features, now, .. }: PluginContext) -> Applicant {
+        let identity = features.identity;
+        let in_use = self.endpoints.iter().map(|state| &state.health);
+        let in_use = in_use.filter(|health| !health.is_set_aside() && health.is_available());
+        Applicant {
+            identity,
+            avoided: identity.map(|own| self.retries.avoided_by(own, now)).unwrap_or_default(),
+            at: self.moment(now),
+            fewest_unanswered: in_use.map(|health| health.unanswered()).min().unwrap_or(0),
+        }
     }
 }
 

@@ -3,12 +3,11 @@
 use std::{
     mem,
     sync::{Arc, atomic::Ordering::Relaxed},
-    time::Instant,
 };
 
 use super::{load::Load, speed::Speed};
 use crate::core::{
-    health::EndpointHealth,
+    health::{EndpointHealth, Moment},
     index::EndpointIndex,
     pool::{Endpoint, Snapshot},
 };
@@ -40,7 +39,7 @@ impl EndpointState {
         }
     }
 
-    pub fn sync_with_scrapes(&mut self, ejects: bool, now: Instant) {
+    pub fn sync_with_scrapes(&mut self, ejects: bool, at: Moment) {
         let publications = self.endpoint.publications();
         if mem::replace(&mut self.publications, publications) != publications {
             self.snapshot = Arc::clone(&self.endpoint.snapshot());
@@ -50,15 +49,16 @@ impl EndpointState {
         let has_restarted = mem::replace(&mut self.restarts, restarts) != restarts;
         if has_restarted {
             self.index.note_restart();
+            self.speed = Speed::default();
         }
-        self.index.expire_speculation(now);
-        self.health.sync_with_scrapes(has_restarted, ejects, now);
+        self.index.expire_speculation(at.now);
+        let halted = self.snapshot.fresh(at.now).and_then(|reading| reading.halted);
+        self.health.sync_with_scrapes(has_restarted, halted, ejects, at);
     }
 
-    /// Keeps only the share `kept` of what has been learned of its speed, hits and failures.
+    /// Keeps only the share `kept` of what has been learned of its speed and hits.
     pub fn fade(&mut self, kept: f64) {
         self.speed.fade(kept);
-        self.health.fade(kept);
         self.index.confidence.update(&self.snapshot.reading, kept);
     }
 }

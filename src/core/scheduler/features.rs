@@ -4,6 +4,7 @@ use std::{ops::Range, sync::Arc};
 
 use super::Policy;
 use crate::core::{
+    health::Identity,
     index::{Chain, IndexSpec, TokenKeys, hash_blocks},
     payload::{Modalities, OutputLength, Request},
     pool::Endpoint,
@@ -25,8 +26,10 @@ pub struct RequestFeatures {
     pub modalities: Modalities,
     /// The token ranges that media occupy, if a tokenizer reported them.
     pub media_spans: Vec<Range<u32>>,
-    /// A hash shared by a request and its retries. Without it, the reply does not affect health.
-    pub fingerprint: Option<u64>,
+    /// Without it, the reply does not affect health.
+    pub identity: Option<Identity>,
+    /// Whether its reply's tokens will be seen one by one.
+    pub streams: bool,
     pub target_model: String,
     pub prompt_tokens: u32,
     /// Real tokens for each one that was estimated from the text; 1 with no tokenizer.
@@ -46,7 +49,8 @@ impl RequestFeatures {
             has_body,
             modalities: Modalities::default(),
             media_spans: Vec::new(),
-            fingerprint: None,
+            identity: None,
+            streams: false,
             target_model: String::new(),
             prompt_tokens: 0,
             token_ratio: 1.0,

@@ -77,6 +77,9 @@ impl Load {
         matched: &[usize],
         flow: Option<Flow>,
     ) -> Charge {
+        if !features.has_body {
+            return Charge { flow, backlog_tokens: 0, tokens: Vec::new() };
+        }
         let uncached = features.uncached_tokens(features.policy.backlog_index, matched).max(1);
         let backlog_tokens =
             if matches!(stage, Stage::Whole | Stage::Prefill) { uncached } else { 0 };

@@ -46,8 +46,9 @@ impl Scheduler {
             let position = views.binary_search_by_key(&address, |view| view.address);
             position.into_iter().for_each(|position| views[position].score = Some(score));
         }
+        let at = self.moment(now);
         let chosen = &mut self.endpoints[selection.parts[0].0];
-        chosen.health.note_pick(false, now);
+        chosen.health.note_pick(false, at);
         let preview = Preview { views, reasoning: selection.reasoning, choice: None };
         Preview { choice: preview.view_of(chosen.endpoint.target.address), ..preview }
     }

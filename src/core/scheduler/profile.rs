@@ -6,8 +6,8 @@ use std::sync::Arc;
 use fastrand::Rng;
 
 use super::{
-    Candidate, Decider, Filter, HeaderLookup, Picker, PluginContext, PluginTimer, Scorer, Step,
-    Unassigned,
+    Candidate, Decider, Filter, HeaderLookup, Narrowing, Picker, PluginContext, PluginTimer,
+    Scorer, Step, Unassigned,
 };
 
 /// The part of a request's work that an endpoint does.
@@ -50,6 +50,21 @@ impl Profile {
             || self.scorers.iter().any(|(step, _)| step.plugin.needs_live_gauges())
     }
 
+    /// Runs only the filters of one kind.
+    pub(super) fn narrow(
+        &self,
+        kind: Narrowing,
+        ctx: PluginContext,
+        candidates: &mut Vec<Candidate>,
+        random: &mut Rng,
+    ) {
+        for step in self.filters.iter().filter(|step| step.plugin.narrowing() == kind) {
+            if !candidates.is_empty() {
+                step.plugin.filter(ctx, candidates, random);
+            }
+        }
+    }
+
     /// Filters and scores. Returns each scorer's own scores, one scorer after another.
     pub(super) fn rank(
         &self,
@@ -62,7 +77,8 @@ impl Profile {
         for step in &self.filters {
             let before = candidates.len();
             step.plugin.filter(ctx, candidates, random);
-            were_some_busy |= candidates.len() < before && step.plugin.limits_load();
+            were_some_busy |=
+                candidates.len() < before && step.plugin.narrowing() == Narrowing::Load;
             timer("Filter", &step.info);
             if candidates.is_empty() {
                 return Err(NoneLeft { were_some_busy });

@@ -3,7 +3,10 @@
 use std::{net::SocketAddr, sync::Arc};
 
 use super::{Candidate, PluginContext};
-use crate::core::{health::HealthTier, pool::Endpoint};
+use crate::core::{
+    health::{HealthTier, Probe},
+    pool::Endpoint,
+};
 
 const CONTENDERS: usize = 4;
 
@@ -71,8 +74,8 @@ impl Reasoning {
         };
         let contenders: Vec<_> = order.into_iter().map(describe).collect();
         let reason = match &contenders[..] {
+            _ if chosen.probe > Probe::No => "probe",
             _ if chosen.tier >= HealthTier::Ejected => "last_resort",
-            _ if chosen.state.health.is_ejected() => "probe",
             [first, second, ..] if first.score < second.score => "drawn",
             [first, second, ..] if first.score == second.score => "tie",
             [first, second, ..] if first.matched_tokens > second.matched_tokens => "prefix",

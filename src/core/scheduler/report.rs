@@ -3,13 +3,13 @@
 use std::{sync::Arc, time::Instant};
 
 use super::{Account, EndpointState, Scheduler, speed::PoolSpeed};
-use crate::core::pool::Endpoint;
+use crate::core::{health::Problem, pool::Endpoint};
 
 #[derive(Debug)]
 pub struct Overview {
     pub endpoint: Arc<Endpoint>,
-    /// A state and its reason; `None` if it is healthy.
-    pub problem: Option<(&'static str, String)>,
+    /// `None` if it is healthy.
+    pub problem: Option<Problem>,
     pub is_out_of_use: bool,
     pub accounts: Vec<Account>,
     /// The exact index's connected publishers, 1 if events were lost, and its blocks.
@@ -24,12 +24,14 @@ impl Scheduler {
     pub fn overview(&mut self, now: Instant) -> Vec<Overview> {
         self.sync_with_scrapes(now);
         self.age_evidence(now);
+        self.review_health(now);
+        let failing = Problem::in_use("failing", "the whole pool is failing, so it stays in use");
+        let failing = self.is_pool_failing().then_some(failing);
         let pool_speed = PoolSpeed::of(self.endpoints.iter().map(|state| &state.speed));
         let describe = |EndpointState { endpoint, health, load, index, speed, .. }: &_| Overview {
             endpoint: Arc::clone(endpoint),
-            problem: health.problem(now),
-            is_out_of_use: self.settings.ejects
-                && (health.is_ejected() || !endpoint.is_reachable()),
+            problem: health.problem(now).or_else(|| failing.clone()),
+            is_out_of_use: self.settings.ejects && !health.may_serve(),
             accounts: load.accounts.clone(),
             exact_index: index.exact().map_or([0; 3], |exact| {
                 [exact.feeds as usize, (exact.partial_feeds > 0).into(), exact.len()]
@@ -38,7 +40,12 @@ impl Scheduler {
             tokens_per_second: PoolSpeed::of([speed].into_iter()).tokens_per_second,
             slowness: pool_speed.slowness(speed),
         };
-        self.endpoints.iter().map(describe).collect()
+        let draining = self.draining.iter().map(|state| {
+            let problem =
+                Problem::in_use("draining", "it has left the pool, and has open requests");
+            Overview { problem: Some(problem), is_out_of_use: false, ..describe(state) }
+        });
+        self.endpoints.iter().map(describe).chain(draining).collect()
     }
 
     /// Each approximate index's name and number of blocks.

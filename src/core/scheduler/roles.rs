@@ -67,12 +67,27 @@ pub trait Observer: Debug + Send + Sync {
     }
 }
 
+/// Why a filter drops endpoints, which tells flow control whether to wait for them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Narrowing {
+    /// For what they are: the request may never use them.
+    Identity,
+    /// For being busy: the request may use them later.
+    Load,
+    /// For being second best: the request may use them if it must.
+    Preference,
+}
+
 pub trait Filter: Observer {
     /// Removes the candidates that must not get the request.
     fn filter(&self, ctx: PluginContext, candidates: &mut Vec<Candidate>, random: &mut Rng);
 
-    /// Whether it drops endpoints for being busy, rather than for what they are.
-    fn limits_load(&self) -> bool {
+    fn narrowing(&self) -> Narrowing {
+        Narrowing::Identity
+    }
+
+    /// Whether it chooses among groups of endpoints at random, so that another would do as well.
+    fn draws(&self, _: PluginContext) -> bool {
         false
     }
 
@@ -107,8 +122,15 @@ pub trait Picker: Observer {
 
 /// A saturation detector. A profile may also name it as a filter.
 pub trait Detector: Filter {
-    /// Returns 1 or more if the candidates are saturated.
-    fn saturation(&self, ctx: PluginContext, candidates: &[Candidate]) -> f64;
+    /// Returns 1 or more if the endpoint is at its limit, or `with_headroom` at that much more.
+    fn saturation_of(&self, ctx: PluginContext, candidate: &Candidate, with_headroom: bool) -> f64;
+
+    /// The mean saturation of the candidates.
+    fn saturation(&self, ctx: PluginContext, candidates: &[Candidate]) -> f64 {
+        let sum: f64 = candidates.iter().map(|c| self.saturation_of(ctx, c, false)).sum();
+        // Rounded, so that shares which add up to exactly 1 are not a hair below it.
+        (sum / candidates.len() as f64 * 1e9).round() / 1e9
+    }
 }
 
 pub trait Admitter: Observer {

@@ -28,7 +28,7 @@ impl Scheduler {
         let has_helper_stages = !policy.handler.helper_stages.is_empty();
         let (mut random, mut matched) = (self.random.fork(), Vec::new());
         let mut all = self.candidates(ctx, None, &mut matched, &mut random);
-        all.retain(|candidate| candidate.tier < HealthTier::Unreachable);
+        all.retain(|candidate| candidate.tier < HealthTier::Unavailable);
         let is_screened_out = policy.screeners.iter().any(|step| {
             let mut kept = all.clone();
             step.plugin.filter(ctx, &mut kept, &mut random);

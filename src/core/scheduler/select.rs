@@ -5,10 +5,16 @@ use std::{mem, net::SocketAddr};
 use fastrand::Rng;
 
 use super::{
-    Candidate, HeaderLookup, HelperStage, PluginContext, PluginTimer, Profile, Reasoning, Scores,
-    Stage, Unassigned, profile::NoneLeft,
+    Candidate, Gate, HeaderLookup, HelperStage, PluginContext, PluginTimer, Profile, Reasoning,
+    Scores, Stage, Unassigned, profile::NoneLeft,
 };
-use crate::core::health::HealthTier;
+use crate::core::{
+    flow_control::Reach,
+    health::{HealthTier, Probe},
+};
+
+/// A request is not made a probe if it has this many more tokens cached elsewhere.
+const PROBE_MISS_TOKENS: u32 = 2048;
 
 #[derive(Default)]
 pub(super) struct Selection {
@@ -40,6 +46,8 @@ pub(super) struct Selector<'a> {
     pub random: &'a mut Rng,
     pub timer: PluginTimer<'a>,
     pub keeps_scores: bool,
+    /// Set if the request waits while its endpoints are full.
+    pub gate: Option<Gate>,
     /// The result, which is filled in as the profiles run.
     pub selection: Selection,
 }
@@ -51,28 +59,61 @@ impl<'a> Selector<'a> {
         random: &'a mut Rng,
         timer: PluginTimer<'a>,
     ) -> Self {
-        let selection = Selection::default();
-        Self { ctx, priority, alternatives: 0, random, timer, keeps_scores: false, selection }
+        let (selection, gate) = (Selection::default(), None);
+        Self { ctx, priority, alternatives: 0, random, timer, keeps_scores: false, gate, selection }
     }
 
     pub fn select(mut self, mut all: Vec<Candidate>) -> Result<Selection, Unassigned> {
-        let PluginContext { features, headers, profile, .. } = self.ctx;
-        let policy = &features.policy;
+        let policy = &self.ctx.features.policy;
+        self.check_pool_has_room(&all)?;
         self.admit(&all)?;
         let best_in = |index| BestMatch { available: most_matched(&all, index), ranked: 0 };
         self.selection.best_matches = (0..policy.indexes.len()).map(best_in).collect();
-        for step in &policy.screeners {
-            step.plugin.filter(self.ctx, &mut all, self.random);
+        if self.gate.is_none() || !policy.screeners.iter().any(|step| step.plugin.draws(self.ctx)) {
+            self.screen(&mut all)?;
+            return self.select_among(all);
+        }
+        // A request does not wait for the group that was drawn while another has room.
+        let mut full = None;
+        while !all.is_empty() {
+            let mut drawn = all.clone();
+            if self.screen(&mut drawn).is_err() {
+                break;
+            }
+            all.retain(|other| drawn.iter().all(|c| c.position != other.position));
+            match self.select_among(drawn) {
+                Err(Unassigned::NoRoom(Some(Reach(group)))) => {
+                    full = Some(Reach(full.map_or(0, |Reach(others)| others) ^ group));
+                }
+                selected => return selected,
+            }
+        }
+        Err(full.map_or(Unassigned::ScreenedOut, |reach| Unassigned::NoRoom(Some(reach))))
+    }
+
+    fn screen(&mut self, candidates: &mut Vec<Candidate>) -> Result<(), Unassigned> {
+        for step in &self.ctx.features.policy.screeners {
+            step.plugin.filter(self.ctx, candidates, self.random);
             (self.timer)("Screener", &step.info);
-            if all.is_empty() {
+            if candidates.is_empty() {
                 return Err(Unassigned::ScreenedOut);
             }
         }
+        Ok(())
+    }
 
+    fn select_among(&mut self, mut all: Vec<Candidate>) -> Result<Selection, Unassigned> {
+        let PluginContext { features, headers, profile, .. } = self.ctx;
+        let policy = &features.policy;
+        self.selection.reasoning.clear();
         let helper_stages = if features.has_body { &policy.handler.helper_stages[..] } else { &[] };
         let needs_others = !helper_stages.is_empty() || !policy.cache_sources.is_empty();
         let others = if needs_others { all.clone() } else { Vec::new() };
+        self.keep_with_room(profile, &mut all)?;
         let (main, fallbacks) = self.choose_destination(all).ok_or(Unassigned::FilteredOut)?;
+        if features.has_body && main.state.health.is_halted() {
+            return Err(Unassigned::Halted);
+        }
         let is_miss = || main.matched.iter().all(|&held| held == 0);
         if features.has_body && wants_only_a_hit(headers) && is_miss() {
             return Err(Unassigned::NotCached);
@@ -80,7 +121,7 @@ impl<'a> Selector<'a> {
         let mut participants = vec![(main, profile.stage)];
         let goes_alone = main.state.health.must_try_alone(self.ctx.now);
         for helper_stage in helper_stages.iter().filter(|_| !goes_alone) {
-            let chosen = self.choose_helpers(helper_stage, &participants, &others);
+            let chosen = self.choose_helpers(helper_stage, &participants, &others)?;
             let stage = policy.profiles[helper_stage.profile].stage;
             participants.extend(chosen.into_iter().map(|helper| (helper, stage)));
         }
@@ -95,7 +136,7 @@ impl<'a> Selector<'a> {
         {
             parts[0].1 = Stage::Whole;
         }
-        Ok(Selection { parts, fallbacks, cache_source, ..self.selection })
+        Ok(Selection { parts, fallbacks, cache_source, ..mem::take(&mut self.selection) })
     }
 
     fn admit(&mut self, all: &[Candidate]) -> Result<(), Unassigned> {
@@ -139,11 +180,11 @@ impl<'a> Selector<'a> {
         helper_stage: &HelperStage,
         participants: &[Participant],
         all: &[Candidate<'c>],
-    ) -> Vec<Candidate<'c>> {
+    ) -> Result<Vec<Candidate<'c>>, Unassigned> {
         let profile = &self.ctx.features.policy.profiles[helper_stage.profile];
         let decider = helper_stage.decider.as_ref();
         if decider.is_some_and(|step| !step.plugin.splits(self.ctx, &participants[0].0)) {
-            return Vec::new();
+            return Ok(Vec::new());
         }
         let mut fit = up_to(all, HealthTier::Degraded);
         for (other, _) in participants {
@@ -151,11 +192,14 @@ impl<'a> Selector<'a> {
                 !c.state.health.fails_only_together_with(&other.state.health, self.ctx.now)
             });
         }
+        if let Err(full @ Unassigned::NoRoom(_)) = self.keep_with_room(profile, &mut fit) {
+            return Err(full);
+        }
         let (mut chosen, _) = self.run(profile, &mut fit).unwrap_or((Vec::new(), HealthTier::Good));
         if profile.stage == Stage::Prefill {
             chosen.truncate(1);
         }
-        chosen
+        Ok(chosen)
     }
 
     /// Runs a profile on the best health tier, and adds worse tiers until one passes the filters.
@@ -183,7 +227,8 @@ impl<'a> Selector<'a> {
                     continue;
                 }
             };
-            let chosen = profile.picker.plugin.pick(&ranked, self.random);
+            let mut chosen = profile.picker.plugin.pick(&ranked, self.random);
+            put_probe_first(ctx, &ranked, &mut chosen);
             (self.timer)("Picker", &profile.picker.info);
             for observer in ctx.features.policy.observers() {
                 observer.picked(ctx, &ranked, &chosen[0]);
@@ -228,9 +273,29 @@ impl<'a> Selector<'a> {
     }
 }
 
+/// A due probe goes out whatever its score, or an endpoint whose cache is cold would never get one.
+fn put_probe_first<'c>(
+    ctx: PluginContext,
+    ranked: &[Candidate<'c>],
+    chosen: &mut Vec<Candidate<'c>>,
+) {
+    let cached = |candidate: &Candidate| ctx.features.reported_match(candidate.matched);
+    let is_wanted = |candidate: &&Candidate| match candidate.probe {
+        Probe::Due => cached(&chosen[0]) < cached(candidate).saturating_add(PROBE_MISS_TOKENS),
+        probe => probe == Probe::Overdue,
+    };
+    if let Some(&probe) = ranked.iter().find(is_wanted) {
+        let length = chosen.len();
+        chosen.retain(|candidate| candidate.position != probe.position);
+        chosen.insert(0, probe);
+        chosen.truncate(length);
+    }
+}
+
 /// Whether a candidate may be a fallback. One that is due a probe may not: it may never be called.
 fn is_fit_alternative(candidate: &Candidate, tier: HealthTier) -> bool {
-    tier >= HealthTier::Ejected || !candidate.state.health.is_ejected()
+    let health = &candidate.state.health;
+    !health.is_halted() && (tier >= HealthTier::Suspect || !health.is_set_aside())
 }
 
 fn most_matched(candidates: &[Candidate], index: usize) -> usize {

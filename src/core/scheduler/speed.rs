@@ -5,6 +5,8 @@ use std::time::Instant;
 const KEPT_PER_SAMPLE: f64 = 0.99;
 /// Each endpoint starts with this much evidence of being average.
 const PRIOR_TOKENS: f64 = 20_000.0;
+/// A smaller difference is noise, and would hand every tie in a quiet pool to one endpoint.
+const LEAST_DIFFERENCE: f64 = 0.15;
 
 #[derive(Debug, Default)]
 pub struct Speed {
@@ -44,7 +46,8 @@ impl PoolSpeed {
     /// 1 for an average endpoint, 2 for one that takes twice as long.
     pub fn slowness(self, speed: &Speed) -> f64 {
         let Some(rate) = self.tokens_per_second else { return 1.0 };
-        ((speed.seconds * rate + PRIOR_TOKENS) / (speed.tokens + PRIOR_TOKENS)).clamp(0.25, 4.0)
+        let slowness = (speed.seconds * rate + PRIOR_TOKENS) / (speed.tokens + PRIOR_TOKENS);
+        if (slowness - 1.0).abs() < LEAST_DIFFERENCE { 1.0 } else { slowness.clamp(0.25, 4.0) }
     }
 }
 

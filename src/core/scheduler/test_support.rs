@@ -7,7 +7,11 @@ use std::{
 };
 
 use super::*;
-use crate::core::{index::Chain, pool::Pool};
+use crate::core::{
+    health::{Fault, Identity},
+    index::Chain,
+    pool::Pool,
+};
 pub use crate::core::{pool::Reading, scheduler::Unassigned};
 use crate::testing::{policy, pool_of};
 
@@ -39,6 +43,26 @@ pub fn index_of(assignment: &Assignment) -> usize {
     usize::from(assignment.endpoint.target.address.port() - 8000)
 }
 
+/// Ends a request with its whole reply, or with a fault.
+pub fn end(
+    scheduler: &mut Scheduler,
+    mut assignment: Assignment,
+    fault: Option<Fault>,
+    now: Instant,
+) {
+    match fault {
+        Some(fault) => _ = scheduler.record_fault(&mut assignment, fault, now),
+        None => scheduler.record_delivery(&mut assignment, now),
+    }
+    scheduler.finish(assignment, fault.map_or(RAN, |_| Outcome::Refused));
+}
+
+pub fn states(fixture: &mut Fixture) -> Vec<&'static str> {
+    fixture.scheduler.set_members(&fixture.pool.members());
+    let all = fixture.scheduler.overview(fixture.now).into_iter();
+    all.map(|overview| overview.problem.map_or("healthy", |problem| problem.state)).collect()
+}
+
 pub struct Fixture {
     pub pool: Arc<Pool>,
     pub policy: Arc<Policy>,
@@ -47,6 +71,9 @@ pub struct Fixture {
     /// The headers and priority of the requests sent from now on.
     pub headers: Vec<(&'static str, &'static str)>,
     pub priority: i32,
+    pub streams: bool,
+    /// If set, the requests are turns of this conversation.
+    pub conversation: Option<u64>,
 }
 
 impl Fixture {
@@ -54,7 +81,9 @@ impl Fixture {
     pub fn new(plugins: &str, endpoints: usize) -> Self {
         let (now, policy) = (Instant::now(), policy(&format!("plugins: {plugins}")));
         let (pool, scheduler) = (pool_of(endpoints), Scheduler::new(Settings::default(), 1, now));
-        let fixture = Self { pool, policy, scheduler, now, headers: Vec::new(), priority: 0 };
+        let (headers, priority, streams, conversation) = Default::default();
+        let fixture =
+            Self { pool, policy, scheduler, now, headers, priority, streams, conversation };
         (0..endpoints).for_each(|index| fixture.report(index, waiting(0)));
         fixture
     }
@@ -100,7 +129,8 @@ impl Fixture {
 
     pub fn send_to(&mut self, index: usize, prompt: Prompt) -> Assignment {
         let (features, flow) = self.prepare(prompt);
-        self.scheduler.assign(index, Stage::Whole, &features, Some(flow), self.now)
+        let endpoint = &self.pool.members()[index];
+        self.scheduler.assign_to(endpoint, Stage::Whole, &features, Some(flow), self.now).unwrap()
     }
 
     /// Runs one request to its end, and tells where it went.
@@ -155,13 +185,17 @@ impl Fixture {
     fn prepare(&mut self, prompt: Prompt) -> (Arc<RequestFeatures>, Flow) {
         let Prompt { group, shared, request } = prompt;
         self.scheduler.set_members(&self.pool.members());
-        self.scheduler.set_indexes(&self.policy.indexes);
+        if !self.scheduler.indexes.iter().map(|(_, spec)| spec).eq(&self.policy.indexes) {
+            self.scheduler.set_indexes(&self.policy.indexes);
+        }
         self.scheduler.sync_with_scrapes(self.now);
         let blocks = (0..shared).map(|block| group << 32 | block).chain([!(group << 32 | request)]);
         let chain = |_| Chain::new(64, blocks.clone().collect());
+        let body = group << 32 | request;
         let features = RequestFeatures {
             target_model: "m".into(),
-            fingerprint: Some(group << 32 | request),
+            identity: Some(Identity { body, conversation: self.conversation.unwrap_or(body) }),
+            streams: self.streams,
             prompt_tokens: (shared as u32 + 1) * 64,
             chains: self.policy.indexes.iter().map(chain).collect(),
             ..RequestFeatures::empty(Arc::clone(&self.policy), true)

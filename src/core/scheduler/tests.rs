@@ -1,3 +1,4 @@
+mod room;
 mod stages;
 
 use std::time::Duration;
@@ -37,7 +38,7 @@ fn r15_an_endpoint_that_leaves_and_returns_keeps_true_counts() {
     fixture.pool.replace([]);
     fixture.pool.replace([found(0)]);
     let second = fixture.send(prompt(1, 4, 2));
-    assert_eq!(second.matched, [0]);
+    assert_eq!((&second.matched[..], fixture.in_flight()), (&[4][..], vec![2]));
     fixture.scheduler.first_token(&mut first, fixture.now);
     fixture.scheduler.finish(first, RAN);
     assert_eq!(fixture.in_flight(), [1]);

@@ -56,10 +56,7 @@ impl Exchange {
                 observer
                     .reply_headers(assignment, served, &mut |name, value| changes.set(name, value));
             }
-            let mode = self.modes.response;
-            let has_chunks =
-                matches!(mode, ResponseMode::FullDuplexStreamed | ResponseMode::Streamed);
-            if tracker.restores_model() && has_chunks && !is_whole_reply {
+            if tracker.restores_model() && self.modes.response.has_chunks() && !is_whole_reply {
                 changes.remove("content-length");
             }
         }

@@ -55,6 +55,8 @@ impl Exchange {
         now: Instant,
     ) {
         let summary = RequestSummary { prompt_tokens: features.prompt_tokens, ..summary };
+        let streams = summary.asks_for_stream && self.modes.response.has_chunks();
+        let features = RequestFeatures { streams, ..features };
         let bytes = if let Held::Body { body, .. } = &held { body.len() } else { 0 };
         let request = RouteRequest {
             bytes: bytes as u64,

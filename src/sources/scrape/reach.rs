@@ -1,11 +1,12 @@
-//! Finds out whether an endpoint accepts connections, and whether its engine has started afresh.
+//! Finds out whether an endpoint accepts connections, has loaded, and has started afresh.
 
 use std::{io::ErrorKind, pin::pin, sync::atomic::Ordering::Relaxed, time::Duration};
 
+use http::StatusCode;
 use tokio::{net::TcpStream, sync::watch, time::timeout};
 use tracing::{info, warn};
 
-use super::ScrapeError;
+use super::{Fetcher, ScrapeError};
 use crate::core::pool::{Endpoint, Reading};
 
 /// With no scrape to show that the port is open for this long, we connect to it.
@@ -21,6 +22,7 @@ const START_JITTER_SECONDS: u64 = 2;
 pub async fn watch_port(
     endpoint: &Endpoint,
     mut answers: watch::Receiver<bool>,
+    is_scraped: bool,
     on_change: impl Fn(),
 ) {
     let name = &endpoint.target.name;
@@ -40,7 +42,10 @@ pub async fn watch_port(
                     | ErrorKind::NetworkUnreachable),
                 )) => Some(kind),
                 // A time-out may be a busy server, and anything else a fault of our own.
-                _ => continue,
+                _ => {
+                    endpoint.is_unconfirmed.store(false, Relaxed);
+                    continue;
+                }
             },
         };
         match (fault, found) {
@@ -49,8 +54,10 @@ pub async fn watch_port(
                 info!(endpoint = name, "takes connections again");
                 let has_restarted = cause == ErrorKind::ConnectionRefused;
                 endpoint.restarts.fetch_add(u32::from(has_restarted), Relaxed);
+                endpoint.is_unconfirmed.store(is_scraped && !has_answered, Relaxed);
                 endpoint.scrape_now.notify_one();
             }
+            (None, None) if !has_answered => endpoint.is_unconfirmed.store(false, Relaxed),
             _ => {}
         }
         fault = found;
@@ -76,9 +83,27 @@ pub async fn noting_silence<T>(
     result
 }
 
+/// A 503 on the metrics alone may be the exporter's, so the health check must agree.
+pub async fn is_loading<T>(scrape: &Result<T, ScrapeError>, fetcher: &mut Fetcher) -> bool {
+    const UNAVAILABLE: StatusCode = StatusCode::SERVICE_UNAVAILABLE;
+    matches!(scrape, Err(ScrapeError::Status(UNAVAILABLE)))
+        && matches!(fetcher.status_of("/health").await, Ok(UNAVAILABLE))
+}
+
+pub fn note_loading(endpoint: &Endpoint, is_loading: bool) {
+    if !endpoint.is_loading.swap(is_loading, Relaxed) && is_loading {
+        info!(endpoint = endpoint.target.name, "set aside, because it is still loading");
+    }
+}
+
 /// Detects an engine restart or a device loss by comparing a new reading with the last.
 pub fn detect_resets(endpoint: &Endpoint, reading: &Reading) {
     let (name, before) = (&endpoint.target.name, &endpoint.snapshot().reading);
+    match (before.halted, reading.halted) {
+        (None, Some(why)) => warn!(endpoint = name, "set aside, because the engine {why}"),
+        (Some(_), None) => info!(endpoint = name, "the engine takes work again"),
+        _ => {}
+    }
     let both = |field: fn(&Reading) -> Option<u64>| field(before).zip(field(reading));
     if both(|r| r.started_at).is_some_and(|(was, is)| was.abs_diff(is) > START_JITTER_SECONDS)
         || both(|r| r.prefix_queries).is_some_and(|(was, is)| is < was)

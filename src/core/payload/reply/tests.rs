@@ -156,3 +156,52 @@ proptest! {
         prop_assert_eq!(reader.usage(), usage(11, 5, None));
     }
 }
+
+#[test]
+fn each_engines_error_inside_a_reply_is_found_before_and_after_output() {
+    let token =
+        "data: {\"choices\":[{\"delta\":{\"content\":\"error\"},\"finish_reason\":null}]}\n\n";
+    for (event, status) in [
+        (r#"data: {"error":{"message":"m","type":"InternalServerError","code":500}}"#, Some(500)),
+        (r#"data: {"error":{"object":"error","type":"BadRequestError","code":400}}"#, Some(400)),
+        (r#"data: {"object":"error","message":"the engine is dead","code":503}"#, Some(503)),
+        (r#"data: {"type":"error","error":{"type":"overloaded_error"}}"#, None),
+        (r#"data: {"type":"error","error":{"type":"invalid_request_error"}}"#, Some(400)),
+        (r#"data: {"type":"response.failed","response":{"id":"r","status":"failed"}}"#, None),
+        (
+            r#"data: {"type":"response.failed","response":{"error":{"code":"invalid_prompt"}}}"#,
+            Some(400),
+        ),
+        (
+            "event: error\ndata: {\"code\":500,\"message\":\"m\",\"type\":\"server_error\"}",
+            Some(500),
+        ),
+        (r#"error: {"code":400,"message":"the context is too small"}"#, Some(400)),
+        (r#"data: {"error":"too many tokens","error_type":"validation"}"#, Some(400)),
+        (r#"data: {"choices":[{"delta":{},"finish_reason":"abort"}]}"#, None),
+    ] {
+        for before in ["", token] {
+            let mut reader = ReplyReader::new(Framing::Events, None);
+            reader.feed(before.as_bytes(), false);
+            assert_eq!(reader.error(), None);
+            reader.feed(format!("{event}\n\n").as_bytes(), false);
+            assert_eq!(reader.error(), Some(ReplyError { status }), "{event}");
+        }
+    }
+    for (document, is_error) in [
+        (r#"{"status":"failed","error":{"code":"server_error"}}"#, true),
+        (r#"{"status":"completed","error":null,"output":[{"error":{"code":500}}]}"#, false),
+    ] {
+        let mut reader = ReplyReader::new(Framing::Document, None);
+        reader.feed(document.as_bytes(), true);
+        assert_eq!(reader.error().is_some(), is_error, "{document}");
+    }
+}
+
+#[test]
+fn keep_alives_are_not_data() {
+    let mut reader = ReplyReader::new(Framing::Events, None);
+    reader.feed(RESPONSES.as_bytes(), false);
+    reader.feed(b"\n\n: keep-alive\n\nevent: ping\ndata: {\"type\": \"ping\"}\n\n", false);
+    assert_eq!((reader.data_events(), reader.has_ending()), (2, true));
+}

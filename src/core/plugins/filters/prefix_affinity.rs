@@ -76,6 +76,10 @@ impl PrefixAffinity {
 }
 
 impl Filter for PrefixAffinity {
+    fn narrowing(&self) -> Narrowing {
+        Narrowing::Preference
+    }
+
     fn filter(&self, ctx: PluginContext, candidates: &mut Vec<Candidate>, random: &mut Rng) {
         let decision = self.decide(ctx, candidates, random);
         self.decisions[decision as usize].fetch_add(1, Relaxed);

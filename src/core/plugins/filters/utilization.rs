@@ -37,17 +37,18 @@ pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Arc<dyn Filter
 impl Observer for Utilization {}
 
 impl Filter for Utilization {
-    fn limits_load(&self) -> bool {
-        true
+    fn narrowing(&self) -> Narrowing {
+        if self.falls_back { Narrowing::Preference } else { Narrowing::Load }
     }
 
     fn needs_live_gauges(&self) -> bool {
         true
     }
 
-    fn filter(&self, _: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {
+    fn filter(&self, ctx: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {
         let passes = |c: &Candidate| self.caps.iter().all(|(measure, cap)| measure(c) <= *cap);
-        if self.falls_back { prefer(candidates, passes) } else { candidates.retain(passes) }
+        let falls_back = self.falls_back || !ctx.features.has_body;
+        if falls_back { prefer(candidates, passes) } else { candidates.retain(passes) }
     }
 }
 

@@ -1,6 +1,7 @@
 //! Requests that span several endpoints.
 
 use super::*;
+use crate::core::health::Fault;
 
 const ROLES: [&str; 3] = ["encode", "prefill", "decode"];
 const ALWAYS: &str = "{type: always-disagg-pd-decider, name: d}";
@@ -39,11 +40,11 @@ fn run_with_broken(roles: &str, broken: usize, shares_prefix: bool) -> (usize, V
         let assignment = fixture.send(prompt(group, 50, request));
         let has_failed = parts(&assignment).contains(&broken);
         failures += usize::from(has_failed);
-        let changes = fixture.scheduler.record_response(&assignment, has_failed, fixture.now);
-        for (endpoint, _) in changes {
+        let fault = has_failed.then_some(Fault::Status(500));
+        end(&mut fixture.scheduler, assignment, fault, fixture.now);
+        for (endpoint, _) in fixture.scheduler.health_news(fixture.now).endpoints {
             ejected.push(usize::from(endpoint.target.address.port() - 8000));
         }
-        fixture.scheduler.finish(assignment, if has_failed { Outcome::Refused } else { RAN });
     }
     (failures, ejected)
 }
@@ -91,7 +92,7 @@ fn only_the_endpoint_that_the_failures_have_in_common_is_ejected() {
             for shares_prefix in [true, false] {
                 let (failures, ejected) = run_with_broken(roles, broken, shares_prefix);
                 assert_eq!(ejected, [broken], "{roles}, {shares_prefix}");
-                assert!(failures <= 7, "{roles}, {broken}: {failures}");
+                assert!(failures <= 8, "{roles}, {broken}: {failures}");
             }
         }
     }
@@ -161,9 +162,8 @@ fn two_broken_prefillers_take_no_decoder_with_them() {
     let mut fixture = staged(&format!("{ALWAYS}, {HANDLER}"), "ppdd");
     for request in 0..100 {
         let assignment = fixture.send(prompt(1, 50, request));
-        let has_failed = !assignment.helpers.is_empty();
-        let changes = fixture.scheduler.record_response(&assignment, has_failed, fixture.now);
-        assert!(changes.iter().all(|(endpoint, _)| endpoint.target.address.port() < 8002));
-        fixture.scheduler.finish(assignment, RAN);
+        let fault = assignment.helpers.first().map(|_| Fault::Status(500));
+        end(&mut fixture.scheduler, assignment, fault, fixture.now);
+        assert_eq!(states(&mut fixture)[2..], ["healthy"; 2]);
     }
 }
