@@ -97,7 +97,7 @@ impl App {
 
         let pool = Arc::new(Pool::default());
         let metrics = open_metrics(flags)?;
-        let scheduling = flags.routing.scheduling();
+        let scheduling = flags.routing.scheduling(flags.listen.shadow);
         let router =
             Arc::new(Router::new(pool.clone(), config.policy.clone(), metrics, scheduling));
         let unnamed = |server| Listed::unnamed(server, &flags.pool.namespace());
@@ -189,6 +189,7 @@ impl App {
     /// ready, and in a cluster may even reconnect, so stopping at once would lose requests.
     async fn drain(&self, chosen: Option<Duration>) {
         let time = chosen.unwrap_or(DEFAULT_DRAIN);
+        self.router.flow_control.stop_holding();
         info!(timeout = ?time, "draining; signal again to stop at once");
         if chosen.is_some() || self.is_in_cluster {
             sleep(time).await;

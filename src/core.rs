@@ -8,4 +8,5 @@ pub mod payload;
 pub mod plugins;
 pub mod pool;
 pub mod scheduler;
+mod sessions;
 pub mod signal;

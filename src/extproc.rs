@@ -14,7 +14,7 @@ use std::{
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use axum::{extract, routing::post};
@@ -47,6 +47,7 @@ pub struct Settings {
     pub budget: Arc<Budget>,
     pub max_message_bytes: Option<usize>,
     pub honours_subset: bool,
+    pub stalled_reply_timeout: Option<Duration>,
     /// usher only watches, through Envoy's `observability_mode`, and answers nothing.
     pub is_shadow: bool,
 }

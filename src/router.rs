@@ -8,6 +8,7 @@ mod budget;
 mod flow_control;
 pub mod headers;
 mod health;
+mod holds;
 mod in_flight;
 mod parse;
 mod refusal;
@@ -26,6 +27,7 @@ use arc_swap::{ArcSwap, ArcSwapOption};
 pub use budget::{Budget, Claim};
 use flow_control::FlowController;
 pub use flow_control::{Admission, Rejection, Ticket, Verdict};
+pub use holds::HeldRequest;
 pub use in_flight::InFlightGuard;
 use parking_lot::{Mutex, MutexGuard};
 pub use parse::{ParseJob, Parsed, RequestSummary, unread_features};
@@ -37,6 +39,7 @@ use tracing::warn;
 use unobserved::Unobserved;
 
 use crate::core::{
+    flow_control::HoldTerms,
     index::{Adapters, ExactIndex, Extent},
     pool::{Endpoint, Pool},
     scheduler::{
@@ -101,6 +104,7 @@ impl Router {
     pub fn dispatch(
         self: &Arc<Self>,
         request: &RouteRequest,
+        hold: HoldTerms,
         now: Instant,
     ) -> Result<InFlightGuard, Unassigned> {
         let RouteRequest { features, series, .. } = request;
@@ -111,8 +115,8 @@ impl Router {
             let now = Instant::now();
             metrics.record_step(point, step, now - std::mem::replace(&mut step_started, now));
         };
-        let assignment = self.scheduler().dispatch(request.pick_request(), now, &mut timer);
-        if let Err(must_wait @ Unassigned::NoRoom(_)) = assignment {
+        let assignment = self.scheduler().dispatch(request.pick_request(hold), now, &mut timer);
+        if let Err(must_wait @ Unassigned::MustWait(_)) = assignment {
             return Err(must_wait);
         }
         let took = started.elapsed();
@@ -137,6 +141,10 @@ impl Router {
 
     pub fn overview(&self, now: Instant) -> Vec<Overview> {
         self.scheduler().overview(now)
+    }
+
+    pub fn bytes_per_token(&self) -> Vec<(String, f64)> {
+        self.scheduler().bytes_per_token()
     }
 
     pub fn index_sizes(&self) -> Vec<(Arc<str>, usize)> {
@@ -165,19 +173,20 @@ impl Router {
     pub fn peer_dispatch(
         &self,
         endpoint: &Endpoint,
+        rank: Option<u16>,
         stage: Stage,
         features: RequestFeatures,
         now: Instant,
     ) -> Option<Assignment> {
-        self.scheduler().assign_to(endpoint, stage, &Arc::new(features), None, now)
+        self.scheduler().assign_to(endpoint, rank, stage, &Arc::new(features), None, now)
     }
 
     pub fn peer_first_token(&self, assignment: &mut Assignment, now: Instant) {
         self.scheduler().first_token(assignment, now);
     }
 
-    pub fn peer_finish(&self, assignment: Assignment, outcome: Outcome) {
-        self.scheduler().finish(assignment, outcome);
+    pub fn peer_finish(&self, assignment: Assignment, outcome: Outcome, now: Instant) {
+        self.scheduler().finish(assignment, outcome, now);
     }
 
     /// Takes the lock, and brings the scheduler up to date with the pool.

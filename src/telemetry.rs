@@ -8,6 +8,7 @@ mod decision_log;
 mod decisions;
 mod errors;
 pub mod histogram;
+mod holds;
 pub mod kv_events;
 mod label_sets;
 pub mod page;
@@ -36,6 +37,7 @@ pub use decisions::{Decision, Decisions, Ending, OpenDecision};
 pub use errors::ErrorKind;
 use histogram::{Histogram, bounds};
 pub use histogram::{bounds::ALL_TOKENS as TOKEN_BOUNDS, is_newer_token_bound};
+pub use holds::HoldEnd;
 pub use kv_events::{Break, Publisher, Unindexed};
 pub use page::{CONTENT_TYPE, Page, Value};
 pub use queue::QueueOutcome;
@@ -63,6 +65,7 @@ pub struct Metrics {
     pub streams: Option<Arc<streams::StreamMetrics>>,
     pub connection_errors: connections::ConnectionErrors,
     pub errors: errors::ErrorCounts,
+    pub holds: holds::HoldMetrics,
     pub ejections: AtomicU64,
 }
 
@@ -93,6 +96,7 @@ impl Metrics {
             streams: None,
             connection_errors: Default::default(),
             errors: Default::default(),
+            holds: Default::default(),
             ejections: AtomicU64::default(),
         }
     }

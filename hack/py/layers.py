@@ -25,6 +25,7 @@ CORE_LAYERS = [
     "payload",
     "pool",
     "index",
+    "sessions",
     "flow_control",
     "health",
     "scheduler",

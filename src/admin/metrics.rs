@@ -1,8 +1,10 @@
 //! Renders `/metrics` under the names that each generation of the Go picker used.
 
+mod caches;
 mod exact;
 mod flow_control;
 mod health;
+mod holds;
 mod operations;
 mod plugins;
 mod pool;
@@ -58,6 +60,8 @@ impl View {
         }
         operations::write_ejections(&mut page, router, &endpoints);
         health::write(&mut page, router, &endpoints);
+        caches::write(&mut page, router, &endpoints);
+        holds::write(&mut page, router, now);
         operations::write_reloads(&mut page, &router.metrics);
         router.metrics.connection_errors.write(&mut page);
         exact::write(&mut page, shows(Generation::LlmDEpp), router, &endpoints);

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::View;
 use crate::core::scheduler::{Contender, Overview, Reasoning};
-use crate::router::Router;
+use crate::router::{HeldRequest, Router};
 use crate::telemetry::{self, Decision, RequestSeries};
 
 pub const PAGE: &str = concat!(
@@ -49,9 +49,10 @@ pub fn data(router: &Router, view: &View, selection: &Selection, now: Instant) -
         "shadow": view.is_shadow.then(|| telemetry::shadow_summary(&series)),
         "endpoints": Vec::from_iter(overview.iter().map(|overview| endpoint(overview, now))),
         "pool_failing": router.is_pool_failing(),
-        "models": models(&series),
+        "models": models(&series, &router.bytes_per_token()),
         "saturation": saturation,
         "flow_control": flow_control(router),
+        "hold": hold(router, now),
         "config": *router.config_description.lock(),
         "config_reload_failed": router.metrics.reloads.is_failing.load(Relaxed),
         "picks": Vec::from_iter(picks.take(selection.picks.unwrap_or(usize::MAX)).map(|d| pick(d))),
@@ -90,11 +91,15 @@ fn endpoint(overview: &Overview, now: Instant) -> Value {
         "predicted_hit_rate": overview.hit_rates.0.map(rounded),
         "reported_hit_rate": overview.hit_rates.1.map(rounded),
         "prefill_tokens_per_second": overview.tokens_per_second.map(f64::round),
+        "cache_tokens": overview.size.map(|size| size.capacity.total_tokens.round()),
+        "device_cache_tokens": overview.size.map(|size| size.capacity.device_tokens.round()),
+        "bytes_per_token": overview.size.map(|size| rounded(size.bytes_per_token)),
+        "ranks": Vec::from_iter(overview.ranks.iter().map(|(id, n)| json!({"rank": id, "in_flight": n}))),
         "relative_speed": rounded(1.0 / overview.slowness),
     })
 }
 
-fn models(all: &[Arc<RequestSeries>]) -> Vec<Value> {
+fn models(all: &[Arc<RequestSeries>], ratios: &[(String, f64)]) -> Vec<Value> {
     let mut bounds = telemetry::TOKEN_BOUNDS.to_vec();
     bounds.retain(|&bound| !telemetry::is_newer_token_bound(bound));
     let mut models: BTreeMap<_, (u64, Vec<u64>)> = BTreeMap::new();
@@ -111,7 +116,11 @@ fn models(all: &[Arc<RequestSeries>]) -> Vec<Value> {
     }
     let describe = |((model, target_model), (requests, counts))| {
         let input_tokens = json!({"upper_bounds": bounds, "counts": counts});
-        json!({"model": model, "target_model": target_model, "requests": requests, "input_tokens": input_tokens})
+        let ratio = ratios.iter().find(|(name, _)| name == target_model);
+        json!({
+            "model": model, "target_model": target_model, "requests": requests,
+            "input_tokens": input_tokens, "bytes_per_token": ratio.map(|(_, bytes)| rounded(*bytes)),
+        })
     };
     models.into_iter().map(describe).collect()
 }
@@ -124,6 +133,24 @@ fn flow_control(router: &Router) -> Option<Value> {
         json!({"priority": priority, "requests": load.requests, "bytes": load.bytes, "max_requests": most})
     });
     Some(json!({"ceiling": rules.ceiling, "queues": Vec::from_iter(queues)}))
+}
+
+fn hold(router: &Router, now: Instant) -> Value {
+    let report = router.hold_report(now);
+    let held = report.listed.iter().map(|HeldRequest { request_id, labels, prompt_tokens, held_for, time_left }| {
+        json!({
+            "request_id": request_id, "model": &*labels.model, "fairness_id": &*labels.fairness_id,
+            "priority": labels.priority, "prompt_tokens": prompt_tokens,
+            "held_ms": held_for.as_millis() as u64, "time_left_ms": time_left.as_millis() as u64,
+        })
+    });
+    json!({
+        "requests": report.requests,
+        "held": Vec::from_iter(held),
+        "lease_ms": report.lease.map(|lease| lease.as_millis() as u64),
+        "endpoints_needed": rounded(report.endpoints_needed),
+        "ends": BTreeMap::from_iter(router.metrics.holds.counts()),
+    })
 }
 
 fn pick(decision: &Decision) -> Value {

@@ -157,6 +157,16 @@ pub struct RoutingFlags {
     /// Stop using endpoints that refuse connections or fail their requests, until they recover
     #[arg(long, go_bool = true)]
     eject_failing_endpoints: bool,
+    /// End a streamed reply that has had no token for this long [default: never]
+    #[arg(long, value_name = "DURATION", value_parser = values::interval)]
+    stalled_reply_timeout: Option<Duration>,
+    /// Under usher's own policy, the longest that a request waits for room in a cache that live
+    /// sessions fill; 0 turns that off
+    #[arg(long, value_name = "DURATION", default_value = "240s", value_parser = values::duration)]
+    max_hold: Duration,
+    /// Choose among the data-parallel ranks behind one port, instead of leaving that to the engine
+    #[arg(long, go_bool = true)]
+    name_ranks: bool,
     /// List up to this many alternatives after each pick, for a gateway that can retry on them
     /// [default: 0; 2 in `usher up`]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(..=32))]
@@ -170,12 +180,14 @@ pub struct RoutingFlags {
 }
 
 impl RoutingFlags {
-    pub fn scheduling(&self) -> scheduler::Settings {
+    pub fn scheduling(&self, is_shadow: bool) -> scheduler::Settings {
         scheduler::Settings {
             index_bytes: self.prefix_index_memory,
             ejects: self.eject_failing_endpoints,
             alternatives: self.fallback_endpoints.unwrap_or(0).into(),
             keeps_scores: self.emit_endpoint_scores,
+            max_hold: self.max_hold,
+            names_ranks: self.name_ranks && !is_shadow,
         }
     }
 
@@ -189,6 +201,7 @@ impl RoutingFlags {
             max_body_bytes: self.max_request_body,
             budget: Budget::new(self.max_buffered_bytes.max(self.max_request_body)),
             max_message_bytes: self.grpc_max_recv_msg_size.filter(|&bytes| bytes > 0),
+            stalled_reply_timeout: self.stalled_reply_timeout.filter(|_| !is_shadow),
             honours_subset: !self.disable_endpoint_subset_filter,
             is_shadow,
         }

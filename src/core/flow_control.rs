@@ -8,6 +8,7 @@ mod programs;
 mod rules;
 #[cfg(test)]
 mod tests;
+mod wait;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -18,6 +19,12 @@ use std::{
 use band::Band;
 pub use programs::Programs;
 pub use rules::{BandRules, Fairness, Limits, Ordering, Rules, ServiceRule};
+pub use wait::{FullReaches, Hold, HoldTerms, Reach, Wait};
+
+/// A held request is offered this often even if it is not first, since it may have become warm.
+const HOLD_CHECK_INTERVAL: Duration = Duration::from_secs(2);
+/// That interval grows by itself for every so many requests that wait.
+const REQUESTS_PER_INTERVAL: u64 = 200;
 
 /// A request's tenant and priority. The queue gets the real tenant, the scheduler its metric label.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -59,6 +66,8 @@ pub struct Item<T> {
     pub due_at: Option<Instant>,
     /// The client's own limit on the wait for capacity, which can only shorten the band's TTL.
     pub ttl: Option<Duration>,
+    /// Its latest hold, if it has been held.
+    pub hold: Option<Hold>,
     pub payload: T,
 }
 
@@ -66,20 +75,6 @@ impl<T> Item<T> {
     /// When `ttl` runs out. `None` while the pool is empty, because `ttl` does not limit that wait.
     fn own_expiry(&self, served_since: Option<Instant>) -> Option<Instant> {
         Some(served_since?.max(self.enqueued_at) + self.ttl?)
-    }
-}
-
-/// Stands for the set of endpoints that a request may use. Requests of one reach wait together.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Reach(pub u64);
-
-/// The reaches that have been found full. It holds until something may have made room.
-#[derive(Debug, Default)]
-pub struct FullReaches(BTreeSet<Reach>);
-
-impl FullReaches {
-    fn has(&self, reach: Option<Reach>) -> bool {
-        reach.is_some_and(|reach| self.0.contains(&reach))
     }
 }
 
@@ -101,6 +96,9 @@ pub struct Queue<T> {
     served_since: Option<Instant>,
     /// When each request that has a TTL of its own expires.
     own_expiries: BTreeSet<(Instant, QueueKey)>,
+    /// When held requests are to be offered again, and which those are.
+    hold_checks: BTreeSet<(Instant, QueueKey)>,
+    awaiting_check: BTreeSet<QueueKey>,
 }
 
 impl<T> Queue<T> {
@@ -112,6 +110,8 @@ impl<T> Queue<T> {
             arrivals: 0,
             served_since: None,
             own_expiries: BTreeSet::new(),
+            hold_checks: BTreeSet::new(),
+            awaiting_check: BTreeSet::new(),
         }
     }
 
@@ -184,33 +184,70 @@ impl<T> Queue<T> {
 
     /// Removes the next request to dispatch, from the band with the highest priority.
     pub fn pop(&mut self, programs: &Programs, now: Instant) -> Option<Item<T>> {
-        let released = self.release(&mut FullReaches::default(), programs, now, |_| Ok(()));
+        let released = self.release(&mut FullReaches::default(), programs, now, |_, _| Ok(()));
         released.map(|(item, ())| item)
     }
 
-    /// Offers requests in turn until one is taken, and removes that one. `offer` turns a request
-    /// down by giving its reach, or with `None` to say that no request has room.
-    pub fn release<R>(
+    pub fn get(&self, key: QueueKey) -> Option<&Item<T>> {
+        self.bands.get(&key.priority)?.item(key.number)
+    }
+
+    /// The waiting requests, by priority and then by arrival.
+    pub fn items(&self) -> impl Iterator<Item = &Item<T>> {
+        self.bands.values().rev().flat_map(|band| band.items().map(|(_, item)| item))
+    }
+
+    /// Removes one request that has expired or can go. `offer` gets the reaches that it is behind,
+    /// or `None` if it must not be held any longer.
+    pub fn settle<R>(
         &mut self,
         full: &mut FullReaches,
         programs: &Programs,
         now: Instant,
-        mut offer: impl FnMut(&mut Item<T>) -> Result<R, Option<Reach>>,
+        mut offer: impl FnMut(&mut Item<T>, Option<&FullReaches>) -> Result<R, Wait>,
+    ) -> Option<(Item<T>, Result<R, Dropped>)> {
+        while let Some(&(_, key)) = self.hold_checks.first().filter(|&&(at, _)| at <= now) {
+            self.hold_checks.pop_first();
+            self.awaiting_check.remove(&key);
+            self.bands.entry(key.priority).and_modify(|band| band.set_reach(key.number, None));
+        }
+        if let Some(mut item) = self.pop_expired(now) {
+            let taken = item.hold.and_then(|_| offer(&mut item, None).ok());
+            let expired = Dropped::Expired { has_endpoints: self.served_since.is_some() };
+            return Some((item, taken.ok_or(expired)));
+        }
+        let released = self.release(full, programs, now, |item, full| offer(item, Some(full)));
+        released.map(|(item, taken)| (item, Ok(taken)))
+    }
+
+    /// Offers requests in turn until one is taken, and removes that one.
+    fn release<R>(
+        &mut self,
+        full: &mut FullReaches,
+        programs: &Programs,
+        now: Instant,
+        mut offer: impl FnMut(&mut Item<T>, &FullReaches) -> Result<R, Wait>,
     ) -> Option<(Item<T>, R)> {
         loop {
             let (priority, band, number) = self.bands.iter_mut().rev().find_map(|(&p, band)| {
                 let number = band.next_turn(full, programs, now)?;
                 Some((p, band, number))
             })?;
-            match offer(band.item_mut(number)?) {
+            let (key, item) = (QueueKey { priority, number }, band.item_mut(number)?);
+            let wait = match offer(item, full) {
                 Ok(taken) => {
                     band.note_turn(number);
-                    return Some((self.remove(QueueKey { priority, number })?, taken));
+                    return Some((self.remove(key)?, taken));
                 }
-                Err(reach) => {
-                    full.0.insert(reach?);
-                    band.set_reach(number, reach);
-                }
+                Err(wait) => wait,
+            };
+            item.hold = wait.hold().or(item.hold);
+            full.0.insert(wait.reach()?);
+            band.set_reach(number, wait.reach());
+            if let Some(hold) = wait.hold().filter(|_| self.awaiting_check.insert(key)) {
+                let intervals = 1 + self.load.requests / REQUESTS_PER_INTERVAL;
+                let at = hold.until.min(now + HOLD_CHECK_INTERVAL * intervals as u32);
+                self.hold_checks.insert((at, key));
             }
         }
     }
@@ -220,8 +257,9 @@ impl<T> Queue<T> {
         self.remove(key)
     }
 
+    /// When [`Self::settle`] is next due, if nothing happens before.
     pub fn next_expiry(&self) -> Option<Instant> {
-        self.first_to_expire().map(|(at, _)| at)
+        self.first_to_expire().iter().chain(self.hold_checks.first()).map(|&(at, _)| at).min()
     }
 
     /// The earliest expiry and its request. TTLs restart when an empty pool gains an endpoint.

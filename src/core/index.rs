@@ -5,21 +5,30 @@
 
 mod adapters;
 mod confidence;
+mod depths;
 mod exact;
 mod hash;
 mod lru;
+mod size;
 mod spec;
+mod token_ratio;
 mod tokens;
 
 use std::time::Instant;
 
 pub use adapters::Adapters;
 pub use confidence::{IndexConfidence, Prediction};
+pub use depths::Stamp;
 pub use exact::{Copies, ExactIndex, KeyChange, MAX_TIERS, TokenKeys};
 pub use hash::hash_blocks;
-pub use lru::{BYTES_PER_BLOCK, BlockCache, Pinned};
+pub use lru::{BYTES_PER_BLOCK, BlockCache, Held, Pinned};
+use size::CacheSize;
+pub use size::{Capacity, Reuse};
 pub use spec::{ExactSpec, Extent, IndexSpec, MAX_BLOCK_TOKENS, MIN_BLOCK_TOKENS};
+pub use token_ratio::{ModelRatios, TokenRatio};
 pub use tokens::{Cursor, Mark};
+
+use crate::core::pool::Reading;
 
 /// The rough limit on exact index lookups for one pick. Beyond it, keys are sampled at a stride.
 const MAX_LOOKUPS: usize = 32_768;
@@ -57,17 +66,42 @@ impl Chain {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct IndexId(pub u64);
 
+/// An index, and the position of one of the endpoint's data-parallel ranks.
+pub type CacheKey = (IndexId, usize);
+
+/// A prompt that has just been added to a cache.
+#[derive(Debug)]
+pub struct Added {
+    /// What was there before.
+    pub held: Held,
+    pub pinned: Pinned,
+    /// Empty unless the index learns the cache's size.
+    pub reuse: Reuse,
+}
+
 /// One endpoint's part of every index.
 #[derive(Debug, Default)]
 pub struct EndpointIndex {
     pub confidence: IndexConfidence,
-    approximate: Vec<(IndexId, BlockCache)>,
+    pub size: CacheSize,
+    approximate: Vec<(CacheKey, BlockCache)>,
     exact: Option<Box<ExactIndex>>,
 }
 
 impl EndpointIndex {
-    pub fn approximate(&self, id: IndexId) -> Option<&BlockCache> {
-        self.approximate.iter().find(|(held, _)| *held == id).map(|(_, cache)| cache)
+    pub fn approximate(&self, id: IndexId, rank: usize) -> Option<&BlockCache> {
+        self.approximate.iter().find(|(key, _)| *key == (id, rank)).map(|(_, cache)| cache)
+    }
+
+    pub fn approximate_blocks(&self, id: IndexId) -> usize {
+        let caches = self.approximate.iter().filter(|((held, _), _)| *held == id);
+        caches.map(|(_, cache)| cache.believed_len()).sum()
+    }
+
+    /// The size of a cache whose size is learned, once it has had a prompt.
+    pub fn learned_blocks(&self) -> Option<usize> {
+        let mut caches = self.approximate.iter().map(|(_, cache)| cache);
+        caches.find(|cache| cache.is_tiered()).map(BlockCache::believed_capacity)
     }
 
     pub fn exact(&self) -> Option<&ExactIndex> {
@@ -97,28 +131,49 @@ impl EndpointIndex {
         Some(self.live_exact()?.held_run(&chain.exact.as_ref()?.keys, stride, counts))
     }
 
-    /// Adds a prompt that was just sent, and returns how many of its blocks were there before. The
-    /// engine holds `capacity` blocks, and the index may keep `limit`.
+    /// Adds a prompt that was just sent to one of `ranks`. The index may keep `limit` blocks.
     pub fn pin(
         &mut self,
-        id: IndexId,
+        (key, ranks): (CacheKey, usize),
+        spec: &IndexSpec,
         chain: &Chain,
-        capacity: usize,
+        reading: &Reading,
         limit: usize,
-    ) -> (usize, Pinned) {
-        let found = self.approximate.iter().position(|(held, _)| *held == id);
+    ) -> Added {
+        let found = self.approximate.iter().position(|(held, _)| *held == key);
         let position = found.unwrap_or_else(|| {
-            self.approximate.push((id, BlockCache::new(0)));
+            let cache = if spec.learns_size() { BlockCache::tiered() } else { BlockCache::new(0) };
+            self.approximate.push((key, cache));
             self.approximate.len() - 1
         });
         let (_, cache) = &mut self.approximate[position];
-        cache.resize(capacity, limit);
-        (cache.matched(&chain.hashes, 0), cache.pin(&chain.hashes))
+        let block_tokens = f64::from(chain.block_tokens);
+        if cache.is_tiered() {
+            let fallback = spec.capacity.blocks(chain.block_tokens) as f64 * block_tokens;
+            self.size.set_shape(ranks, fallback);
+            let blocks =
+                |tokens: f64| (tokens / self.size.token_ratio() / block_tokens).max(1.0) as usize;
+            let Capacity { device_tokens, total_tokens } = self.size.capacity(reading);
+            cache.believe(blocks(total_tokens), blocks(device_tokens));
+            cache.resize(blocks(self.size.remembered_tokens(reading)), limit / ranks);
+        } else {
+            cache.resize(spec.capacity_blocks(reading, chain.block_tokens) / ranks, limit / ranks);
+        }
+        let held = cache.look_up(&chain.hashes, 0);
+        let mut reuse = Reuse::default();
+        if cache.is_tiered() {
+            let in_tokens =
+                |(depth, blocks)| (depth as f64 * block_tokens, blocks as f64 * block_tokens);
+            let depths = cache.depths_of(&chain.hashes[..held.remembered]);
+            reuse.depths = depths.into_iter().map(in_tokens).collect();
+            reuse.prompt_tokens = chain.hashes.len() as f64 * block_tokens;
+        }
+        Added { held, reuse, pinned: cache.pin(&chain.hashes) }
     }
 
     /// Makes a prompt's blocks evictable. With no `output_blocks` it never ran, so new blocks go.
-    pub fn unpin(&mut self, id: IndexId, pinned: Pinned, output_blocks: Option<usize>) {
-        match (self.approximate.iter_mut().find(|(held, _)| *held == id), output_blocks) {
+    pub fn unpin(&mut self, key: CacheKey, pinned: Pinned, output_blocks: Option<usize>) {
+        match (self.approximate.iter_mut().find(|(held, _)| *held == key), output_blocks) {
             (Some((_, cache)), Some(blocks)) => cache.release(pinned, blocks),
             (Some((_, cache)), None) => cache.withdraw(pinned),
             (None, _) => {}
@@ -139,7 +194,9 @@ impl EndpointIndex {
 
     /// Drops the indexes that are not wanted, and cuts the others to `limit` blocks.
     pub fn fit(&mut self, is_wanted: impl Fn(IndexId) -> bool, limit: usize) {
-        self.approximate.retain(|(id, _)| is_wanted(*id));
+        self.approximate.retain(|((id, _), _)| is_wanted(*id));
+        let limit =
+            limit / self.approximate.iter().map(|((_, rank), _)| rank + 1).max().unwrap_or(1);
         self.approximate.iter_mut().for_each(|(_, cache)| cache.resize(cache.capacity(), limit));
     }
 
@@ -147,6 +204,7 @@ impl EndpointIndex {
     pub fn note_restart(&mut self) {
         self.approximate.clear();
         self.confidence.note_restart();
+        self.size = CacheSize::default();
     }
 
     fn live_exact(&self) -> Option<&ExactIndex> {

@@ -8,11 +8,13 @@ mod candidates;
 mod delivery;
 mod endpoint_state;
 mod features;
+mod hold;
 mod journal;
 mod load;
 mod policy;
 mod preview;
 mod profile;
+mod ranks;
 mod reasoning;
 mod report;
 mod roles;
@@ -25,19 +27,22 @@ mod subset;
 pub mod test_support;
 #[cfg(test)]
 mod tests;
+mod workload;
 
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 pub use assignment::{Assignment, Outcome};
+use candidates::Place;
 pub use candidates::{Candidate, IndexRef, LoadRef};
 pub use delivery::HealthNews;
 use endpoint_state::EndpointState;
 use fastrand::Rng;
 pub use features::{RequestFeatures, Tokenized};
 use foldhash::HashMap;
+use hold::{Fit, Holding};
 pub use journal::{Event, Journal, Page};
 pub use load::{Account, LoadSpec, OutputEstimate};
 pub use policy::{PluginInfo, PluginTimer, Policy, Step};
@@ -51,12 +56,14 @@ pub use saturation::Saturation;
 use select::Selector;
 pub use select::{BestMatch, Participant};
 pub use subset::Subset;
+pub use workload::{OWN_WAIT_WEIGHT, Workload};
 
 use crate::core::{
-    flow_control::{Flow, Reach},
+    flow_control::{Flow, HoldTerms, Wait},
     health::{Patience, Retries},
-    index::{BYTES_PER_BLOCK, ExactIndex, IndexId, IndexSpec},
+    index::{BYTES_PER_BLOCK, ExactIndex, IndexId, IndexSpec, ModelRatios},
     pool::{Endpoint, EndpointId, Members},
+    sessions::Sessions,
 };
 
 /// The half-life of learned statistics. Without decay, one bad spell could starve an endpoint.
@@ -70,11 +77,22 @@ pub struct Settings {
     pub alternatives: usize,
     /// Whether an assignment carries every candidate's score.
     pub keeps_scores: bool,
+    /// Whether the data-parallel ranks behind one port are told apart.
+    pub names_ranks: bool,
+    /// The longest that a request is held. Zero turns the hold off.
+    pub max_hold: Duration,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { index_bytes: 512 << 20, ejects: true, alternatives: 0, keeps_scores: false }
+        Self {
+            index_bytes: 512 << 20,
+            ejects: true,
+            alternatives: 0,
+            keeps_scores: false,
+            names_ranks: true,
+            max_hold: Duration::from_secs(240),
+        }
     }
 }
 
@@ -84,6 +102,7 @@ pub struct PickRequest<'a> {
     pub flow: Flow,
     pub headers: &'a dyn HeaderLookup,
     pub subset: Option<&'a Subset>,
+    pub hold: HoldTerms<'a>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,8 +118,7 @@ pub enum Unassigned {
     NotCached,
     /// The engines that could serve it say that they cannot take work.
     Halted,
-    /// Under flow control: it must wait, like any request of that reach, or with none like all.
-    NoRoom(Option<Reach>),
+    MustWait(Wait),
 }
 
 #[derive(Debug)]
@@ -115,6 +133,10 @@ pub struct Scheduler {
     draining: Vec<EndpointState>,
     /// Counts the changes of members and of policy.
     generation: u64,
+    token_ratios: ModelRatios,
+    sessions: Sessions,
+    smallest_cache_blocks: Option<usize>,
+    last_held_at: Option<Instant>,
     retries: Retries,
     patience: Patience,
     reviewed_at: Instant,
@@ -136,6 +158,10 @@ impl Scheduler {
             positions: HashMap::default(),
             draining: Vec::new(),
             generation: 0,
+            token_ratios: ModelRatios::default(),
+            sessions: Sessions::default(),
+            smallest_cache_blocks: None,
+            last_held_at: None,
             retries: Retries::default(),
             patience: Patience::default(),
             reviewed_at: now,
@@ -190,29 +216,39 @@ impl Scheduler {
         let (generation, has_subset) = (self.generation, subset.is_some());
         let gate = rules.map(|rules| Gate { ceiling: rules.ceiling, generation, has_subset });
         if self.endpoints.is_empty() && !features.policy.sheds(flow.priority) {
-            return Err(gate.map_or(Unassigned::EmptyPool, |_| Unassigned::NoRoom(None)));
+            return Err(
+                gate.map_or(Unassigned::EmptyPool, |_| Unassigned::MustWait(Wait::NoRoom(None)))
+            );
         }
         let Settings { alternatives, keeps_scores, .. } = self.settings;
+        let holding = self.holding(&request, now);
+        // A hold never ends in being shed.
+        let priority =
+            if request.hold.since.is_some() { flow.priority.max(0) } else { flow.priority };
         let selected = self.with_candidates_for(&request, now, |ctx, candidates, random| {
             candidates::request_gauges(&features.policy, flow.priority, &candidates);
-            let selector = Selector::new(ctx, flow.priority, random, timer);
-            Selector { alternatives, keeps_scores, gate, ..selector }.select(candidates)
+            let selector = Selector::new(ctx, priority, random, timer);
+            Selector { alternatives, keeps_scores, gate, holding, ..selector }.select(candidates)
         })?;
         let selection = selected.map_err(|unassigned| match unassigned {
             // A pool that can serve nobody counts as empty, and an empty pool is waited for.
             Unassigned::EmptySubset | Unassigned::ScreenedOut | Unassigned::FilteredOut
                 if gate.is_some() && self.saturation(&features.policy, now).effective.is_none() =>
             {
-                Unassigned::NoRoom(None)
+                Unassigned::MustWait(Wait::NoRoom(None))
+            }
+            Unassigned::MustWait(Wait::Held(hold)) => {
+                self.note_hold(features, hold, now);
+                unassigned
             }
             _ => unassigned,
         })?;
         let at = self.moment(now);
-        let mut parts = selection.parts.into_iter().map(|(position, stage)| {
+        let mut parts = selection.parts.into_iter().map(|(place, stage)| {
             if features.has_body {
-                self.endpoints[position].health.note_pick(true, at);
+                self.endpoints[place.position].health.note_pick(true, at);
             }
-            self.assign(position, stage, features, Some(flow.clone()), now)
+            self.assign(place, stage, features, Some(flow.clone()), now)
         });
         let mut assignment = parts.next().expect("a selection has a destination");
         assignment.helpers = parts.collect();
@@ -257,6 +293,8 @@ impl Scheduler {
         self.faded_at = now;
         let kept = (-seconds / EVIDENCE_HALF_LIFE_SECONDS).exp2();
         self.endpoints.iter_mut().for_each(|state| state.fade(kept));
+        self.smallest_cache_blocks =
+            self.endpoints.iter().filter_map(|s| s.index.learned_blocks()).min();
     }
 
     fn drop_drained(&mut self) {

@@ -27,18 +27,19 @@ use super::{
     metadata,
     outbox::Outbox,
 };
-use crate::core::scheduler::Subset;
+use crate::core::{health::Fault, scheduler::Subset};
 use crate::router::{
     Claim, ParseJob, Refusal, RequestSummary, ResponseTracker, Router, ShadowPick,
     headers::{Headers, REQUEST_ID},
 };
 use crate::support::log::Throttle;
-use crate::telemetry::{Decision, Ending, Labels};
+use crate::telemetry::{Decision, Ending, HoldEnd, Labels};
 
 /// How long a guessed full-duplex stream may go without a body before the guess counts as wrong.
 const GUESSED_MODE_TIMEOUT: Duration = Duration::from_secs(5);
 /// How often a silent upload that holds buffers is looked at.
 const UPLOAD_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+const REPLY_CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(Debug)]
 pub struct Exchange {
@@ -47,6 +48,8 @@ pub struct Exchange {
     modes: Modes,
     arrived_at: Instant,
     queued_at: Option<Instant>,
+    /// Set if it ended while it was held.
+    hold: Option<HoldEnd>,
     upload: Upload,
     /// The buffer budget for the request's body until that is sent back, and for its hashes.
     upload_claim: Claim,
@@ -75,6 +78,7 @@ impl Exchange {
             settings,
             arrived_at: now,
             queued_at: None,
+            hold: None,
             upload: Upload::AwaitingHeaders,
             headers: Arc::default(),
             subset: None,
@@ -150,12 +154,25 @@ impl Exchange {
             Upload::Collecting { .. } if !self.upload_claim.is_empty() => {
                 Some(UPLOAD_CHECK_INTERVAL)
             }
-            _ => None,
+            // Keep-alives start the wait anew, so it is cut short, to end between two of them.
+            _ => {
+                self.stalled_reply_timeout().map(|timeout| (timeout / 4).min(REPLY_CHECK_INTERVAL))
+            }
         }
     }
 
+    fn stalled_reply_timeout(&self) -> Option<Duration> {
+        let timeout = self.settings.stalled_reply_timeout?;
+        self.tracker.as_ref()?.silent_since().map(|_| timeout)
+    }
+
     pub fn handle_idle_timeout(&mut self, now: Instant) {
-        if self.modes.is_guess {
+        if let Some((timeout, tracker)) = self.stalled_reply_timeout().zip(self.tracker.as_mut()) {
+            if tracker.silent_since().is_some_and(|since| now >= since + timeout) {
+                tracker.fail(Fault::Silent, now);
+                self.refuse(&Refusal::ReplyStalled, &RequestSummary::default(), now);
+            }
+        } else if self.modes.is_guess {
             self.refuse_wrong_guess(now);
         } else if self.is_upload_stalled(now) {
             match self.settings.is_shadow {
@@ -240,6 +257,7 @@ impl Exchange {
     /// Drops an unrouted request because its client left or the gateway answered with `status`.
     fn give_up_routing(&mut self, status: Option<u16>, now: Instant) {
         if let Upload::Queued(queued) = mem::replace(&mut self.upload, Upload::Done) {
+            self.hold = queued.0.is_held().then_some(HoldEnd::ClientLeft);
             self.record_unrouted(&queued.1.summary, "abandoned", status, now);
         }
     }
@@ -249,7 +267,7 @@ impl Exchange {
         let wait = self.queued_at.map_or(Duration::ZERO, |at| now - at);
         let labels = summary.labels(&self.headers, &self.router);
         let decision = Decision::new(id, labels, now - self.arrived_at, wait);
-        Decision { prompt_tokens: summary.prompt_tokens, ..decision }
+        Decision { prompt_tokens: summary.prompt_tokens, hold: self.hold, ..decision }
     }
 
     /// Records a request that ends with no endpoint, and returns its labels.

@@ -43,6 +43,7 @@ impl Settings {
             budget: Budget::new(bytes),
             max_message_bytes: None,
             honours_subset: true,
+            stalled_reply_timeout: None,
             is_shadow: false,
         }
     }

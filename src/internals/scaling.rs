@@ -85,7 +85,8 @@ impl Rig {
             RequestFeatures::of(&request.expect("valid JSON"), "m", policy, &router.pool.members());
         let read = Instant::now();
         let request = RouteRequest { subset, ..RouteRequest::bare(router, features) };
-        let mut in_flight = black_box(router.dispatch(&request, read).expect("a full pool"));
+        let mut in_flight =
+            black_box(router.dispatch(&request, Default::default(), read).expect("a full pool"));
         in_flight.outcome = Outcome::ran(0);
         let chosen = Instant::now();
         drop(in_flight);

@@ -1,4 +1,4 @@
-//! Flow control: holds requests whose endpoints are full, and lets them go as events free room.
+//! Flow control: the one queue, for requests whose endpoints are full and for those that are held.
 //!
 //! The queue's lock is held until a pick is counted. It is taken before the scheduler's, never after.
 
@@ -20,21 +20,28 @@ use tokio::{
     time::sleep_until,
 };
 
-use super::{InFlightGuard, RouteRequest, Router};
+use super::{InFlightGuard, RouteRequest, Router, holds::HoldLog};
 use crate::core::{
     flow_control::{
-        Dropped, Fairness, FullReaches, Item, Load, Programs, Queue, QueueKey, Reach, Rules,
+        Dropped, Fairness, FullReaches, Hold, HoldTerms, Item, Load, Programs, Queue, QueueKey,
+        Rules, Wait,
     },
     scheduler::{Policy, Unassigned},
 };
-use crate::telemetry::QueueOutcome;
+use crate::telemetry::{HoldEnd, QueueOutcome};
+
+/// After a look that let nothing go, the queue rests this many times as long as the look took. In a
+/// large pool, scrapes would otherwise keep it looking.
+const REST_FACTOR: u32 = 30;
 
 #[derive(Debug)]
 pub struct FlowController {
     queue: Mutex<Queue<Waiter>>,
     pub programs: Mutex<Programs>,
     has_waiters: AtomicBool,
+    is_draining: AtomicBool,
     is_closed: AtomicBool,
+    hold_log: HoldLog,
     wakeup: Notify,
 }
 
@@ -64,7 +71,9 @@ impl FlowController {
             queue: Mutex::new(Queue::new(policy.queueing.clone().unwrap_or_default())),
             programs: Mutex::default(),
             has_waiters: AtomicBool::new(false),
+            is_draining: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),
+            hold_log: HoldLog::default(),
             wakeup: Notify::new(),
         }
     }
@@ -91,8 +100,21 @@ impl FlowController {
         self.wake();
     }
 
+    pub(super) fn for_each_held(&self, mut visit: impl FnMut(&RouteRequest, Hold)) {
+        for item in self.queue.lock().items() {
+            item.hold.into_iter().for_each(|hold| visit(&item.payload.request, hold));
+        }
+    }
+
+    /// Lets the held requests go, so that they can end before the process does.
+    pub fn stop_holding(&self) {
+        self.is_draining.store(true, SeqCst);
+        self.wake();
+    }
+
     /// Closes the queue: a request that would have to wait is refused.
     pub fn close(&self) {
+        self.stop_holding();
         self.is_closed.store(true, SeqCst);
         self.wakeup.notify_one();
     }
@@ -106,23 +128,31 @@ impl Router {
         claim_buffer: impl FnOnce() -> bool,
         now: Instant,
     ) -> Admission {
-        if request.features.policy.queueing.is_none() || !request.features.has_body {
-            return Admission::Decided(self.dispatch(&request, now).map_err(Rejection::Unassigned));
+        let (features, mut full) = (&request.features, FullReaches::default());
+        let is_gated = features.policy.queueing.is_some() && features.has_body;
+        if !is_gated
+            && !self.flow_control.has_waiters()
+            && let Ok(verdict) = self.offer(&mut request, Some(&full), None, now)
+        {
+            return Admission::Decided(verdict);
         }
         let started = Instant::now();
         let series = Arc::clone(&request.series);
         let mut queue = self.flow_control.queue.lock();
         // Those that wait go first. Any room that they leave is room that they cannot use.
-        let mut full = FullReaches::default();
         while self.settle_next(&mut queue, &mut full, now) {}
-        if let Ok(verdict) = self.offer(&mut request, now) {
-            series.queue.count_enqueue(QueueOutcome::NotYetFinalized, started.elapsed());
-            let verdict = self.count_release(&queue, &request, verdict, Duration::ZERO, now);
-            self.metrics.dispatch_cycle.observe_time(started.elapsed());
-            return Admission::Decided(verdict);
-        }
+        let wait = match self.offer(&mut request, Some(&full), None, now) {
+            Ok(verdict) if !is_gated => return Admission::Decided(verdict),
+            Ok(verdict) => {
+                series.queue.count_enqueue(QueueOutcome::NotYetFinalized, started.elapsed());
+                let verdict = self.count_release(&queue, &request, verdict, Duration::ZERO, now);
+                self.metrics.dispatch_cycle.observe_time(started.elapsed());
+                return Admission::Decided(verdict);
+            }
+            Err(wait) => wait,
+        };
         let has_endpoints = self.note_endpoints(&mut queue, now);
-        let (flow, bytes) = (request.queue_flow(), request.bytes);
+        let (flow, bytes, hold) = (request.queue_flow(), request.bytes, wait.hold());
         let dropped = if self.flow_control.is_closed.load(SeqCst) {
             Some(Dropped::ShuttingDown)
         } else {
@@ -130,6 +160,9 @@ impl Router {
             is_full.then_some(Dropped::Full { has_endpoints })
         };
         if let Some(dropped) = dropped {
+            if let Some(Ok(verdict)) = hold.map(|_| self.offer(&mut request, None, hold, now)) {
+                return Admission::Decided(self.end_hold(verdict, HoldEnd::NoSpace, None));
+            }
             series.queue.count_enqueue(dropped.into(), started.elapsed());
             series.queue.count_outcome(dropped.into(), Default::default());
             return Admission::Decided(Err(Rejection::Dropped(dropped)));
@@ -138,7 +171,7 @@ impl Router {
         let (verdict, receiver) = oneshot::channel();
         let (due_at, ttl) = (request.due_at, request.headers.queue_ttl());
         let payload = Waiter { request, verdict };
-        let key = queue.push(Item { flow, bytes, enqueued_at: now, due_at, ttl, payload });
+        let key = queue.push(Item { flow, bytes, enqueued_at: now, due_at, ttl, hold, payload });
         series.queue.join(bytes);
         series.queue.count_enqueue(QueueOutcome::NotYetFinalized, started.elapsed());
         self.flow_control.has_waiters.store(true, SeqCst);
@@ -149,8 +182,14 @@ impl Router {
 
     pub async fn run_queue(self: Arc<Self>) {
         loop {
-            while self.settle_one(Instant::now()) {
+            let mut looked_at = Instant::now();
+            while self.settle_one(looked_at) {
                 tokio::task::coop::consume_budget().await;
+                looked_at = Instant::now();
+            }
+            let rest = (looked_at.elapsed() * REST_FACTOR).min(Duration::from_millis(20));
+            if rest >= Duration::from_millis(2) {
+                tokio::time::sleep(rest).await;
             }
             let expiry = self.flow_control.queue.lock().next_expiry();
             let expired = async {
@@ -182,58 +221,87 @@ impl Router {
             return false;
         }
         let started = Instant::now();
-        let has_endpoints = self.note_endpoints(queue, now);
-        let programs = self.flow_control.programs.lock();
-        let offer = |item: &mut Item<Waiter>| self.offer(&mut item.payload.request, now);
-        let settled = if let Some(item) = queue.pop_expired(now) {
-            Some((item, Err(Dropped::Expired { has_endpoints })))
-        } else if let Some((item, verdict)) = queue.release(full, &programs, now, offer) {
-            Some((item, Ok(verdict)))
-        } else if self.flow_control.is_closed.load(SeqCst) {
-            queue.pop(&programs, now).map(|item| (item, Err(Dropped::ShuttingDown)))
-        } else {
-            None
-        };
+        self.note_endpoints(queue, now);
+        let (programs, mut may_hold) = (self.flow_control.programs.lock(), true);
+        let settled = queue.settle(full, &programs, now, |item, behind| {
+            may_hold = behind.is_some();
+            self.offer(&mut item.payload.request, behind, item.hold, now)
+        });
+        let settled = settled.or_else(|| {
+            let item =
+                self.flow_control.is_closed.load(SeqCst).then(|| queue.pop(&programs, now))??;
+            Some((item, Err(Dropped::ShuttingDown)))
+        });
         drop(programs);
-        let Some((Item { payload: Waiter { request, verdict }, bytes, enqueued_at, .. }, outcome)) =
-            settled
+        let Some((
+            Item { payload: Waiter { request, verdict }, bytes, enqueued_at, hold, .. },
+            outcome,
+        )) = settled
         else {
-            self.request_gauges();
+            if queue.items().next().is_some_and(|first| first.hold.is_none()) {
+                self.request_gauges();
+            }
             return false;
         };
         request.series.queue.leave(bytes);
         let waited = now.saturating_duration_since(enqueued_at);
-        let outcome = match outcome {
+        let mut outcome = match outcome {
             Ok(verdict) => self.count_release(queue, &request, verdict, waited, now),
             Err(dropped) => {
                 request.series.queue.count_outcome(dropped.into(), waited);
                 Err(Rejection::Dropped(dropped))
             }
         };
+        if let Some(hold) = hold {
+            let end = match () {
+                () if self.flow_control.is_draining.load(SeqCst) => HoldEnd::Drain,
+                () if !may_hold => HoldEnd::Expiry,
+                () if now >= hold.until => HoldEnd::TimeLimit,
+                () => HoldEnd::Room,
+            };
+            outcome = self.end_hold(outcome, end, Some(waited));
+        }
         self.metrics.dispatch_cycle.observe_time(started.elapsed());
         // If its client has just left, the pick is withdrawn as this drops.
         let _ = verdict.send(outcome);
         true
     }
 
-    /// Asks the scheduler for a verdict, under the policy in force. An error means "wait".
+    /// Asks the scheduler for a verdict, under the policy in force. The request may be held only if
+    /// it is given the reaches that it is `behind`. `hold` is its latest hold.
     fn offer(
         self: &Arc<Self>,
         request: &mut RouteRequest,
+        behind: Option<&FullReaches>,
+        hold: Option<Hold>,
         now: Instant,
-    ) -> Result<Verdict, Option<Reach>> {
+    ) -> Result<Verdict, Wait> {
         if !Arc::ptr_eq(&request.features.policy, &self.policy.load()) {
             request.features = Arc::new(request.features.under(self.policy()));
         }
-        match self.dispatch(request, now) {
-            Err(Unassigned::NoRoom(reach)) => Err(reach),
+        let may_hold = request.may_hold && !self.flow_control.is_draining.load(SeqCst);
+        let (since, deadline) = (hold.map(|hold| hold.since), request.deadline);
+        let terms = HoldTerms { behind: behind.filter(|_| may_hold), since, deadline };
+        match self.dispatch(request, terms, now) {
+            Err(Unassigned::MustWait(wait)) => {
+                wait.hold().inspect(|_| self.flow_control.hold_log.note_hold(now));
+                Err(wait)
+            }
             verdict => Ok(verdict.map_err(Rejection::Unassigned)),
         }
     }
 
+    fn end_hold(&self, mut verdict: Verdict, end: HoldEnd, waited: Option<Duration>) -> Verdict {
+        self.metrics.holds.count(end, waited);
+        verdict.iter_mut().for_each(|in_flight| in_flight.hold = Some(end));
+        verdict
+    }
+
     /// Tells the queue whether any endpoint can serve, since its expiries depend on that.
     fn note_endpoints(&self, queue: &mut Queue<Waiter>, now: Instant) -> bool {
-        let has_endpoints = self.saturation(&self.policy(), now).effective.is_some();
+        let policy = self.policy();
+        let has_endpoints =
+            policy.queueing.is_none() || self.saturation(&policy, now).effective.is_some();
         queue.note_endpoints(has_endpoints, now);
         has_endpoints
     }
@@ -273,6 +341,12 @@ pub struct Ticket {
     receiver: oneshot::Receiver<Verdict>,
 }
 
+impl Ticket {
+    pub fn is_held(&self) -> bool {
+        self.router.flow_control.queue.lock().get(self.key).is_some_and(|item| item.hold.is_some())
+    }
+}
+
 impl Future for Ticket {
     type Output = Verdict;
 
@@ -285,7 +359,10 @@ impl Future for Ticket {
 impl Drop for Ticket {
     fn drop(&mut self) {
         let item = self.router.flow_control.queue.lock().remove(self.key);
-        if let Some(Item { payload, bytes, enqueued_at, .. }) = item {
+        if let Some(Item { payload, bytes, enqueued_at, hold, .. }) = item {
+            if hold.is_some() {
+                self.router.metrics.holds.count(HoldEnd::ClientLeft, Some(enqueued_at.elapsed()));
+            }
             let metrics = &payload.request.series.queue;
             metrics.leave(bytes);
             metrics.count_outcome(QueueOutcome::EvictedContextCancelled, enqueued_at.elapsed());

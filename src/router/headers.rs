@@ -27,6 +27,15 @@ const CREDENTIALS: [&str; 5] =
 
 const FIRST_TOKEN_SLO: [&str; 2] = ["x-llm-d-slo-ttft-ms", "x-slo-ttft-ms"];
 
+/// Limits on a whole request, with their units in seconds. OpenAI's and Anthropic's SDKs send the first two.
+const TIME_LIMITS: [(&str, f64); 5] = [
+    ("x-stainless-timeout", 1.0),
+    ("x-stainless-read-timeout", 1.0),
+    ("x-envoy-expected-rq-timeout-ms", 1e-3),
+    ("x-envoy-upstream-rq-timeout-ms", 1e-3),
+    ("x-envoy-upstream-rq-per-try-timeout-ms", 1e-3),
+];
+
 const QUEUE_TTL: &str = "x-llm-d-inference-ttl";
 
 // A pod's sidecar connects to the addresses in these. Older sidecars know only the second name.
@@ -36,11 +45,15 @@ const CACHE_SOURCE: &[&str] = &["x-llm-d-kv-cache-source-host-port", "x-kv-cache
 const RANK: &str = "x-data-parallel-host-port";
 const FOR_SIDECAR: [&[&str]; 4] = [PREFILLER, ENCODERS, CACHE_SOURCE, &[RANK]];
 
+/// Names a data-parallel rank behind one port, in vLLM and SGLang.
+const ENGINE_RANK: &str = "x-data-parallel-rank";
+
 const VIDEO: [&str; 3] =
     ["x-llm-d-video-fps", "x-llm-d-video-duration-seconds", "x-llm-d-video-resolution"];
 
 /// Headers that only the picker reads or sets. A client's copy never reaches a pod.
-const CONTROL: [&[&str]; 9] = [
+const CONTROL: [&[&str]; 10] = [
+    &[ENGINE_RANK, "x-override-routed-dp-rank", "x-override-disagg-prefill-dp-rank"],
     &MODEL_REWRITE,
     &FAIRNESS,
     &[SUBSET, SERVED, DROPPED_REASON, QUEUE_DURATION],
@@ -56,8 +69,8 @@ pub fn list<'a>(addresses: impl Iterator<Item = &'a SocketAddr>) -> String {
     Vec::from_iter(addresses.map(SocketAddr::to_string)).join(",")
 }
 
-/// The headers that tell the destination's sidecar which other endpoints to call.
-pub fn for_sidecar(assignment: &Assignment) -> Vec<(&'static str, String)> {
+/// The headers that tell the destination which rank to use, and which other endpoints to call.
+pub fn for_pod(assignment: &Assignment) -> Vec<(&'static str, String)> {
     let helpers = |stage| {
         let parts = assignment.helpers.iter().filter(|helper| helper.stage == stage);
         list(parts.map(|helper| &helper.endpoint.target.address))
@@ -68,6 +81,7 @@ pub fn for_sidecar(assignment: &Assignment) -> Vec<(&'static str, String)> {
         (PREFILLER, helpers(Stage::Prefill)),
         (ENCODERS, helpers(Stage::Encode)),
         (&[RANK], list(rank.into_iter())),
+        (&[ENGINE_RANK], assignment.rank.map(|rank| rank.to_string()).unwrap_or_default()),
         (CACHE_SOURCE, list(assignment.cache_source.iter())),
     ];
     let given = all.iter().filter(|(_, value)| !value.is_empty());
@@ -167,6 +181,17 @@ impl Headers {
     }
 
     /// The client's limit on time in the queue. An invalid value is ignored.
+    /// The shortest time that the client or the gateway says it will wait for a first token. Of a
+    /// limit on the whole request, half is left for the reply.
+    pub fn first_token_limit(&self) -> Option<Duration> {
+        let in_seconds = |(name, unit): (&str, f64)| {
+            let count: f64 = self.get(name)?.trim().parse().ok()?;
+            (count > 0.0 && count < 1e9).then(|| Duration::from_secs_f64(count * unit / 2.0))
+        };
+        let limits = TIME_LIMITS.into_iter().filter_map(in_seconds);
+        limits.chain(self.first_token_objective()).chain(self.queue_ttl()).min()
+    }
+
     pub fn queue_ttl(&self) -> Option<Duration> {
         text::parse_duration(self.get(QUEUE_TTL)?.trim()).filter(|ttl| !ttl.is_zero())
     }

@@ -12,7 +12,7 @@ use crate::core::{
     health::Fault,
     scheduler::{Assignment, Outcome},
 };
-use crate::telemetry::{Decision, ErrorKind};
+use crate::telemetry::{Decision, ErrorKind, HoldEnd};
 
 #[derive(Debug)]
 pub struct InFlightGuard {
@@ -26,6 +26,7 @@ pub struct InFlightGuard {
     pub is_unobserved: bool,
     /// The program that its output tokens are charged to, under program-aware fairness.
     pub(super) program: Option<Arc<str>>,
+    pub(super) hold: Option<HoldEnd>,
 }
 
 impl InFlightGuard {
@@ -38,13 +39,14 @@ impl InFlightGuard {
             delivered_at: None,
             is_unobserved: false,
             program: None,
+            hold: None,
         }
     }
 
     /// Adds the picks to a request's record.
     pub fn explain(&mut self, decision: Decision) -> Decision {
         let assignment = self.assignment.as_mut().expect("present until drop");
-        Decision { picks: mem::take(&mut assignment.reasoning), ..decision }
+        Decision { picks: mem::take(&mut assignment.reasoning), hold: self.hold, ..decision }
     }
 
     pub fn assignment(&self) -> &Assignment {
@@ -88,7 +90,7 @@ impl InFlightGuard {
         }
     }
 
-    /// Whether some reply has shown that this pool's engines end theirs in a way that we know.
+    /// Whether some stream has shown that this pool's engines end theirs in a way that we know.
     pub fn knows_endings(&self, has_seen_one: bool) -> bool {
         self.router.knows_endings.fetch_or(has_seen_one, Relaxed) || has_seen_one
     }
@@ -138,7 +140,11 @@ impl Drop for InFlightGuard {
                 if let Some(at) = self.delivered_at {
                     scheduler.record_delivery(&mut assignment, at);
                 }
-                scheduler.finish(assignment, self.outcome);
+                scheduler.finish(
+                    assignment,
+                    self.outcome,
+                    self.delivered_at.unwrap_or_else(Instant::now),
+                );
                 drop(scheduler);
                 self.router.flow_control.wake();
             }

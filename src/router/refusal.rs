@@ -20,6 +20,8 @@ pub enum Refusal {
     ModelTooLong(usize),
     #[error("the upload stalled while the picker's buffers were short (--max-buffered-bytes)")]
     Stalled,
+    #[error("the model server stopped sending tokens (--stalled-reply-timeout)")]
+    ReplyStalled,
     #[error("no parser in the picker's config takes this path; passthrough-parser would")]
     NoParser,
     #[error("a client may not send {0}, which names a host for the model server's sidecar to call")]
@@ -41,6 +43,7 @@ const TIMED_OUT: Class = (StatusCode::REQUEST_TIMEOUT, ErrorCode::BadRequest);
 const BUSY: Class = (StatusCode::TOO_MANY_REQUESTS, ErrorCode::ResourceExhausted);
 const UNMET: Class = (StatusCode::PRECONDITION_FAILED, ErrorCode::PreconditionFailed);
 const UNAVAILABLE: Class = (StatusCode::SERVICE_UNAVAILABLE, ErrorCode::ServiceUnavailable);
+const NO_REPLY: Class = (StatusCode::GATEWAY_TIMEOUT, ErrorCode::ModelServerError);
 const INTERNAL: Class = (StatusCode::INTERNAL_SERVER_ERROR, ErrorCode::Internal);
 
 struct Explanation {
@@ -63,7 +66,7 @@ fn explain(rejection: Rejection) -> Explanation {
             "no model server is available: no complete revision matches the request"),
         Rejection::Unassigned(Halted) => (UNAVAILABLE, "no_endpoints", none,
             "no model server is available: the engines are asleep"),
-        Rejection::Unassigned(NoRoom(_)) => (BUSY, "saturated", saturated,
+        Rejection::Unassigned(MustWait(_)) => (BUSY, "saturated", saturated,
             "the model servers are saturated"),
         Rejection::Unassigned(Shed) => (BUSY, "saturated", None,
             "the model servers are saturated, and this request's priority is below 0"),
@@ -99,6 +102,7 @@ impl Refusal {
             Self::BuffersFull(_) => (BUSY, "buffers_full"),
             Self::ModelTooLong(_) => (BAD, "model_too_long"),
             Self::Stalled => (TIMED_OUT, "upload_stalled"),
+            Self::ReplyStalled => (NO_REPLY, "reply_stalled"),
             Self::NoParser => (BAD, "unsupported_path"),
             Self::ForbiddenHeader(_) => (BAD, "forbidden_header"),
             Self::Rejected(rejection) => {

@@ -1,10 +1,14 @@
 //! A parsed request that needs an endpoint.
 
-use std::{fmt, sync::Arc, time::Instant};
+use std::{
+    fmt,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use super::{Router, headers::Headers};
 use crate::core::{
-    flow_control::Flow,
+    flow_control::{Flow, HoldTerms},
     scheduler::{PickRequest, RequestFeatures, Subset},
 };
 use crate::telemetry::{Labels, RequestSeries};
@@ -20,6 +24,10 @@ pub struct RouteRequest {
     pub bytes: u64,
     /// The client's deadline for the first token.
     pub due_at: Option<Instant>,
+    /// False where the gateway would not wait for as long as a hold may last.
+    pub may_hold: bool,
+    /// Its arrival, and the shortest time from then within which it is known to need a first token.
+    pub deadline: Option<(Instant, Duration)>,
 }
 
 impl RouteRequest {
@@ -38,6 +46,8 @@ impl RouteRequest {
             subset: None,
             bytes: 0,
             due_at: None,
+            may_hold: false,
+            deadline: None,
         }
     }
 
@@ -48,13 +58,14 @@ impl RouteRequest {
     }
 
     /// The scheduler's view of the request. It has the bounded tenant label, since gauges show it.
-    pub fn pick_request(&self) -> PickRequest<'_> {
+    pub fn pick_request<'a>(&'a self, hold: HoldTerms<'a>) -> PickRequest<'a> {
         let fairness_id = Arc::clone(&self.series.labels.fairness_id);
         PickRequest {
             features: Arc::clone(&self.features),
             flow: Flow { fairness_id, priority: self.priority },
             headers: &*self.headers,
             subset: self.subset.as_ref(),
+            hold,
         }
     }
 

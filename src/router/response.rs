@@ -41,6 +41,7 @@ pub struct ResponseTracker {
     arrived_at: Instant,
     headers_at: Option<Instant>,
     first_token_at: Option<Instant>,
+    last_token_at: Option<Instant>,
     last_chunk_at: Option<Instant>,
     ended_at: Option<Instant>,
     is_headers_only: bool,
@@ -79,6 +80,7 @@ impl ResponseTracker {
             arrived_at,
             headers_at: None,
             first_token_at: None,
+            last_token_at: None,
             last_chunk_at: None,
             ended_at: None,
             is_headers_only: false,
@@ -193,6 +195,7 @@ impl ResponseTracker {
             if let Some(attempt) = self.assignment().attempt.as_ref().filter(|_| has_tokens) {
                 attempt.note_tokens(self.reply_bytes > BUFFERED_REPLY_BYTES, now);
             }
+            self.last_token_at = has_tokens.then_some(now).or(self.last_token_at);
             let previous = self.last_chunk_at.replace(now);
             if self.first_token_at.is_some() {
                 if let (Some(series), Some(previous)) = (&self.series, previous) {
@@ -216,7 +219,15 @@ impl ResponseTracker {
         self.is_headers_only = true;
     }
 
-    fn fail(&mut self, fault: Fault, now: Instant) {
+    /// When a stream that is still under way last had a token, or else its headers.
+    pub fn silent_since(&self) -> Option<Instant> {
+        let is_under_way = self.assignment().features.streams
+            && self.fault.is_none()
+            && !self.reader.as_ref().is_some_and(ReplyReader::has_last_event);
+        self.last_token_at.or(self.headers_at).filter(|_| is_under_way)
+    }
+
+    pub fn fail(&mut self, fault: Fault, now: Instant) {
         if self.fault.is_none() {
             self.fault = Some(fault);
             self.in_flight.record_fault(fault, now);
@@ -245,16 +256,15 @@ impl ResponseTracker {
                 let is_judged = self.in_flight.knows_endings(has_tokens && is_whole);
                 match (is_whole, is_complete) {
                     (false, false) => Some(Fault::Left),
-                    _ if !is_judged || !expects_tokens => None,
+                    _ if !expects_tokens => None,
                     _ if !has_tokens => Some(Fault::Empty),
-                    _ => (!is_whole && usage.is_none()).then_some(Fault::Cut),
+                    _ => (is_judged && !is_whole && usage.is_none()).then_some(Fault::Cut),
                 }
             }
             // A client may hang up on a document's last byte, before the gateway marks its end.
             _ if is_complete || self.reply_bytes > 0 || is_document_on_its_way => {
                 let is_empty = has_no_output || is_complete && self.reply_bytes == 0;
-                let is_judged = self.in_flight.knows_endings(is_complete && !is_empty);
-                (is_empty && is_judged && expects_tokens).then_some(Fault::Empty)
+                (is_empty && expects_tokens).then_some(Fault::Empty)
             }
             _ => Some(Fault::Left),
         };
@@ -363,8 +373,13 @@ impl Drop for ResponseTracker {
                 let estimate = u32::try_from(self.reply_bytes / bytes_per_token).unwrap_or(0);
                 let generates = self.summary.is_understood && usage.is_none();
                 let estimate = if generates { estimate } else { 0 };
-                let Usage { output, cached: cached_tokens, .. } = usage.unwrap_or_default();
-                Outcome::Ran { output_tokens: output.unwrap_or(estimate), cached_tokens }
+                let Usage { input: input_tokens, output, cached: cached_tokens } =
+                    usage.unwrap_or_default();
+                Outcome::Ran {
+                    input_tokens,
+                    output_tokens: output.unwrap_or(estimate),
+                    cached_tokens,
+                }
             }
         };
         if let Some(series) = &self.series {

@@ -13,9 +13,12 @@ use super::{
     Claim, InFlightGuard, RequestSummary, ResponseTracker, RouteRequest, Router,
     headers::REQUEST_ID,
 };
-use crate::core::scheduler::{PickRequest, Preview, Stage};
+use crate::core::{
+    flow_control::HoldTerms,
+    scheduler::{PickRequest, Preview, Stage},
+};
 use crate::support::log::Throttle;
-use crate::telemetry::{Agreement, Comparison, Decision, Ending, OpenDecision};
+use crate::telemetry::{Agreement, Comparison, Decision, Ending, HoldEnd, OpenDecision};
 
 /// A shadow's pick for one request. The comparison is recorded on drop.
 #[derive(Debug)]
@@ -37,7 +40,11 @@ impl ShadowPick {
         arrived_at: Instant,
         now: Instant,
     ) -> Self {
-        let preview = router.scheduler().preview(request.pick_request(), now);
+        let hold = HoldTerms { behind: Some(&Default::default()), ..HoldTerms::default() };
+        let preview = router.scheduler().preview(request.pick_request(hold), now);
+        if preview.would_hold {
+            router.metrics.holds.count(HoldEnd::Shadow, None);
+        }
         Self { router, request, summary: Some(summary), preview, served_by: None, arrived_at }
     }
 
@@ -61,9 +68,15 @@ impl ShadowPick {
         let router = &self.router;
         let endpoint = router.pool.find(served)?;
         let series = Arc::clone(&self.request.series);
-        let PickRequest { features, flow, .. } = self.request.pick_request();
-        let assignment =
-            router.scheduler().assign_to(&endpoint, Stage::Whole, &features, Some(flow), now)?;
+        let PickRequest { features, flow, .. } = self.request.pick_request(HoldTerms::default());
+        let assignment = router.scheduler().assign_to(
+            &endpoint,
+            None,
+            Stage::Whole,
+            &features,
+            Some(flow),
+            now,
+        )?;
         endpoint.count_pick(&series.labels.target_model);
         let guard = InFlightGuard::new(router, assignment);
         let decision = self.open_decision(now - self.arrived_at);
@@ -90,6 +103,7 @@ impl ShadowPick {
         let id = headers.get(REQUEST_ID).unwrap_or_default();
         let decision = Decision {
             prompt_tokens: features.prompt_tokens,
+            hold: self.preview.would_hold.then_some(HoldEnd::Shadow),
             picks: mem::take(&mut self.preview.reasoning),
             ..Decision::new(&id, series.labels.clone(), age, Duration::ZERO)
         };

@@ -110,5 +110,5 @@ fn settle(
     }
     requests
         .drain(..ended)
-        .for_each(|request| scheduler.finish(request.assignment, Outcome::ran(0)));
+        .for_each(|request| scheduler.finish(request.assignment, Outcome::ran(0), now));
 }

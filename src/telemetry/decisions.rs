@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::{
-    DecisionLog, Labels, Recorder,
+    DecisionLog, HoldEnd, Labels, Recorder,
     traces::{Span, Tracer},
 };
 use crate::core::{
@@ -28,8 +28,10 @@ pub struct Decision {
     pub arrived_at: SystemTime,
     pub labels: Labels,
     pub prompt_tokens: u32,
-    /// The time spent in flow control's queue.
+    /// The time spent in the queue.
     pub wait: Duration,
+    /// What ended its hold, if it was held.
+    pub hold: Option<HoldEnd>,
     /// The reasoning behind each pick, the destination's first. Empty for a refused request.
     pub picks: Vec<Reasoning>,
     pub ending: OnceLock<Ending>,
@@ -56,6 +58,7 @@ impl Decision {
             labels,
             prompt_tokens: 0,
             wait,
+            hold: None,
             picks: Vec::new(),
             ending: OnceLock::new(),
         }
@@ -85,6 +88,7 @@ impl Decision {
             "prompt_tokens": self.prompt_tokens,
             "matched_tokens": chosen.map(|chosen| chosen.matched_tokens),
             "wait_ms": milliseconds(self.wait),
+            "hold": self.hold.map(HoldEnd::name),
             "first_token_ms": ending.and_then(|ending| ending.first_token).map(milliseconds),
             "duration_ms": ending.map(|ending| milliseconds(ending.duration)),
             "usage": usage.map(|Usage { input, output, cached }| json!({"input": input, "output": output, "cached": cached})),

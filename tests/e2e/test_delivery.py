@@ -119,3 +119,13 @@ def test_queued_requests_wait_until_a_new_pod_has_loaded(fake, gateway):
         wait_for(lambda: health_of(usher)[server.address] == "loading", "loading")
         server.answer, server.metrics = answer_with_usage, vllm()
     assert [reply.result().status for reply in replies] == [200] * 12
+
+
+def test_a_stalled_stream_is_ended_at_its_time_out(fake, gateway):
+    server = fake(answer=BROKEN["stalled-mid-reply"])
+    usher = gateway([server], "--stalled-reply-timeout=500ms")
+    with pytest.raises((HTTPException, ConnectionError)):
+        usher.send(chat(stream=True))
+    assert usher.metric("usher_request_errors_total", kind="stalled") == 1
+    server.answer = SOUND
+    assert is_delivered(usher)

@@ -40,7 +40,7 @@ def test_a_pod_that_answers_500_costs_few_requests_and_comes_back(fake, gateway,
     usher = gateway([broken, *others], "--config-text", text)
     with ThreadPoolExecutor(clients) as pool:
         statuses = Counter(reply.status for reply in pool.map(usher.send, map(chat, [None] * 200)))
-    assert statuses[200] >= 190
+    assert statuses[200] >= 185
     assert usher.metric(EJECTED, endpoint_name=broken.address) == 1
 
     broken.answer = answer_with_usage

@@ -16,6 +16,16 @@ const REASONS = {
   last_resort: "Every endpoint that could serve it was out of use",
 };
 
+const HOLD_ENDS = {
+  room: "held until a cache had room",
+  time_limit: "held until its time limit",
+  expiry: "held until the queue's expiry",
+  no_space: "not held, for lack of space in the queue",
+  drain: "held until usher began to drain",
+  client_left: "held until its client left",
+  shadow: "usher would have held it",
+};
+
 const view = { data: null, sort: null, allEndpoints: false, allPicks: false, latestFetch: 0, shownQuery: null };
 const byId = (id) => document.getElementById(id);
 
@@ -26,11 +36,11 @@ function make(tag, properties, ...children) {
 }
 
 const quiet = (text, tag = "p") => make(tag, { className: "quiet" }, text);
-const known = (format) => (value) => (value == null ? "–" : format(value));
+const known = (format) => (value, ...rest) => (value == null ? "–" : format(value, ...rest));
 const count = known((n) => n.toLocaleString("en", { maximumFractionDigits: n < 100 ? 3 : 0 }));
 const percent = known((share) => `${Math.round(share * 100)}%`);
 const time = known((ms) => (ms < 1000 ? `${Math.round(ms)} ms` : `${(ms / 1000).toFixed(1)} s`));
-const brief = (n) => (n < 1024 ? `${n}` : n < 2 ** 20 ? `${Math.round(n / 1024)}k` : `${n / 2 ** 20}M`);
+const brief = (n) => (n < 1024 ? `${n}` : n < 2 ** 20 ? `${Math.round(n / 1024)}k` : `${+(n / 2 ** 20).toFixed(1)}M`);
 
 /** The first `texts` columns hold text, and the rest numbers. */
 function tableParts(headings, rows, texts) {
@@ -51,6 +61,10 @@ const ENDPOINT_COLUMNS = [
   ["Picks", "picks", count],
   ["Hits predicted", "predicted_hit_rate", percent],
   ["Hits reported", "reported_hit_rate", percent],
+  ["Cache tokens", "cache_tokens", known((tokens, e) => [
+    (e.ranks.length ? `${e.ranks.length} × ` : "") + brief(tokens),
+    e.device_cache_tokens < tokens ? quiet(` ${brief(e.device_cache_tokens)} on the device`, "span") : null,
+  ])],
   ["Prefill speed", "prefill_tokens_per_second", (rate, e) =>
     rate == null ? "–" : [`${count(rate)}/s`, quiet(` ×${e.relative_speed.toFixed(2)}`, "span")]],
 ];
@@ -101,9 +115,10 @@ function histogram({ upper_bounds: bounds, counts }) {
 
 function showModels() {
   const models = view.data.models.toSorted((a, b) => b.requests - a.requests);
-  const figures = models.slice(0, MOST_MODELS).map(({ model, target_model: target, requests, input_tokens: tokens }) => {
+  const figures = models.slice(0, MOST_MODELS).map(({ model, target_model: target, requests, input_tokens: tokens, bytes_per_token: bytes }) => {
+    const ratio = bytes ? `, ${bytes.toFixed(1)} bytes a token` : "";
     const name = (model || "(not read)") + (target === model ? "" : ` → ${target}`);
-    const caption = make("figcaption", { title: name }, make("bdi", {}, name), quiet(` ${count(requests)} requests`, "span"));
+    const caption = make("figcaption", { title: name }, make("bdi", {}, name), quiet(` ${count(requests)} requests${ratio}`, "span"));
     return make("figure", {}, caption, histogram(tokens));
   });
   if (models.length > MOST_MODELS) figures.push(quiet(`${count(models.length - MOST_MODELS)} more are in status.json.`));
@@ -113,11 +128,25 @@ function showModels() {
 function showQueues() {
   const { saturation, flow_control: flow } = view.data;
   const level = saturation == null ? "No endpoint can serve" : `Saturation is ${percent(saturation)}`;
-  if (!flow) return byId("queues").replaceChildren(quiet(`${level}. Flow control is off, so nothing waits here.`));
+  if (!flow) return byId("queues").replaceChildren(quiet(`${level}. Flow control is off, so nothing waits for that.`));
   const state = saturation == null ? `${level}, so requests wait.` : `${level}; requests wait from ${percent(flow.ceiling)}.`;
   const rows = flow.queues.map((queue) => [queue.priority, queue.requests, queue.max_requests, queue.bytes].map(count));
   const table = make("table", {}, tableParts(["Priority", "Waiting", "Limit", "Bytes"], rows, 1));
   byId("queues").replaceChildren(quiet(state), rows.length ? table : quiet("Nothing waits."));
+}
+
+function showHold() {
+  const { hold, endpoints, shadow } = view.data;
+  byId("sessions").hidden = hold.lease_ms == null && !hold.requests;
+  const waiting = shadow ? `${count(hold.ends.shadow)} requests would have been held`
+    : `${count(hold.requests)} requests are held`;
+  const summary = quiet(
+    `The live sessions would fill ${hold.endpoints_needed.toFixed(1)} endpoints, and there are ${count(endpoints.length)}. ` +
+    `A paused session's history is kept for ${time(hold.lease_ms)}. ${waiting}, because each would evict such a history.`);
+  const rows = hold.held.map((held) =>
+    [held.request_id, held.model, held.fairness_id, count(held.priority), count(held.prompt_tokens), time(held.held_ms), time(held.time_left_ms)]);
+  const headings = ["Request", "Model", "Tenant", "Priority", "Prompt tokens", "Held for", "Goes within"];
+  byId("hold").replaceChildren(summary, rows.length ? make("table", {}, tableParts(headings, rows, 3)) : "");
 }
 
 function explanation(pick) {
@@ -125,6 +154,7 @@ function explanation(pick) {
   const facts = [
     `Tenant ${pick.fairness_id}, priority ${pick.priority}`,
     pick.target_model !== pick.model && `sent as ${pick.target_model}`,
+    pick.hold && HOLD_ENDS[pick.hold],
     pick.served_by && `served by ${pick.served_by}`,
     pick.first_token_ms != null && `first token after ${time(pick.first_token_ms)}`,
     pick.duration_ms != null && `ended after ${time(pick.duration_ms)}`,
@@ -195,7 +225,7 @@ function show(replacesPicks) {
     view.data.pool_failing && "The whole pool is failing: every endpoint answers with errors.",
     hasFailed && "The config file has changed but does not load, so the last good one is in force. The log says why.",
   ].filter(Boolean).join(" "));
-  [showShadow, showEndpoints, showModels, showQueues].forEach((part) => part());
+  [showShadow, showEndpoints, showModels, showQueues, showHold].forEach((part) => part());
   if (replacesPicks || !isPickOpen()) showPicks();
 }
 

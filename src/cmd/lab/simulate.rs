@@ -5,6 +5,7 @@ mod closed_loop;
 mod contender;
 mod fleet;
 mod open_loop;
+mod picker;
 mod pod;
 mod report;
 mod rules;

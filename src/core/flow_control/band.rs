@@ -9,8 +9,8 @@ use std::{
 
 use super::{BandRules, Fairness, FullReaches, Item, Load, Ordering, Programs, Reach, ServiceRule};
 
-/// A request's sort key, lowest first: whether it lacks a deadline, the deadline, arrival number.
-type Rank = (bool, Option<Instant>, u64);
+/// A request's sort key, lowest first: whether it lacks a deadline, that or its arrival, its number.
+type Rank = (bool, Instant, u64);
 
 #[derive(Debug, Default)]
 struct TenantQueue {
@@ -89,7 +89,9 @@ impl<T> Band<T> {
             }
             Ordering::SloDeadline => item.due_at,
         };
-        let rank = (deadline.is_none(), deadline, number);
+        // A retry of a held request keeps its place.
+        let since = item.hold.map_or(item.enqueued_at, |hold| hold.since);
+        let rank = (deadline.is_none(), deadline.unwrap_or(since), number);
         let queue = self.queues.entry(Arc::clone(&item.flow.fairness_id)).or_default();
         queue.insert(None, rank);
         queue.load.add(item.bytes);
@@ -107,6 +109,10 @@ impl<T> Band<T> {
         }
         self.load.remove(item.bytes);
         Some(item)
+    }
+
+    pub fn item(&self, number: u64) -> Option<&Item<T>> {
+        self.items.get(&number).map(|queued| &queued.item)
     }
 
     pub fn item_mut(&mut self, number: u64) -> Option<&mut Item<T>> {

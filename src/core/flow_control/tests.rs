@@ -33,8 +33,15 @@ impl Fixture {
         self.now += Duration::from_millis(1);
         let flow = Flow { fairness_id: name[..1].into(), priority };
         let due_at = due_in.map(|seconds| self.now + seconds * SECOND);
-        let item =
-            Item { flow, bytes: 400, enqueued_at: self.now, due_at, ttl: None, payload: name };
+        let item = Item {
+            flow,
+            bytes: 400,
+            enqueued_at: self.now,
+            due_at,
+            ttl: None,
+            hold: None,
+            payload: name,
+        };
         self.queue.has_room(&item.flow, item.bytes).then(|| self.queue.push(item))
     }
 

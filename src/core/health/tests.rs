@@ -31,7 +31,7 @@ fn serve_with(
             true => _ = fixture.scheduler.record_fault(&mut assignment, fault, fixture.now),
             false => fixture.scheduler.record_delivery(&mut assignment, fixture.now),
         }
-        fixture.scheduler.finish(assignment, Outcome::Refused);
+        fixture.finish(assignment, Outcome::Refused);
         index
     };
     requests.into_iter().map(serve_one).collect()
@@ -153,7 +153,7 @@ fn r05_r12_a_refusing_endpoint_is_out_and_returns_whole_but_cold() {
     assert_eq!(serve(&mut fixture, 500..550, |_, _| false), [0; 50]);
     let again = fixture.send_to(0, prompt(1, 8, 0));
     assert_eq!(again.matched, [0]);
-    [open, again].into_iter().for_each(|assignment| fixture.scheduler.finish(assignment, RAN));
+    [open, again].into_iter().for_each(|assignment| fixture.finish(assignment, RAN));
     assert_eq!((fixture.in_flight(), fixture.indexed_blocks()), (vec![0; 3], vec![9]));
 }
 

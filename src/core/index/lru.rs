@@ -4,9 +4,17 @@
 //! one that follows it. What is held of any prompt is therefore an unbroken prefix, and a lookup
 //! can bisect.
 
+#[cfg(test)]
+mod tests;
+mod tiers;
+
 use std::cell::Cell;
 
 use foldhash::HashMap;
+pub use tiers::Held;
+use tiers::Tiers;
+
+use super::depths::Depths;
 
 /// The most that one block costs, with the slack of a table and a vector that double.
 pub const BYTES_PER_BLOCK: usize = 96;
@@ -22,6 +30,12 @@ struct Node {
     newer: u32,
     pins: u32,
     kind: NodeKind,
+}
+
+impl Node {
+    fn blocks(&self) -> usize {
+        if self.kind == NodeKind::Filler { self.hash as usize } else { 1 }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -53,6 +67,8 @@ pub struct BlockCache {
     tentative_blocks: usize,
     capacity: usize,
     hard_limit: usize,
+    /// If set, the list is longer than the cache that it stands for.
+    tiers: Option<Box<Tiers>>,
     /// If set, a log of the hashes of the blocks that leave the cache.
     pub departures: Option<Vec<u64>>,
 }
@@ -69,6 +85,7 @@ impl BlockCache {
             tentative_blocks: 0,
             capacity,
             hard_limit: usize::MAX,
+            tiers: None,
             departures: None,
         }
     }
@@ -160,6 +177,7 @@ impl BlockCache {
                 self.evict();
             }
         }
+        self.forget_horizons();
         Pinned(pinned)
     }
 
@@ -195,13 +213,19 @@ impl BlockCache {
             }
         }
         self.evict();
+        self.forget_horizons();
+    }
+
+    fn forget_horizons(&mut self) {
+        self.tiers.iter().for_each(|tiers| tiers.horizons.set(None));
     }
 
     fn evict(&mut self) {
         let limit = self.capacity.saturating_add(self.tentative_blocks).min(self.hard_limit);
-        while self.by_hash.len() + self.filler_blocks > limit {
+        loop {
             let oldest = self.nodes[ENDS as usize].newer;
-            if oldest == ENDS {
+            let is_ancient = || self.tiers.as_ref().is_some_and(|t| t.depths.is_ancient(oldest));
+            if oldest == ENDS || self.by_hash.len() + self.filler_blocks <= limit && !is_ancient() {
                 break;
             }
             self.unlink(oldest);
@@ -213,6 +237,11 @@ impl BlockCache {
     fn compact(&mut self) {
         let mut compact = Self { hard_limit: self.hard_limit, ..Self::new(self.capacity) };
         (compact.filler_blocks, compact.departures) = (self.filler_blocks, self.departures.take());
+        // The clock goes on, so that earlier stamps stay in the past.
+        compact.tiers = self.tiers.take().map(|tiers| {
+            let depths = Depths::starting_at(tiers.depths.clock());
+            Box::new(Tiers { depths, blocks: tiers.blocks, ..Tiers::default() })
+        });
         let mut index = self.nodes[ENDS as usize].newer;
         while index != ENDS {
             let node = self.nodes[index as usize];
@@ -250,7 +279,10 @@ impl BlockCache {
     }
 
     fn unlink(&mut self, index: u32) {
-        let Node { older, newer, .. } = self.nodes[index as usize];
+        let node @ Node { older, newer, .. } = self.nodes[index as usize];
+        if let Some(tiers) = &mut self.tiers {
+            tiers.depths.unlink(index, node.blocks());
+        }
         self.nodes[older as usize].newer = newer;
         self.nodes[newer as usize].older = older;
     }
@@ -260,111 +292,8 @@ impl BlockCache {
         self.nodes[older as usize].newer = index;
         let node = &mut self.nodes[index as usize];
         (node.older, node.newer) = (older, ENDS);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-    use crate::testing::seeded;
-
-    /// A chain that shares its first blocks with any other whose `path` starts alike.
-    fn chain(path: &[u8]) -> Vec<u64> {
-        let link = |last: &mut u64, step: &u8| {
-            *last = *last * 8 + u64::from(*step);
-            Some(*last)
-        };
-        path.iter().scan(1, link).collect()
-    }
-
-    fn serve(cache: &mut BlockCache, blocks: &[u64], filler: usize) {
-        let pinned = cache.pin(blocks);
-        cache.release(pinned, filler);
-    }
-
-    #[test]
-    fn the_oldest_prompt_loses_its_tail_first() {
-        let (old, new) = (chain(&[1; 4]), chain(&[2; 4]));
-        let mut cache = BlockCache::new(6);
-        serve(&mut cache, &old, 0);
-        serve(&mut cache, &new, 0);
-        assert_eq!((cache.matched(&old, 0), cache.matched(&new, 0)), (2, 4));
-    }
-
-    #[test]
-    fn generated_tokens_take_room() {
-        let (old, new) = (chain(&[1; 4]), chain(&[2]));
-        let mut cache = BlockCache::new(6);
-        serve(&mut cache, &old, 0);
-        serve(&mut cache, &new, 4);
-        assert_eq!((cache.matched(&old, 0), cache.matched(&new, 0)), (1, 1));
-    }
-
-    #[test]
-    fn a_refused_request_loses_only_its_new_blocks() {
-        let mut cache = BlockCache::new(10);
-        serve(&mut cache, &chain(&[1, 1]), 0);
-        let refused = cache.pin(&chain(&[1; 5]));
-        serve(&mut cache, &chain(&[1, 1, 1, 2]), 0);
-        cache.withdraw(refused);
-        assert_eq!((cache.matched(&chain(&[1; 5]), 0), cache.len()), (3, 4));
-    }
-
-    #[test]
-    fn a_refused_request_evicts_nothing_however_long() {
-        let mut cache = BlockCache::new(4);
-        serve(&mut cache, &chain(&[1; 4]), 0);
-        let refused = cache.pin(&chain(&[2; 20]));
-        cache.withdraw(refused);
-        assert_eq!(cache.matched(&chain(&[1; 4]), 0), 4);
-    }
-
-    #[test]
-    fn pins_outlast_the_capacity_but_not_the_hard_limit() {
-        let mut cache = BlockCache::new(0);
-        cache.resize(2, 5);
-        let pinned = cache.pin(&chain(&[1; 9]));
-        assert_eq!(cache.len(), 5);
-        cache.release(pinned, 0);
-        assert_eq!(cache.len(), 2);
-    }
-
-    #[test]
-    fn a_lower_limit_gives_memory_back() {
-        let blocks = chain(&[1; 20]);
-        let mut cache = BlockCache::new(100);
-        serve(&mut cache, &blocks, 0);
-        cache.resize(100, 3);
-        assert_eq!((cache.matched(&blocks, 0), cache.nodes.len()), (3, 4));
-    }
-
-    proptest! {
-        #![proptest_config(seeded(300))]
-
-        #[test]
-        fn what_is_held_is_always_an_unbroken_prefix(
-            steps in prop::collection::vec(
-                (prop::collection::vec(0..2u8, 0..8), 0..4u8, 0..12usize), 1..60),
-        ) {
-            let mut cache = BlockCache::new(10);
-            let mut open = Vec::new();
-            for (path, action, number) in &steps {
-                match action {
-                    0 | 1 => open.push(cache.pin(&chain(path))),
-                    _ if open.is_empty() => cache.resize(*number, number + 4),
-                    2 => cache.release(open.swap_remove(number % open.len()), number / 4),
-                    _ => cache.withdraw(open.swap_remove(number % open.len())),
-                }
-                prop_assert!(cache.len() <= (cache.capacity + cache.tentative_blocks).max(cache.pinned_blocks));
-                for blocks in steps.iter().map(|step| chain(&step.0)) {
-                    let held = blocks.iter().filter(|hash| cache.by_hash.contains_key(hash));
-                    prop_assert_eq!(cache.matched(&blocks, *number), held.count());
-                }
-            }
-            open.into_iter().for_each(|pinned| cache.withdraw(pinned));
-            prop_assert_eq!(cache.pinned_blocks, 0);
+        if let Some(tiers) = &mut self.tiers {
+            tiers.depths.link(index, node.blocks(), self.capacity);
         }
     }
 }

@@ -51,6 +51,11 @@ impl IndexSpec {
         self.name == other.name && self.block_tokens == other.block_tokens
     }
 
+    /// Whether its capacity is corrected by the token counts and hits that the engine reports.
+    pub fn learns_size(&self) -> bool {
+        self.follows_engine_capacity && self.follows_engine_hits
+    }
+
     pub fn block_tokens_in(&self, members: &[Arc<Endpoint>]) -> u32 {
         let mut reported = members.iter().filter_map(|m| m.snapshot().reading.block_tokens);
         match self.follows_engine_blocks.then(|| reported.next()).flatten() {

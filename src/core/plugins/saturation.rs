@@ -150,7 +150,7 @@ mod tests {
     fn is_shed(fixture: &mut Fixture, priority: i32) -> bool {
         fixture.priority = priority;
         let result = fixture.try_send(prompt(1, 0, 0));
-        result.map(|assignment| fixture.scheduler.finish(assignment, RAN)) == Err(Unassigned::Shed)
+        result.map(|assignment| fixture.finish(assignment, RAN)) == Err(Unassigned::Shed)
     }
 
     fn filtering(detector: &str, endpoints: usize) -> Fixture {

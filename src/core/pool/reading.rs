@@ -20,6 +20,9 @@ pub struct Reading {
     /// The size of the cache that blocks are offloaded to. Few engines state it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub host_capacity_tokens: Option<u64>,
+    /// Whether the engine looks for blocks in such a cache, even if it has found none yet.
+    #[serde(skip)]
+    pub has_host_tier: bool,
     /// The most requests that llama.cpp runs at once.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub slots: Option<u64>,

@@ -8,11 +8,12 @@ use std::{
 use fastrand::Rng;
 
 use super::{
-    EndpointState, PickRequest, PluginContext, Policy, Scheduler, Subset, Unassigned,
-    speed::PoolSpeed,
+    EndpointState, Fit, PickRequest, PluginContext, Policy, Scheduler, Subset, Unassigned,
+    Workload, speed::PoolSpeed,
 };
 use crate::core::{
     health::{Applicant, HealthTier, Probe},
+    index::Held,
     pool::{Endpoint, Reading},
 };
 
@@ -28,12 +29,24 @@ pub struct IndexRef(pub usize);
 #[derive(Clone, Copy, Debug)]
 pub struct LoadRef(pub usize);
 
+/// An endpoint's position in the pool and, if it has several, a rank's position in it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Place {
+    pub position: usize,
+    pub rank: Option<usize>,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Candidate<'a> {
     pub(super) position: usize,
+    /// The position of the rank that would get the request. The matches are that rank's.
+    pub(super) rank: Option<usize>,
     pub(super) state: &'a EndpointState,
     pub(super) tier: HealthTier,
     pub(super) probe: Probe,
+    /// Whether it has failed this conversation lately.
+    pub(super) is_avoided: bool,
+    pub(super) fit: Fit,
     /// Matched blocks in each index.
     pub(super) matched: &'a [usize],
     /// `None` if the metrics are stale.
@@ -48,6 +61,16 @@ pub struct Candidate<'a> {
 impl<'a> Candidate<'a> {
     pub fn endpoint(&self) -> &'a Endpoint {
         &self.state.endpoint
+    }
+
+    pub(super) fn place(&self) -> Place {
+        Place { position: self.position, rank: self.rank }
+    }
+
+    /// The work on the cache that would get the request.
+    pub fn workload(&self) -> Workload {
+        let workload = self.state.workload(self.rank, self.external);
+        Workload { kv_usage: self.reading.and(workload.kv_usage), ..workload }
     }
 
     pub fn in_flight(&self) -> u32 {
@@ -155,17 +178,28 @@ impl Scheduler {
         let pool_speed = PoolSpeed::of(self.endpoints.iter().map(|state| &state.speed));
 
         let specs = &ctx.features.policy.indexes;
+        let is_among_sessions =
+            self.sessions.pauses.has_sessions() && self.session_blocks(ctx.features).is_some();
+        let fit = |state, rank| match is_among_sessions {
+            true => self.fit(state, rank, ctx.features, ctx.now),
+            false => Fit::Room,
+        };
+        let best_fit = if self.is_crowded(ctx.now) { Fit::Warm } else { Fit::Room };
+        let best_rank = |state| {
+            self.best_rank(state, ctx.features, |rank| fit(state, Some(rank)).max(best_fit))
+        };
+        let ranks: Vec<_> = self.endpoints.iter().map(best_rank).collect();
         *matched = vec![0; self.endpoints.len() * specs.len()];
         for (index, (spec, chain)) in specs.iter().zip(&ctx.features.chains).enumerate() {
             let Some(id) = self.id_of(spec) else { continue };
             // Endpoints that hold any of a prompt tend to hold the same part of it.
             let (mut guess, stride) = (0, chain.stride_among(self.endpoints.len()));
             for (position, state) in self.endpoints.iter().enumerate() {
-                let held =
-                    state.index.approximate(id).map(|cache| cache.matched(&chain.hashes, guess));
-                guess = held.unwrap_or(guess);
+                let cache = state.index.approximate(id, ranks[position].unwrap_or(0));
+                let held = cache.map(|cache| cache.look_up(&chain.hashes, guess));
+                guess = held.map_or(guess, |held| held.remembered);
                 matched[position * specs.len() + index] =
-                    state.index.matched(spec, chain, held.unwrap_or(0), stride);
+                    state.index.matched(spec, chain, held.map_or(0, Held::worth), stride);
             }
         }
 
@@ -181,9 +215,12 @@ impl Scheduler {
             };
             allowed.push(Candidate {
                 position,
+                rank: ranks[position],
                 state,
                 tier,
                 probe,
+                is_avoided: applicant.avoided.contains(&state.endpoint.id),
+                fit: fit(state, ranks[position]),
                 matched: &matched[position * specs.len()..][..specs.len()],
                 reading: state.snapshot.fresh(ctx.now),
                 external: state.snapshot.external(ctx.now).unwrap_or(unknown_external),

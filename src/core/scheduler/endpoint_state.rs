@@ -10,6 +10,7 @@ use crate::core::{
     health::{EndpointHealth, Moment},
     index::EndpointIndex,
     pool::{Endpoint, Snapshot},
+    sessions::Histories,
 };
 
 #[derive(Debug)]
@@ -18,6 +19,8 @@ pub struct EndpointState {
     pub load: Load,
     pub speed: Speed,
     pub index: EndpointIndex,
+    /// Those in each rank's cache.
+    pub histories: Vec<Histories>,
     pub health: EndpointHealth,
     /// This field and the next two are copied from the endpoint by [`Self::sync_with_scrapes`].
     pub snapshot: Arc<Snapshot>,
@@ -31,6 +34,7 @@ impl EndpointState {
             load: Load::default(),
             speed: Speed::default(),
             index: EndpointIndex::default(),
+            histories: Vec::new(),
             health: EndpointHealth::new(Arc::clone(&endpoint)),
             snapshot: Arc::default(),
             restarts: endpoint.restarts.load(Relaxed),
@@ -44,11 +48,13 @@ impl EndpointState {
         if mem::replace(&mut self.publications, publications) != publications {
             self.snapshot = Arc::clone(&self.endpoint.snapshot());
             self.index.confidence.read_counters(&self.snapshot.reading);
+            self.index.size.read_counters(&self.snapshot.reading);
         }
         let restarts = self.endpoint.restarts.load(Relaxed);
         let has_restarted = mem::replace(&mut self.restarts, restarts) != restarts;
         if has_restarted {
             self.index.note_restart();
+            self.histories.clear();
             self.speed = Speed::default();
         }
         self.index.expire_speculation(at.now);
@@ -59,6 +65,7 @@ impl EndpointState {
     /// Keeps only the share `kept` of what has been learned of its speed and hits.
     pub fn fade(&mut self, kept: f64) {
         self.speed.fade(kept);
+        self.index.size.update(&self.snapshot.reading, kept);
         self.index.confidence.update(&self.snapshot.reading, kept);
     }
 }

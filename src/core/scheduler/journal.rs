@@ -14,7 +14,8 @@ const MAX_BYTES: usize = 8 << 20;
 
 #[derive(Clone, Debug)]
 pub enum Event {
-    Dispatch(Arc<Endpoint>, Stage, Arc<RequestFeatures>),
+    /// The number is the data-parallel rank, if one was named.
+    Dispatch(Arc<Endpoint>, Option<u16>, Stage, Arc<RequestFeatures>),
     FirstToken,
     Finish(Outcome),
 }

@@ -1,6 +1,6 @@
 //! The work that has been sent to one endpoint and has not ended, counted in tokens.
 
-use std::{mem, sync::Arc};
+use std::{mem, sync::Arc, time::Instant};
 
 use super::{RequestFeatures, Stage};
 use crate::core::flow_control::Flow;
@@ -57,6 +57,15 @@ pub struct Load {
     pub(super) context_tokens: u64,
     /// The accounts that have requests in flight.
     pub(super) accounts: Vec<Account>,
+    /// The part of each data-parallel rank, by position. An endpoint that has none is rank 0.
+    ranks: Vec<RankLoad>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct RankLoad {
+    requests: u32,
+    backlog_tokens: u64,
+    last_ended_at: Option<Instant>,
 }
 
 /// What one request has added to a [`Load`] and not yet taken back.
@@ -64,26 +73,44 @@ pub struct Load {
 pub struct Charge {
     /// `None` for another replica's request.
     pub flow: Option<Flow>,
+    /// `None` if it added nothing.
+    rank: Option<usize>,
     backlog_tokens: u32,
     /// The tokens added to each of the policy's loads.
     tokens: Vec<u64>,
 }
 
 impl Load {
+    /// The requests and the backlog of one rank, or of all.
+    pub fn of_rank(&self, rank: Option<usize>) -> (u32, u64) {
+        match rank.map(|rank| self.ranks.get(rank).copied().unwrap_or_default()) {
+            Some(RankLoad { requests, backlog_tokens, .. }) => (requests, backlog_tokens),
+            None => (self.ranks.iter().map(|rank| rank.requests).sum(), self.backlog_tokens),
+        }
+    }
+
+    pub fn idle_since(&self, rank: usize) -> Option<Instant> {
+        self.ranks.get(rank).filter(|rank| rank.requests == 0)?.last_ended_at
+    }
+
     pub fn add(
         &mut self,
         features: &RequestFeatures,
         stage: Stage,
+        rank: usize,
         matched: &[usize],
         flow: Option<Flow>,
     ) -> Charge {
         if !features.has_body {
-            return Charge { flow, backlog_tokens: 0, tokens: Vec::new() };
+            return Charge { flow, rank: None, backlog_tokens: 0, tokens: Vec::new() };
         }
         let uncached = features.uncached_tokens(features.policy.backlog_index, matched).max(1);
         let backlog_tokens =
             if matches!(stage, Stage::Whole | Stage::Prefill) { uncached } else { 0 };
         self.backlog_tokens += u64::from(backlog_tokens);
+        self.ranks.resize(self.ranks.len().max(rank + 1), RankLoad::default());
+        self.ranks[rank].requests += 1;
+        self.ranks[rank].backlog_tokens += u64::from(backlog_tokens);
         self.context_tokens += u64::from(features.prompt_tokens);
         let charge = |spec: &LoadSpec| {
             let tokens = spec.tokens_of(features, matched);
@@ -92,7 +119,12 @@ impl Load {
             account.tokens += tokens;
             tokens
         };
-        Charge { tokens: features.policy.loads.iter().map(charge).collect(), backlog_tokens, flow }
+        Charge {
+            tokens: features.policy.loads.iter().map(charge).collect(),
+            rank: Some(rank),
+            backlog_tokens,
+            flow,
+        }
     }
 
     /// Removes what counts only until the first token, and returns the tokens that were prefilled.
@@ -101,12 +133,15 @@ impl Load {
         for (spec, tokens) in loads.filter(|(spec, _)| spec.output.is_none()) {
             self.account(spec, &charge.flow).tokens -= mem::take(tokens);
         }
-        self.backlog_tokens -= u64::from(charge.backlog_tokens);
+        self.end_backlog(charge);
         mem::take(&mut charge.backlog_tokens)
     }
 
-    pub fn remove(&mut self, features: &RequestFeatures, charge: &Charge) {
-        self.backlog_tokens -= u64::from(charge.backlog_tokens);
+    pub fn remove(&mut self, features: &RequestFeatures, charge: &Charge, now: Instant) {
+        self.end_backlog(charge);
+        if let Some(rank) = charge.rank.map(|rank| &mut self.ranks[rank]) {
+            (rank.requests, rank.last_ended_at) = (rank.requests - 1, Some(now));
+        }
         self.context_tokens -= u64::from(features.prompt_tokens);
         for (spec, tokens) in features.policy.loads.iter().zip(&charge.tokens) {
             let account = self.account(spec, &charge.flow);
@@ -114,6 +149,13 @@ impl Load {
             account.tokens -= tokens;
         }
         self.accounts.retain(|account| account.requests > 0);
+    }
+
+    fn end_backlog(&mut self, charge: &Charge) {
+        if let Some(rank) = charge.rank {
+            self.backlog_tokens -= u64::from(charge.backlog_tokens);
+            self.ranks[rank].backlog_tokens -= u64::from(charge.backlog_tokens);
+        }
     }
 
     fn account(&mut self, spec: &LoadSpec, flow: &Option<Flow>) -> &mut Account {

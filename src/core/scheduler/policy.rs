@@ -68,6 +68,17 @@ impl Policy {
         self.indexes.iter().position(|index| index.exact.is_some())
     }
 
+    /// The index by which requests are held. Only usher's own policy, with one stage, holds any.
+    pub fn hold_index(&self) -> Option<usize> {
+        let is_own = matches!(&self.profiles[..], [profile] if profile.scorers.len() == 1);
+        self.backlog_index.filter(|&at| is_own && self.indexes[at].learns_size())
+    }
+
+    /// A sidecar would pass a rank's header on to other pods, so only whole requests name one.
+    pub(super) fn may_name_ranks(&self) -> bool {
+        self.profiles.len() == 1 && self.handler.primary_port.is_none()
+    }
+
     pub(super) fn uses_output_buckets(&self) -> bool {
         self.loads.iter().any(|load| load.output.is_some_and(|output| output.ratio.is_none()))
     }

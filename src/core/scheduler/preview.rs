@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, time::Instant};
 
-use super::{PickRequest, Reasoning, Scheduler, Selector};
+use super::{PickRequest, Reasoning, Scheduler, Selector, Unassigned};
 
 /// An endpoint as it stood when the choice was made.
 #[derive(Clone, Copy, Debug)]
@@ -18,6 +18,8 @@ pub struct Preview {
     /// `None` if the request would have been refused.
     pub choice: Option<EndpointView>,
     pub reasoning: Vec<Reasoning>,
+    /// Whether it would have been held first. The choice is where it would go if it could not be.
+    pub would_hold: bool,
     /// Every candidate, sorted by address.
     views: Vec<EndpointView>,
 }
@@ -30,7 +32,8 @@ impl Preview {
 
 impl Scheduler {
     pub fn preview(&mut self, request: PickRequest, now: Instant) -> Preview {
-        let mut views = Vec::new();
+        let (mut views, mut would_hold) = (Vec::new(), false);
+        let holding = self.holding(&request, now);
         let selected = self.with_candidates_for(&request, now, |ctx, candidates, random| {
             views.extend(candidates.iter().map(|candidate| EndpointView {
                 address: candidate.endpoint().target.address,
@@ -39,7 +42,13 @@ impl Scheduler {
             }));
             let mut timer = |_, _: &_| {};
             let selector = Selector::new(ctx, request.flow.priority, random, &mut timer);
-            Selector { keeps_scores: true, ..selector }.select(candidates)
+            let mut selector = Selector { keeps_scores: true, holding, ..selector };
+            if let Some(holding) = holding {
+                let verdict = selector.keep_fitting(&mut candidates.clone());
+                would_hold = matches!(verdict, Err(Unassigned::MustWait(_)));
+                selector.holding = Some(super::Holding { terms: None, ..holding });
+            }
+            selector.select(candidates)
         });
         let Ok(Ok(selection)) = selected else { return Preview { views, ..Preview::default() } };
         for (address, score) in selection.scores {
@@ -47,9 +56,9 @@ impl Scheduler {
             position.into_iter().for_each(|position| views[position].score = Some(score));
         }
         let at = self.moment(now);
-        let chosen = &mut self.endpoints[selection.parts[0].0];
+        let chosen = &mut self.endpoints[selection.parts[0].0.position];
         chosen.health.note_pick(false, at);
-        let preview = Preview { views, reasoning: selection.reasoning, choice: None };
+        let preview = Preview { views, reasoning: selection.reasoning, would_hold, choice: None };
         Preview { choice: preview.view_of(chosen.endpoint.target.address), ..preview }
     }
 }

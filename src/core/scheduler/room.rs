@@ -1,12 +1,8 @@
 //! Which endpoints could take a request now. The queue and the pick share this one answer.
 
-use std::hash::BuildHasher as _;
-
-use foldhash::quality::FixedState;
-
 use super::{Candidate, Narrowing, PluginContext, Profile, Selector, Unassigned};
 use crate::core::{
-    flow_control::Reach,
+    flow_control::{Reach, Wait},
     health::{HealthTier, Probe},
 };
 
@@ -27,7 +23,7 @@ impl Selector<'_> {
             Some(gate)
                 if !gate.has_subset && !all.iter().any(|c| self.has_room(gate, c, false)) =>
             {
-                Err(Unassigned::NoRoom(None))
+                Err(Unassigned::MustWait(Wait::NoRoom(None)))
             }
             _ => Ok(()),
         }
@@ -46,9 +42,8 @@ impl Selector<'_> {
         if candidates.is_empty() {
             return Err(Unassigned::FilteredOut);
         }
-        let hasher = FixedState::default();
-        let seed = hasher.hash_one((gate.generation, &profile.name));
-        let reach = candidates.iter().fold(seed, |hash, c| hasher.hash_one((hash, c.position)));
+        let reach =
+            Reach::of((gate.generation, &profile.name), candidates.iter().map(|c| c.position));
 
         // A broken endpoint looks idle, which is no reason to overflow onto it, but for a probe.
         let tiers = candidates.iter().filter(|c| c.probe == Probe::No).map(|c| c.tier);
@@ -57,7 +52,7 @@ impl Selector<'_> {
         profile.narrow(Narrowing::Load, ctx, candidates, self.random);
         // Headroom lets a request follow its prefix, but does not let more requests in.
         if !candidates.iter().any(|c| self.has_room(gate, c, false)) {
-            return Err(Unassigned::NoRoom(Some(Reach(reach))));
+            return Err(Unassigned::MustWait(Wait::NoRoom(Some(reach))));
         }
         candidates.retain(|c| self.has_room(gate, c, true));
         Ok(())

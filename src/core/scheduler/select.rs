@@ -5,11 +5,11 @@ use std::{mem, net::SocketAddr};
 use fastrand::Rng;
 
 use super::{
-    Candidate, Gate, HeaderLookup, HelperStage, PluginContext, PluginTimer, Profile, Reasoning,
-    Scores, Stage, Unassigned, profile::NoneLeft,
+    Candidate, Gate, HeaderLookup, HelperStage, Holding, Place, PluginContext, PluginTimer,
+    Profile, Reasoning, Scores, Stage, Unassigned, profile::NoneLeft,
 };
 use crate::core::{
-    flow_control::Reach,
+    flow_control::{Reach, Wait},
     health::{HealthTier, Probe},
 };
 
@@ -18,8 +18,8 @@ const PROBE_MISS_TOKENS: u32 = 2048;
 
 #[derive(Default)]
 pub(super) struct Selection {
-    /// The destination's position and stage, and then those of the helpers that it is to call.
-    pub parts: Vec<(usize, Stage)>,
+    /// The destination's place and stage, and then those of the helpers that it is to call.
+    pub parts: Vec<(Place, Stage)>,
     pub fallbacks: Vec<SocketAddr>,
     pub cache_source: Option<SocketAddr>,
     pub reasoning: Vec<Reasoning>,
@@ -48,6 +48,8 @@ pub(super) struct Selector<'a> {
     pub keeps_scores: bool,
     /// Set if the request waits while its endpoints are full.
     pub gate: Option<Gate>,
+    /// Set if it is a large request among sessions.
+    pub holding: Option<Holding<'a>>,
     /// The result, which is filled in as the profiles run.
     pub selection: Selection,
 }
@@ -60,7 +62,17 @@ impl<'a> Selector<'a> {
         timer: PluginTimer<'a>,
     ) -> Self {
         let (selection, gate) = (Selection::default(), None);
-        Self { ctx, priority, alternatives: 0, random, timer, keeps_scores: false, gate, selection }
+        Self {
+            ctx,
+            priority,
+            alternatives: 0,
+            random,
+            timer,
+            keeps_scores: false,
+            gate,
+            holding: None,
+            selection,
+        }
     }
 
     pub fn select(mut self, mut all: Vec<Candidate>) -> Result<Selection, Unassigned> {
@@ -82,13 +94,15 @@ impl<'a> Selector<'a> {
             }
             all.retain(|other| drawn.iter().all(|c| c.position != other.position));
             match self.select_among(drawn) {
-                Err(Unassigned::NoRoom(Some(Reach(group)))) => {
+                Err(Unassigned::MustWait(Wait::NoRoom(Some(Reach(group))))) => {
                     full = Some(Reach(full.map_or(0, |Reach(others)| others) ^ group));
                 }
                 selected => return selected,
             }
         }
-        Err(full.map_or(Unassigned::ScreenedOut, |reach| Unassigned::NoRoom(Some(reach))))
+        Err(full.map_or(Unassigned::ScreenedOut, |reach| {
+            Unassigned::MustWait(Wait::NoRoom(Some(reach)))
+        }))
     }
 
     fn screen(&mut self, candidates: &mut Vec<Candidate>) -> Result<(), Unassigned> {
@@ -110,7 +124,10 @@ impl<'a> Selector<'a> {
         let needs_others = !helper_stages.is_empty() || !policy.cache_sources.is_empty();
         let others = if needs_others { all.clone() } else { Vec::new() };
         self.keep_with_room(profile, &mut all)?;
-        let (main, fallbacks) = self.choose_destination(all).ok_or(Unassigned::FilteredOut)?;
+        let kept = if self.alternatives > 0 { all.clone() } else { Vec::new() };
+        self.keep_fitting(&mut all)?;
+        let (main, fallbacks) =
+            self.choose_destination(all, &kept).ok_or(Unassigned::FilteredOut)?;
         if features.has_body && main.state.health.is_halted() {
             return Err(Unassigned::Halted);
         }
@@ -129,8 +146,7 @@ impl<'a> Selector<'a> {
         let source = sources
             .find_map(|step| step.plugin.source(self.ctx, &participants, &others, self.random));
         let cache_source = source.map(|peer| peer.endpoint().target.address);
-        let mut parts: Vec<_> =
-            participants.iter().map(|(c, stage)| (c.position, *stage)).collect();
+        let mut parts: Vec<_> = participants.iter().map(|(c, stage)| (c.place(), *stage)).collect();
         // With no helper to prefill for it, the destination does all of the work.
         if !helper_stages.is_empty() && parts[1..].iter().all(|&(_, stage)| stage != Stage::Prefill)
         {
@@ -161,15 +177,18 @@ impl<'a> Selector<'a> {
     fn choose_destination<'c>(
         &mut self,
         mut all: Vec<Candidate<'c>>,
+        alternatives: &[Candidate<'c>],
     ) -> Option<(Candidate<'c>, Vec<SocketAddr>)> {
         // The header names a rank of the first pod, which no other pod could serve.
         let takes_fallbacks = self.ctx.features.policy.handler.primary_port.is_none();
-        let kept = if self.alternatives > 0 { all.clone() } else { Vec::new() };
         let (mut chosen, tier) = self.run(self.ctx.profile, &mut all)?;
         let first = chosen[0];
         chosen.retain(|c| c.position == first.position || is_fit_alternative(c, tier));
-        self.add_alternatives(&mut chosen, &kept, tier);
-        let fallbacks = chosen[1..].iter().filter(|_| takes_fallbacks);
+        self.add_alternatives(&mut chosen, alternatives, tier);
+        // An engine refuses a request that names a rank that it lacks.
+        let ranks = |c: &Candidate<'c>| c.state.snapshot.reading.ranks.len();
+        let has_rank = |other: &Candidate<'c>| first.rank.is_none_or(|rank| rank < ranks(other));
+        let fallbacks = chosen[1..].iter().filter(|other| takes_fallbacks && has_rank(other));
         Some((first, fallbacks.map(|c| c.endpoint().target.address).collect()))
     }
 
@@ -192,7 +211,7 @@ impl<'a> Selector<'a> {
                 !c.state.health.fails_only_together_with(&other.state.health, self.ctx.now)
             });
         }
-        if let Err(full @ Unassigned::NoRoom(_)) = self.keep_with_room(profile, &mut fit) {
+        if let Err(full @ Unassigned::MustWait(_)) = self.keep_with_room(profile, &mut fit) {
             return Err(full);
         }
         let (mut chosen, _) = self.run(profile, &mut fit).unwrap_or((Vec::new(), HealthTier::Good));

@@ -54,7 +54,7 @@ pub fn end(
         Some(fault) => _ = scheduler.record_fault(&mut assignment, fault, now),
         None => scheduler.record_delivery(&mut assignment, now),
     }
-    scheduler.finish(assignment, fault.map_or(RAN, |_| Outcome::Refused));
+    scheduler.finish(assignment, fault.map_or(RAN, |_| Outcome::Refused), now);
 }
 
 pub fn states(fixture: &mut Fixture) -> Vec<&'static str> {
@@ -112,14 +112,19 @@ impl Fixture {
     }
 
     pub fn try_send(&mut self, prompt: Prompt) -> Result<Assignment, Unassigned> {
+        self.offer(prompt, HoldTerms::default())
+    }
+
+    pub fn offer(&mut self, prompt: Prompt, hold: HoldTerms) -> Result<Assignment, Unassigned> {
         let (features, flow) = self.prepare(prompt);
-        let request = PickRequest { features, flow, headers: &self.headers, subset: None };
+        let request = PickRequest { features, flow, headers: &self.headers, subset: None, hold };
         self.scheduler.dispatch(request, self.now, &mut |_, _| {})
     }
 
     pub fn preview(&mut self, prompt: Prompt) -> Preview {
         let (features, flow) = self.prepare(prompt);
-        let request = PickRequest { features, flow, headers: &self.headers, subset: None };
+        let hold = HoldTerms { behind: Some(&Default::default()), ..HoldTerms::default() };
+        let request = PickRequest { features, flow, headers: &self.headers, subset: None, hold };
         self.scheduler.preview(request, self.now)
     }
 
@@ -130,20 +135,26 @@ impl Fixture {
     pub fn send_to(&mut self, index: usize, prompt: Prompt) -> Assignment {
         let (features, flow) = self.prepare(prompt);
         let endpoint = &self.pool.members()[index];
-        self.scheduler.assign_to(endpoint, Stage::Whole, &features, Some(flow), self.now).unwrap()
+        self.scheduler
+            .assign_to(endpoint, None, Stage::Whole, &features, Some(flow), self.now)
+            .unwrap()
+    }
+
+    pub fn finish(&mut self, assignment: Assignment, outcome: Outcome) {
+        self.scheduler.finish(assignment, outcome, self.now);
     }
 
     /// Runs one request to its end, and tells where it went.
     pub fn serve(&mut self, prompt: Prompt) -> usize {
         let assignment = self.send(prompt);
         let index = index_of(&assignment);
-        self.scheduler.finish(assignment, RAN);
+        self.finish(assignment, RAN);
         index
     }
 
     pub fn warm(&mut self, index: usize, prompt: Prompt) {
         let assignment = self.send_to(index, prompt);
-        self.scheduler.finish(assignment, RAN);
+        self.finish(assignment, RAN);
     }
 
     /// Leaves this many requests of 64 tokens open on each endpoint.

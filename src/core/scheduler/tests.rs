@@ -1,3 +1,4 @@
+mod hold;
 mod room;
 mod stages;
 
@@ -40,9 +41,9 @@ fn r15_an_endpoint_that_leaves_and_returns_keeps_true_counts() {
     let second = fixture.send(prompt(1, 4, 2));
     assert_eq!((&second.matched[..], fixture.in_flight()), (&[4][..], vec![2]));
     fixture.scheduler.first_token(&mut first, fixture.now);
-    fixture.scheduler.finish(first, RAN);
+    fixture.finish(first, RAN);
     assert_eq!(fixture.in_flight(), [1]);
-    fixture.scheduler.finish(second, RAN);
+    fixture.finish(second, RAN);
     assert_eq!(fixture.in_flight(), [0]);
     assert_eq!(fixture.scheduler.endpoints[0].load.backlog_tokens, 0);
 }
@@ -91,7 +92,7 @@ fn ties_are_broken_at_random() {
 fn the_index_covers_whole_prompts_and_forgets_refused_ones() {
     let mut fixture = idle(1);
     let refused = fixture.send(prompt(1, 5000, 0));
-    fixture.scheduler.finish(refused, Outcome::Refused);
+    fixture.finish(refused, Outcome::Refused);
     assert_eq!(fixture.indexed_blocks(), [0]);
     fixture.serve(prompt(1, 5000, 0));
     assert_eq!(fixture.send(prompt(1, 5000, 1)).matched, [5000]);
@@ -115,7 +116,7 @@ fn load_and_prefix_move_to_the_endpoint_that_served() {
     assert_eq!(fixture.in_flight(), [1, 0]);
     assert!(fixture.scheduler.relocate(&mut assignment, target(1).address));
     assert_eq!(fixture.in_flight(), [0, 1]);
-    fixture.scheduler.finish(assignment, RAN);
+    fixture.finish(assignment, RAN);
     assert_eq!(fixture.serve(prompt(1, 30, 1)), 1);
 }
 
@@ -148,7 +149,7 @@ fn a_reload_keeps_counts_and_the_index_unless_its_block_size_changes() {
         assert_eq!(fixture.scores(prompt(1, 9, 0)), [0.0]);
     }
     fixture.serve(prompt(2, 3, 0));
-    fixture.scheduler.finish(first, RAN);
+    fixture.finish(first, RAN);
     assert_eq!((fixture.indexed_blocks(), fixture.in_flight()), (vec![4], vec![0]));
     assert!(fixture.scheduler.overview(fixture.now)[0].accounts.is_empty());
 }
@@ -192,8 +193,39 @@ fn an_observer_hears_how_each_of_this_replicas_requests_ended() {
     policy.plugins.push(policy.detector.with(Arc::new(Plugin::Observer(recorder.clone()))));
     fixture.warm(1, prompt(1, 0, 0));
     let refused = fixture.send_to(0, prompt(2, 0, 0));
-    let peers = fixture.scheduler.assign(0, Stage::Whole, &refused.features, None, fixture.now);
-    fixture.scheduler.finish(peers, RAN);
-    fixture.scheduler.finish(refused, Outcome::Refused);
+    let peers = fixture.scheduler.assign(
+        Place { position: 0, rank: None },
+        Stage::Whole,
+        &refused.features,
+        None,
+        fixture.now,
+    );
+    fixture.finish(peers, RAN);
+    fixture.finish(refused, Outcome::Refused);
     assert_eq!(*recorder.0.lock(), [(1, true), (0, false)]);
+}
+
+#[test]
+fn each_rank_has_its_own_load_and_prefixes_under_any_policy() {
+    use crate::core::pool::Rank;
+    for plugins in ["[]", "[{type: queue-scorer}, {type: prefix-cache-scorer}]"] {
+        let mut fixture = Fixture::new(plugins, 1);
+        let rank = |id| Rank { id, global_id: id + 4, reading: waiting(0) };
+        fixture.report(0, Reading { ranks: (0..4).map(rank).collect(), ..waiting(0) });
+        let first = [1, 2, 3, 4].map(|group| fixture.send(prompt(group, 50, 0)));
+        let homes = first.each_ref().map(|assignment| assignment.rank.unwrap());
+        assert_eq!(
+            fixture.scheduler.overview(fixture.now)[0].ranks,
+            [(0, 1), (1, 1), (2, 1), (3, 1)]
+        );
+        first.into_iter().for_each(|assignment| fixture.finish(assignment, RAN));
+        for group in [3, 3, 1, 4, 2] {
+            let turn = fixture.send(prompt(group, 60, 1));
+            assert_eq!(turn.rank, Some(homes[group as usize - 1]), "{plugins}");
+            assert!(turn.matched[0] >= 50);
+            fixture.finish(turn, RAN);
+        }
+        fixture.scheduler.settings.names_ranks = false;
+        assert_eq!(fixture.send(prompt(1, 60, 2)).rank, None);
+    }
 }

@@ -61,6 +61,10 @@ impl Exchange {
         let request = RouteRequest {
             bytes: bytes as u64,
             due_at: self.headers.first_token_objective().map(|time| self.arrived_at + time),
+            // In other modes the gateway has a time-out for our answer, and does not say how long.
+            may_hold: self.modes.request == RequestMode::FullDuplexStreamed
+                && !self.is_bare_gateway,
+            deadline: self.headers.first_token_limit().map(|time| (self.arrived_at, time)),
             ..self.route_request(&summary, features)
         };
         let features = Arc::clone(&request.features);
@@ -174,10 +178,10 @@ fn routing_changes<'h>(guard: &InFlightGuard, headers: &'h Headers) -> (Changes,
     let mut changes = Changes::default();
     changes.set(DESTINATION, &destination);
     changes.routing = Some(metadata::destination(destination, &assignment.scores));
-    let for_sidecar = headers::for_sidecar(assignment);
-    let is_not_replaced = |name: &&str| for_sidecar.iter().all(|(own, _)| own != name);
+    let for_pod = headers::for_pod(assignment);
+    let is_not_replaced = |name: &&str| for_pod.iter().all(|(own, _)| own != name);
     headers.control_headers().filter(is_not_replaced).for_each(|name| changes.remove(name));
-    for_sidecar.into_iter().for_each(|(name, value)| changes.set(name, value));
+    for_pod.into_iter().for_each(|(name, value)| changes.set(name, value));
     let request_id = headers.get(REQUEST_ID).unwrap_or_else(|| {
         let id = uuid::Builder::from_random_bytes(fastrand::u128(..).to_le_bytes()).into_uuid();
         changes.set(REQUEST_ID, id);

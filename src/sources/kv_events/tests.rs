@@ -248,7 +248,7 @@ impl Rig {
         let headers = Headers(headers.into_iter().map(|(k, v)| (k.into(), v.into())).collect());
         let mut request = RouteRequest::bare(&self.router, features);
         request.headers = Arc::new(headers);
-        let mut sent = self.router.dispatch(&request, self.now).unwrap();
+        let mut sent = self.router.dispatch(&request, Default::default(), self.now).unwrap();
         sent.outcome = crate::core::scheduler::Outcome::ran(0);
         let assignment = sent.assignment();
         let cached_tokens = assignment.features.tokens_in(0, assignment.matched[0]);

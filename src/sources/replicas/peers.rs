@@ -122,7 +122,7 @@ impl Peers {
             silent.flat_map(|peer| mem::take(&mut peer.counted).into_values()).collect();
         self.all.retain(|_, peer| silence(peer) <= MEMORY);
         if !ended.is_empty() {
-            self.finish(ended, Outcome::ran(0));
+            self.finish(ended, Outcome::ran(0), now);
             self.note_change();
         }
     }
@@ -149,18 +149,24 @@ impl Peers {
                     self.router.peer_first_token(assignment, moment.at);
                 }
             }
-            Kind::Finish(wire::Finish { request, refused, output_tokens, cached_tokens }) => {
+            Kind::Finish(wire::Finish {
+                request,
+                refused,
+                input_tokens,
+                output_tokens,
+                cached_tokens,
+            }) => {
                 let cached_tokens = cached_tokens.filter(|_| !moment.is_past);
-                let ran = Outcome::Ran { output_tokens, cached_tokens };
+                let ran = Outcome::Ran { input_tokens, output_tokens, cached_tokens };
                 let outcome = if refused { Outcome::Refused } else { ran };
                 peer.open.remove(&request);
-                self.finish(peer.counted.remove(&request), outcome);
+                self.finish(peer.counted.remove(&request), outcome, moment.at);
             }
             Kind::Heartbeat(heartbeat) => {
                 let open = HashSet::from_iter(heartbeat.open_requests);
                 peer.open.retain(|request, _| open.contains(request));
                 let ended = peer.counted.extract_if(|request, _| !open.contains(request));
-                self.finish(ended.map(|(_, assignment)| assignment), Outcome::ran(0));
+                self.finish(ended.map(|(_, assignment)| assignment), Outcome::ran(0), moment.at);
                 self.count_the_rest(peer, moment);
             }
         }
@@ -197,6 +203,7 @@ impl Peers {
 
         let mut features = RequestFeatures::empty(self.router.policy(), true);
         features.prompt_tokens = dispatch.prompt_tokens;
+        features.target_model.clone_from(&dispatch.target_model);
         features.max_tokens = dispatch.max_tokens;
         features.output_length = dispatch.output_length().into();
         features.token_ratio = dispatch.token_ratio.map_or(1.0, f64::from);
@@ -208,7 +215,8 @@ impl Peers {
             }
         }
 
-        let assignment = self.router.peer_dispatch(&endpoint, stage, features, moment.at);
+        let rank = dispatch.rank.and_then(|rank| rank.try_into().ok());
+        let assignment = self.router.peer_dispatch(&endpoint, rank, stage, features, moment.at);
         let mut assignment = assignment.ok_or(Skipped::UnknownEndpoint)?;
         if moment.is_past {
             assignment.mark_late();
@@ -232,8 +240,15 @@ impl Peers {
         Ok(Chain::new(block_tokens, hashes))
     }
 
-    fn finish(&self, assignments: impl IntoIterator<Item = Assignment>, outcome: Outcome) {
-        assignments.into_iter().for_each(|assignment| self.router.peer_finish(assignment, outcome));
+    fn finish(
+        &self,
+        assignments: impl IntoIterator<Item = Assignment>,
+        outcome: Outcome,
+        at: Instant,
+    ) {
+        assignments
+            .into_iter()
+            .for_each(|assignment| self.router.peer_finish(assignment, outcome, at));
     }
 
     fn note_change(&self) {

@@ -41,9 +41,12 @@ impl Replica {
         let body = format!(r#"{{"cache_salt":"pepper","max_tokens":7,"prompt":"{prompt}"}}"#);
         let request = Request::scan(Api::Completions, body.as_bytes()).unwrap();
         let features = RequestFeatures::of(&request, "m", self.router.policy(), &[]);
-        let mut sent =
-            self.router.dispatch(&RouteRequest::bare(&self.router, features), self.now).unwrap();
-        sent.outcome = Outcome::Ran { output_tokens: 7, cached_tokens: Some(0) };
+        let mut sent = self
+            .router
+            .dispatch(&RouteRequest::bare(&self.router, features), Default::default(), self.now)
+            .unwrap();
+        sent.outcome =
+            Outcome::Ran { input_tokens: None, output_tokens: 7, cached_tokens: Some(0) };
         sent
     }
 
@@ -86,7 +89,12 @@ fn the_first_version_is_written_and_read_as_it_was() {
     let prompt = "The quick brown fox. ".repeat(30);
     writer.send(&prompt).first_token(writer.now);
     writer.sync(&mut stream, true);
-    assert_eq!(wire::Batch::decode(&*stream[0]), wire::Batch::decode(GOLDEN));
+    let mut written = wire::Batch::decode(&*stream[0]).unwrap();
+    // A reader of the first release skips the fields that were added since.
+    if let Some(wire::event::Kind::Dispatch(dispatch)) = &mut written.events[0].kind {
+        assert_eq!(std::mem::take(&mut dispatch.target_model), "m");
+    }
+    assert_eq!(Ok(written), wire::Batch::decode(GOLDEN));
     let text = String::from_utf8_lossy(GOLDEN);
     assert!(!text.contains("pepper") && !text.contains("fox"));
 

@@ -14,6 +14,7 @@ include!(concat!(env!("OUT_DIR"), "/usher.replica.v1.rs"));
 pub const VERSION: u32 = 1;
 /// A backlog is cut into entries of about this size, so that readers take it in steps.
 const ENTRY_BYTES: usize = 16 << 10;
+const MAX_MODEL_BYTES: usize = 256;
 
 pub const STAGES: [(Stage, scheduler::Stage); 4] = [
     (Stage::Whole, scheduler::Stage::Whole),
@@ -65,16 +66,19 @@ pub fn encode(page: Page, replica: u64, late: bool, history: &PrefixHistory) -> 
 /// With no `history`, a dispatch tells of its load alone.
 fn kind_of(request: u64, event: scheduler::Event, history: Option<&PrefixHistory>) -> event::Kind {
     match event {
-        scheduler::Event::Dispatch(endpoint, stage, features) => {
+        scheduler::Event::Dispatch(endpoint, rank, stage, features) => {
             let chains = features.policy.indexes.iter().zip(&features.chains);
             let chains =
                 chains.filter(|(_, c)| !c.hashes.is_empty() && stage != scheduler::Stage::Encode);
+            let model = &features.target_model;
             let wire_stage = STAGES.iter().find(|(_, own)| *own == stage);
             event::Kind::Dispatch(Dispatch {
                 request,
                 endpoint_name: endpoint.target.name.clone(),
                 endpoint_address: endpoint.target.address.to_string(),
                 stage: wire_stage.map_or(0, |&(sent, _)| sent.into()),
+                rank: rank.map(u32::from),
+                target_model: model[..model.floor_char_boundary(MAX_MODEL_BYTES)].into(),
                 prompt_tokens: features.prompt_tokens,
                 max_tokens: features.max_tokens,
                 output_length: OutputLength::from(features.output_length).into(),
@@ -85,8 +89,14 @@ fn kind_of(request: u64, event: scheduler::Event, history: Option<&PrefixHistory
             })
         }
         scheduler::Event::FirstToken => event::Kind::FirstToken(FirstToken { request }),
-        scheduler::Event::Finish(Outcome::Ran { output_tokens, cached_tokens }) => {
-            event::Kind::Finish(Finish { request, refused: false, output_tokens, cached_tokens })
+        scheduler::Event::Finish(Outcome::Ran { input_tokens, output_tokens, cached_tokens }) => {
+            event::Kind::Finish(Finish {
+                request,
+                refused: false,
+                input_tokens,
+                output_tokens,
+                cached_tokens,
+            })
         }
         scheduler::Event::Finish(Outcome::Refused) => {
             event::Kind::Finish(Finish { request, refused: true, ..Finish::default() })

@@ -91,8 +91,9 @@ async fn r04_a_thousand_endpoints_come_and_go_and_leave_no_task_index_or_series(
         let target = Target { name: format!("pod-{number}"), namespace: String::new(), address };
         pool.replace([Discovered { target, labels: Default::default() }]);
         let features = RequestFeatures::hashed(router.policy(), &[], |_, _| vec![number]);
-        let in_flight =
-            router.dispatch(&RouteRequest::bare(&router, features), Instant::now()).unwrap();
+        let in_flight = router
+            .dispatch(&RouteRequest::bare(&router, features), Default::default(), Instant::now())
+            .unwrap();
         // Some leave before their first scrape, and some with a connection open.
         while number % 10 == 0
             && in_flight.assignment().endpoint.snapshot().reading.waiting.is_none()

@@ -34,6 +34,8 @@ pub enum Baseline {
     Sglang,
     /// The lowest product of prefill backlog and batch size
     Lmetric,
+    /// usher's own policy, with no hold
+    NoHold,
     /// A yardstick that no router can reach: all pods share one free prefix cache
     Pooled,
 }
@@ -59,11 +61,12 @@ impl Contender {
         let name = path.display().to_string();
         let config_text = text::read_file(path, config::MAX_BYTES)
             .with_context(|| format!("cannot read {name}"))?;
-        let config = check::load_strictly(&name, &config_text, Default::default())?;
-        if config.policy.queueing.is_some() {
-            eprintln!("{name}: note: flow control is not simulated; nothing waits in the picker");
-        }
+        check::load_strictly(&name, &config_text, Default::default())?;
         Ok(Self { name, config_text, baseline: None })
+    }
+
+    pub fn may_hold(&self) -> bool {
+        self.baseline.is_none()
     }
 
     pub fn is_pooled(&self) -> bool {
@@ -76,7 +79,7 @@ impl Contender {
             Config::load(&self.config_text, PolicyChoice::Config, None, &Report::default());
         let mut config = loaded.expect("it loaded before");
         let rule: fn() -> Arc<dyn Scorer> = match self.baseline {
-            None | Some(Baseline::Pooled) => return config,
+            None | Some(Baseline::Pooled | Baseline::NoHold) => return config,
             Some(Baseline::RoundRobin) => || Arc::new(rules::RoundRobin::default()),
             Some(Baseline::LeastRequest) => || Arc::new(rules::LeastRequest),
             Some(Baseline::Sglang) => || Arc::new(rules::Sglang),

@@ -14,6 +14,7 @@ use crate::cmd::lab::{
 use crate::core::{
     payload::{BYTES_PER_TOKEN, Usage},
     pool::Discovered,
+    scheduler,
 };
 
 /// The simulated block size, which is larger than a real engine's for speed.
@@ -56,6 +57,9 @@ pub struct FleetFlags {
     /// Replies are not streamed, so the picker sees no first token
     #[arg(long)]
     pub no_stream: bool,
+    /// The longest that usher's own policy holds a request; 0 for no hold [default: 240s times --scale]
+    #[arg(long, value_name = "DURATION", value_parser = values::duration)]
+    max_hold: Option<Duration>,
     /// Scrape this often [default: as usher would for each policy]
     #[arg(long, value_name = "DURATION", value_parser = scrape_interval)]
     pub refresh_metrics_interval: Option<Duration>,
@@ -88,6 +92,12 @@ impl FleetFlags {
 
     pub fn for_sessions(self) -> Self {
         Self { engine: self.engine.for_sessions(), ..self }
+    }
+
+    pub fn scheduling(&self) -> scheduler::Settings {
+        let usual = scheduler::Settings::default();
+        let scaled = usual.max_hold.mul_f64(self.engine.scale.unwrap_or(1.0));
+        scheduler::Settings { max_hold: self.max_hold.unwrap_or(scaled), ..usual }
     }
 
     pub fn half_slow(self) -> Self {

@@ -65,6 +65,7 @@ fn read(ranks: &[Rank], spec: Spec, has_hit_counters: bool) -> Reading {
         block_tokens: Some(REPORTED_BLOCK_TOKENS),
         prefix_hits: counter(|stats| stats.prefix_hits + stats.host_hits),
         host_hits: counter(|stats| stats.host_hits),
+        has_host_tier: counter(|stats| stats.host_queries) > Some(0),
         prefix_queries: counter(|stats| stats.prefix_queries),
         ..Reading::default()
     }

@@ -14,6 +14,7 @@ use futures_util::FutureExt as _;
 use super::{
     contender::Contender,
     fleet::FleetFlags,
+    picker::Picker,
     pod::{Pod, Rank},
 };
 use crate::cmd::lab::{
@@ -23,11 +24,10 @@ use crate::cmd::lab::{
 };
 use crate::config::Config;
 use crate::core::{
-    flow_control::Flow,
     index::BlockCache,
     payload::Usage,
     pool::{FIRST_NUMBERED_PORT, Members, Pool},
-    scheduler::{Assignment, NoHeaders, Outcome, PickRequest, RequestFeatures, Scheduler, Stage},
+    scheduler::{Assignment, Outcome, RequestFeatures, Scheduler, Stage},
 };
 use crate::sources::scrape::Pace;
 
@@ -42,6 +42,11 @@ pub type End = Result<Served, &'static str>;
 struct Place {
     pod: usize,
     rank: usize,
+}
+
+struct Waiting {
+    job: Job<usize>,
+    arrived_at: Duration,
 }
 
 struct OpenRequest {
@@ -65,7 +70,7 @@ pub struct Run {
     fleet: FleetFlags,
     config: Config,
     pace: Pace,
-    scheduler: Scheduler,
+    picker: Picker<Waiting>,
     members: Members,
     pods: Vec<Pod>,
     pooled_cache: Option<BlockCache>,
@@ -83,7 +88,10 @@ impl Run {
         let pool = Pool::default();
         pool.replace(fleet.endpoints());
         let members = Arc::clone(&pool.members());
-        let mut scheduler = Scheduler::new(Default::default(), seed, epoch);
+        let mut scheduler = Scheduler::new(fleet.scheduling(), seed, epoch);
+        if !contender.may_hold() {
+            scheduler.settings.max_hold = Duration::ZERO;
+        }
         scheduler.set_members(&members);
         scheduler.set_indexes(&config.policy.indexes);
         let blocks = fleet.specs().map(|spec| (spec.kv_tokens / spec.block_tokens) as usize);
@@ -92,8 +100,8 @@ impl Run {
         Self {
             fleet,
             pace: Pace::new(interval.or(fleet.refresh_metrics_interval)),
+            picker: Picker::new(scheduler, &config.policy),
             config,
-            scheduler,
             members,
             pods: fleet.specs().map(|spec| Pod::new(spec, fleet.ranks())).collect(),
             pooled_cache: contender.is_pooled().then(|| BlockCache::new(all_blocks)),
@@ -120,7 +128,10 @@ impl Run {
             match event {
                 Event::StepEnd(place) => self.end_step(place),
                 Event::TransferEnd(number) => self.end_transfer(number),
-                Event::ScrapeTick => self.scrape_due_pods(),
+                Event::ScrapeTick => {
+                    self.scrape_due_pods();
+                    self.settle_queue();
+                }
             }
         }
         self.ended.pop_front()
@@ -153,20 +164,29 @@ impl Run {
             held as u32
         });
         let shared_tokens = shared_blocks.map(|blocks| blocks * spec.block_tokens);
-        let pick = PickRequest {
-            features: Arc::new(self.features_of(request, shared_tokens)),
-            flow: Flow { fairness_id: "".into(), priority: 0 },
-            headers: &NoHeaders,
-            subset: None,
-        };
-        let assignment = self.scheduler.dispatch(pick, self.epoch + self.now, &mut |_, _| {});
-        let assignment = assignment.map_err(|_| "filters left no pod")?;
         let reply_blocks = blocks.split_off(prompt_blocks);
         let job = Job {
             reply_blocks,
             loadable_blocks: shared_blocks.unwrap_or(0),
             ..Job::new(number, prompt_tokens, blocks, request.reply.tokens)
         };
+        let features = Arc::new(self.features_of(request, shared_tokens));
+        self.picker.admit(features, Waiting { job, arrived_at: self.now }, self.epoch + self.now);
+        self.settle_queue();
+        Ok(())
+    }
+
+    fn settle_queue(&mut self) {
+        for (waiting, verdict) in self.picker.settle(self.epoch + self.now) {
+            match verdict {
+                Ok(assignment) => self.start(waiting, assignment),
+                Err(cause) => self.ended.push_back((waiting.job.tag, Err(cause))),
+            }
+        }
+    }
+
+    fn start(&mut self, Waiting { job, arrived_at }: Waiting, assignment: Assignment) {
+        let (number, prompt_tokens) = (job.tag, job.prompt_tokens);
         let destination = self.place_of(&assignment);
         let prefiller = assignment.helpers.iter().find(|helper| helper.stage == Stage::Prefill);
         let (place, first, decode) = match prefiller {
@@ -180,7 +200,7 @@ impl Run {
         };
         let open = OpenRequest {
             assignment,
-            arrived_at: self.now,
+            arrived_at,
             first_token_at: self.now,
             prompt_tokens,
             decode,
@@ -188,12 +208,11 @@ impl Run {
         };
         self.open.insert(number, open);
         self.submit(place, first);
-        Ok(())
     }
 
     fn place_of(&mut self, assignment: &Assignment) -> Place {
         let pod = usize::from(assignment.endpoint.target.address.port() - FIRST_NUMBERED_PORT);
-        Place { pod, rank: self.pods[pod].rank_for(None) }
+        Place { pod, rank: self.pods[pod].rank_for(assignment.rank.map(usize::from)) }
     }
 
     fn rank(&mut self, place: Place) -> &mut Rank {
@@ -255,6 +274,7 @@ impl Run {
     fn end_step(&mut self, place: Place) {
         let rank = self.rank(place);
         rank.published = rank.engine.stats();
+        let may_make_room = !rank.pending_tokens.is_empty();
         for (number, token) in mem::take(&mut rank.pending_tokens) {
             if self.open.get(&number).is_some_and(|open| open.decode.is_some()) {
                 self.begin_transfer(number, token.cached_tokens);
@@ -263,12 +283,15 @@ impl Run {
             if let Some(open) = self.open.get_mut(&number).filter(|_| token.index == 0) {
                 open.first_token_at = self.now;
                 if !self.fleet.no_stream {
-                    self.scheduler.first_token(&mut open.assignment, self.epoch + self.now);
+                    self.picker.scheduler.first_token(&mut open.assignment, self.epoch + self.now);
                 }
             }
             if token.is_last {
                 self.finish(number, token);
             }
+        }
+        if may_make_room {
+            self.settle_queue();
         }
         self.begin_step(place);
     }
@@ -282,8 +305,9 @@ impl Run {
             cached: Some(open.prefill_hits.unwrap_or(last.cached_tokens)),
         };
         let seen = self.fleet.as_reported(usage);
-        let outcome = Outcome::Ran { output_tokens, cached_tokens: seen.cached };
-        self.scheduler.finish(open.assignment, outcome);
+        let outcome =
+            Outcome::Ran { input_tokens: seen.input, output_tokens, cached_tokens: seen.cached };
+        self.picker.finish(open.assignment, outcome, self.epoch + self.now);
         let first_token = Some(open.first_token_at - open.arrived_at);
         let served = Served { first_token, whole: self.now - open.arrived_at, usage };
         self.ended.push_back((number, Ok(served)));
@@ -301,7 +325,7 @@ impl Run {
                 endpoint.publish(reading, endpoint.in_flight.load(Relaxed), due_at, STALENESS);
             }
         }
-        if !self.events.is_empty() {
+        if !self.events.is_empty() || self.picker.has_waiters() {
             self.events.push(Reverse((now + pace.shortest(), Event::ScrapeTick)));
         }
     }

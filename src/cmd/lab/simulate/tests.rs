@@ -79,11 +79,11 @@ fn sessions_that_outgrow_the_caches_fall_off_a_cliff_unless_a_host_tier_holds_th
 }
 
 #[test]
-fn ranks_that_nobody_names_scatter_a_sessions_turns() {
+fn ranks_keep_a_sessions_turns_as_well_as_pods_do() {
     let stock =
         |fleet| session_rows(&format!("hack/peers/stock.yaml --sessions=24 {fleet}")).remove(1);
     let (pods, ranks) = (stock("--pods=4"), stock("--pods=1 --ranks=4"));
-    assert!(pods.hit_rate > Some(0.9) && ranks.hit_rate < Some(0.7), "{pods:#?} {ranks:#?}");
+    assert!(pods.hit_rate > Some(0.9) && ranks.hit_rate > Some(0.9), "{pods:#?} {ranks:#?}");
 }
 
 #[test]

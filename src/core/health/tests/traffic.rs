@@ -225,7 +225,7 @@ fn an_endpoint_that_stalled_and_restarted_takes_a_share_again() {
     let mut stalled = traffic.fixture.send_to(0, prompt(2, 300, 0));
     let Fixture { scheduler, now, pool, .. } = &mut traffic.fixture;
     scheduler.first_token(&mut stalled, *now + Duration::from_secs(15));
-    scheduler.finish(stalled, RAN);
+    scheduler.finish(stalled, RAN, *now);
     pool.members()[0].restarts.fetch_add(1, Relaxed);
     assert!(traffic.run(REQUESTS)[0] > 60);
 }

@@ -2,11 +2,6 @@
 
 use crate::core::plugins::prelude::*;
 
-/// How much the request's own wait weighs against the delay that it causes each neighbour.
-const OWN_WAIT_WEIGHT: f64 = 4.0;
-/// Reading a context while decoding costs about this share of prefilling it.
-const DECODE_SHARE: f64 = 1.0 / 3.0;
-
 /// A miss on a prefill endpoint delays later requests too, and evicts another prefix.
 const MISS_WEIGHT: f64 = 5.0;
 /// A request costs a decode step as much as this many tokens of context do.
@@ -22,19 +17,17 @@ pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Arc<dyn Scorer
 }
 
 impl Cost {
-    /// The cost of sending the request to `candidate`. The backlog is not multiplied by the batch,
-    /// so a brief queue does not scatter prefixes. A hit is never free, so a hot prefix spreads.
     fn of(&self, ctx: PluginContext, candidate: &Candidate) -> f64 {
-        let uncached = f64::from(candidate.uncached_tokens(ctx, self.0).max(1));
-        let prompt = f64::from(ctx.features.prompt_tokens);
-        let backlog = candidate.backlog_tokens() as f64;
+        let (workload, uncached) = (candidate.workload(), candidate.uncached_tokens(ctx, self.0));
+        if ctx.profile.stage == Stage::Whole {
+            return workload.cost(uncached, ctx.features.prompt_tokens) * candidate.slowness;
+        }
+        let (uncached, prompt) =
+            (f64::from(uncached.max(1)), f64::from(ctx.features.prompt_tokens));
+        let (backlog, batch) = (workload.backlog_tokens, workload.requests + 1.0);
         let external = candidate.external as f64;
-        let batch = f64::from(candidate.in_flight()) + external + 1.0;
-        let drag = fullness(candidate.reading.and_then(|r| r.kv_usage)) * candidate.slowness;
+        let drag = workload.fullness() * candidate.slowness;
         let tokens = match ctx.profile.stage {
-            Stage::Whole => {
-                OWN_WAIT_WEIGHT * (backlog + uncached) + batch * (uncached + prompt * DECODE_SHARE)
-            }
             Stage::Prefill => {
                 // Scaling the miss too would idle a slow endpoint until the fast ones are swamped.
                 let wait = backlog + (1.0 + external) * uncached;
@@ -47,28 +40,23 @@ impl Cost {
                     + batch * REQUEST_TOKENS
                     + FETCH_WEIGHT * uncached
             }
-            Stage::Encode => batch,
+            Stage::Encode | Stage::Whole => batch,
         };
         drag * tokens
     }
-}
-
-/// A cost factor for KV memory pressure: 1 up to a half-full cache, rising to 4 at a full one.
-fn fullness(kv_usage: Option<f64>) -> f64 {
-    let past_half = (2.0 * kv_usage.unwrap_or(0.0) - 1.0).max(0.0);
-    1.0 + 3.0 * past_half * past_half
 }
 
 impl Observer for Cost {}
 
 impl Scorer for Cost {
     fn terms(&self, ctx: PluginContext, candidate: &Candidate) -> Option<Vec<(&'static str, f64)>> {
+        let workload = candidate.workload();
         let mut terms = vec![
             ("Cost", self.of(ctx, candidate)),
             ("Uncached u", candidate.uncached_tokens(ctx, self.0).max(1).into()),
-            ("Backlog W", candidate.backlog_tokens() as f64),
-            ("Requests n", f64::from(candidate.in_flight()) + candidate.external as f64),
-            ("full", fullness(candidate.reading.and_then(|reading| reading.kv_usage))),
+            ("Backlog W", workload.backlog_tokens),
+            ("Requests n", workload.requests),
+            ("full", workload.fullness()),
             ("slow", candidate.slowness),
         ];
         if ctx.profile.stage == Stage::Decode {

@@ -51,7 +51,7 @@ mod tests {
         fixture.scheduler.first_token(&mut open, fixture.now);
         // 128 + 100 in flight, and 64 + 96 more.
         assert_eq!(fixture.scores(prompt(2, 0, 0)), [0.612]);
-        fixture.scheduler.finish(open, RAN);
+        fixture.finish(open, RAN);
         assert_eq!(fixture.scores(prompt(2, 0, 0)), [0.84]);
     }
 }

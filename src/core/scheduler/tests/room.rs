@@ -50,7 +50,15 @@ schedulingProfiles: [{{name: p, plugins: [{{pluginRef: f}}, {{pluginRef: a}}, {{
             };
             let enqueued_at = self.fixture.now;
             let (due_at, ttl) = (None, None);
-            self.queue.push(Item { flow, bytes: 0, enqueued_at, due_at, ttl, payload: allowed });
+            self.queue.push(Item {
+                flow,
+                bytes: 0,
+                enqueued_at,
+                due_at,
+                ttl,
+                hold: None,
+                payload: allowed,
+            });
             self.waiting.push(allowed);
             self.settle();
         }
@@ -58,22 +66,23 @@ schedulingProfiles: [{{name: p, plugins: [{{pluginRef: f}}, {{pluginRef: a}}, {{
 
     fn settle(&mut self) {
         let (mut full, now) = (FullReaches::default(), self.fixture.now);
-        let mut offer = |item: &mut Item<u8>| {
+        let mut offer = |item: &mut Item<u8>, _: Option<&FullReaches>| {
             let allowed = (0..4).filter(|at| item.payload >> at & 1 == 1).map(|at| ADDRESSES[at]);
             let list = Vec::from_iter(allowed).join(",").leak();
             self.fixture.headers = vec![("test-epp-endpoint-selection", list)];
             self.arrivals += 1;
             match self.fixture.try_send(prompt(1, 9, self.arrivals)) {
-                Err(Unassigned::NoRoom(reach)) => Err(reach),
+                Err(Unassigned::MustWait(wait)) => Err(wait),
                 verdict => Ok(verdict),
             }
         };
         while let Some((item, verdict)) =
-            self.queue.release(&mut full, &Programs::default(), now, &mut offer)
+            self.queue.settle(&mut full, &Programs::default(), now, &mut offer)
         {
             let position = self.waiting.iter().position(|&allowed| allowed == item.payload);
             self.waiting.swap_remove(position.unwrap());
-            self.refused += usize::from(verdict.is_err());
+            let verdict = verdict.ok().and_then(Result::ok);
+            self.refused += usize::from(verdict.is_none());
             self.open.extend(verdict);
         }
     }

@@ -60,7 +60,7 @@ fn a_prefiller_counts_until_the_first_token_and_the_decoder_to_the_end() {
     assert_eq!(backlogs(&fixture), [640, 0]);
     fixture.scheduler.first_token(&mut assignment, fixture.now);
     assert_eq!((fixture.in_flight(), backlogs(&fixture)), (vec![0, 1], vec![0, 0]));
-    fixture.scheduler.finish(assignment, RAN);
+    fixture.finish(assignment, RAN);
     assert_eq!((fixture.in_flight(), fixture.indexed_blocks()), (vec![0, 0], vec![20]));
 }
 
@@ -72,7 +72,7 @@ fn the_prefix_decider_splits_only_what_the_decoder_lacks() {
         let assignment = fixture.send(prompt);
         assert_eq!(assignment.parts().count(), expected);
         assert_eq!(assignment.stage, if expected == 1 { Stage::Whole } else { Stage::Decode });
-        fixture.scheduler.finish(assignment, RAN);
+        fixture.finish(assignment, RAN);
     }
 }
 
@@ -133,7 +133,7 @@ fn a_rollout_keeps_each_request_on_one_complete_revision() {
             let assignment = fixture.try_send(prompt(1, 0, 0))?;
             let [decoder, prefiller] = parts(&assignment)[..] else { panic!("it was not split") };
             assert_eq!(revisions[decoder], revisions[prefiller]);
-            fixture.scheduler.finish(assignment, RAN);
+            fixture.finish(assignment, RAN);
             Ok(revisions[decoder])
         };
         let on_new = (0..1000).filter(|_| serve(&mut fixture) == Ok(b'b')).count();

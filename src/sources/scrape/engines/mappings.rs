@@ -36,6 +36,7 @@ pub(super) const VLLM: Mapping = Mapping {
         "gpu_prefix_cache_queries_total",
         "external_prefix_cache_hits_total",
         "external_prefix_cache_hits",
+        "external_prefix_cache_queries_total",
         "prompt_tokens_cached_by_source_total",
         "nixl_bytes_transferred_count",
         "simple_kv_offload_info",
@@ -56,6 +57,8 @@ pub(super) const VLLM: Mapping = Mapping {
         let (host_hits, swapped) = (vllm_host_hits(page), page.get("num_requests_swapped").sum());
         Reading {
             halted: vllm_halt(page),
+            has_host_tier: page.get("external_prefix_cache_queries_total").is_positive()
+                && !page.get("nixl_bytes_transferred_count").is_positive(),
             waiting: plus(page.get("num_requests_waiting").sum(), swapped),
             running: page.get("num_requests_running").sum(),
             kv_usage: page.first_of(&["kv_cache_usage_perc", "gpu_cache_usage_perc"]).mean_share(),

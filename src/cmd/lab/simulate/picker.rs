@@ -1,0 +1,106 @@
+//! The shipped queue in front of the shipped scheduler, joined as the server joins them.
+
+use std::{sync::Arc, time::Instant};
+
+use crate::core::{
+    flow_control::{Dropped, Fairness, Flow, FullReaches, HoldTerms, Item, Programs, Queue, Wait},
+    scheduler::{
+        Assignment, NoHeaders, Outcome, PickRequest, Policy, RequestFeatures, Scheduler, Unassigned,
+    },
+};
+
+type Verdict = Result<Assignment, &'static str>;
+type Waiter<T> = (Arc<RequestFeatures>, T);
+
+pub struct Picker<T> {
+    pub scheduler: Scheduler,
+    queue: Queue<Waiter<T>>,
+    programs: Programs,
+    decided: Vec<(T, Verdict)>,
+}
+
+impl<T> Picker<T> {
+    pub fn new(scheduler: Scheduler, policy: &Policy) -> Self {
+        let queue = Queue::new(policy.queueing.clone().unwrap_or_default());
+        Self { scheduler, queue, programs: Programs::default(), decided: Vec::new() }
+    }
+
+    pub fn has_waiters(&self) -> bool {
+        self.queue.load().requests > 0
+    }
+
+    /// Takes a request, whose verdict comes from [`Self::settle`].
+    pub fn admit(&mut self, features: Arc<RequestFeatures>, request: T, now: Instant) {
+        let full = self.let_waiters_go(now);
+        let flow = Flow { fairness_id: "".into(), priority: 0 };
+        let bytes = u64::from(features.prompt_tokens) * 4;
+        let (due_at, ttl, hold, payload) = (None, None, None, (features, request));
+        let mut item = Item { flow, bytes, enqueued_at: now, due_at, ttl, hold, payload };
+        let has_space = self.queue.has_room(&item.flow, bytes);
+        match offer(&mut self.scheduler, &item, Some(&full).filter(|_| has_space), now) {
+            Ok(verdict) => self.decide(item, verdict, now),
+            Err(_) if !has_space => self.decide(item, Err("the queue was full"), now),
+            Err(wait) => {
+                item.hold = wait.hold();
+                self.queue.note_endpoints(true, now);
+                self.queue.push(item);
+            }
+        }
+    }
+
+    /// The verdicts that have been reached since the last call.
+    pub fn settle(&mut self, now: Instant) -> Vec<(T, Verdict)> {
+        self.let_waiters_go(now);
+        std::mem::take(&mut self.decided)
+    }
+
+    pub fn finish(&mut self, assignment: Assignment, outcome: Outcome, now: Instant) {
+        if let Some((flow, Outcome::Ran { output_tokens, .. })) =
+            assignment.flow().zip(Some(outcome))
+        {
+            self.programs.note_output(&flow.fairness_id, output_tokens, now);
+        }
+        self.scheduler.finish(assignment, outcome, now);
+    }
+
+    fn let_waiters_go(&mut self, now: Instant) -> FullReaches {
+        let mut full = FullReaches::default();
+        while let Some((item, verdict)) =
+            self.queue.settle(&mut full, &self.programs, now, |item, behind| {
+                offer(&mut self.scheduler, item, behind, now)
+            })
+        {
+            let expired = |_: Dropped| Err("it expired in the queue");
+            self.decide(item, verdict.unwrap_or_else(expired), now);
+        }
+        full
+    }
+
+    fn decide(&mut self, item: Item<Waiter<T>>, verdict: Verdict, now: Instant) {
+        let Item { flow, enqueued_at, payload: (features, request), .. } = item;
+        if let Fairness::ProgramAware(rule) = self.queue.rules().band(flow.priority).fairness {
+            let (id, tokens) = (&flow.fairness_id, features.prompt_tokens);
+            self.programs.note_dispatch(id, rule, tokens, now - enqueued_at, now);
+        }
+        self.decided.push((request, verdict));
+    }
+}
+
+fn offer<T>(
+    scheduler: &mut Scheduler,
+    item: &Item<Waiter<T>>,
+    behind: Option<&FullReaches>,
+    now: Instant,
+) -> Result<Verdict, Wait> {
+    let request = PickRequest {
+        features: Arc::clone(&item.payload.0),
+        flow: item.flow.clone(),
+        headers: &NoHeaders,
+        subset: None,
+        hold: HoldTerms { behind, since: item.hold.map(|hold| hold.since), deadline: None },
+    };
+    match scheduler.dispatch(request, now, &mut |_, _| {}) {
+        Err(Unassigned::MustWait(wait)) => Err(wait),
+        verdict => Ok(verdict.map_err(|_| "filters left no pod")),
+    }
+}

@@ -1,0 +1,107 @@
+//! Sessions of 301 blocks each, on caches of 1,000 blocks.
+
+use super::*;
+use crate::core::flow_control::{FullReaches, Hold};
+
+const SECOND: Duration = Duration::from_secs(1);
+
+fn turn(session: u64) -> Prompt {
+    prompt(session, 300, 0)
+}
+
+/// Three sessions that pause for 10 s fill the first endpoint, which also runs a small request.
+fn crowded(plugins: &str, has_sessions: bool) -> Fixture {
+    let mut fixture = Fixture::new(plugins, 1);
+    fixture.report(0, Reading { capacity_tokens: Some(64_000), ..waiting(0) });
+    fixture.occupy(&[1]);
+    for round in 0..4 {
+        fixture.now += 10 * SECOND;
+        let first = if has_sessions { 1 } else { 10 * round + 10 };
+        (first..first + 3).for_each(|session| _ = fixture.serve(turn(session)));
+    }
+    fixture
+}
+
+fn hold_on(terms: HoldTerms, fixture: &mut Fixture, prompt: Prompt) -> Option<Hold> {
+    match fixture.offer(prompt, terms) {
+        Ok(assignment) => {
+            fixture.finish(assignment, RAN);
+            None
+        }
+        Err(Unassigned::MustWait(wait)) => wait.hold(),
+        Err(other) => panic!("{other:?}"),
+    }
+}
+
+fn hold_of(fixture: &mut Fixture, prompt: Prompt) -> Option<Hold> {
+    hold_on(HoldTerms { behind: Some(&FullReaches::default()), ..<_>::default() }, fixture, prompt)
+}
+
+#[test]
+fn a_request_that_would_evict_a_live_session_waits_until_one_has_ended() {
+    let mut fixture = crowded("[]", true);
+    let hold = hold_of(&mut fixture, turn(4)).unwrap();
+    assert_eq!((hold.since, hold.until), (fixture.now, fixture.now + 240 * SECOND));
+    assert!(fixture.preview(turn(4)).would_hold);
+    fixture.now += 10 * SECOND;
+    assert_eq!([2, 3].map(|session| hold_of(&mut fixture, turn(session))), [None; 2]);
+    assert!(hold_of(&mut fixture, turn(4)).is_some());
+    fixture.now += 3 * SECOND;
+    assert_eq!(hold_of(&mut fixture, turn(4)), None);
+}
+
+#[test]
+fn what_is_small_or_fits_is_not_held() {
+    let mut fixture = crowded("[]", true);
+    assert_eq!(hold_of(&mut fixture, prompt(4, 90, 0)), None);
+    assert!(hold_of(&mut fixture, prompt(5, 90, 0)).is_some());
+    assert_eq!(hold_of(&mut fixture, prompt(6, 8, 0)), None);
+}
+
+#[test]
+fn nothing_is_held_without_sessions_under_other_scorers_or_with_the_hold_off() {
+    assert_eq!(hold_of(&mut crowded("[]", false), turn(4)), None);
+    for plugins in
+        ["[{type: prefix-cache-scorer}]", "[{type: usher-cost-scorer}, {type: queue-scorer}]"]
+    {
+        assert_eq!(hold_of(&mut crowded(plugins, true), turn(4)), None);
+    }
+    let mut fixture = crowded("[]", true);
+    fixture.scheduler.settings.max_hold = Duration::ZERO;
+    assert_eq!(hold_of(&mut fixture, turn(4)), None);
+}
+
+#[test]
+fn a_retry_keeps_the_time_that_it_has_waited_and_goes_at_the_limit() {
+    let mut fixture = crowded("[]", true);
+    let since = fixture.now;
+    for _ in 0..24 {
+        assert_eq!(hold_of(&mut fixture, turn(4)).unwrap().since, since);
+        fixture.now += 10 * SECOND;
+        (1..=3).for_each(|session| _ = fixture.serve(turn(session)));
+    }
+    assert_eq!(hold_of(&mut fixture, turn(4)), None);
+}
+
+#[test]
+fn a_request_is_let_go_in_time_for_its_deadline() {
+    let mut fixture = crowded("[]", true);
+    let (full, now) = (FullReaches::default(), fixture.now);
+    let terms = HoldTerms { behind: Some(&full), since: None, deadline: Some((now, 5 * SECOND)) };
+    assert_eq!(hold_on(terms, &mut fixture, turn(4)).unwrap().until, now + 4 * SECOND);
+    fixture.now += 4 * SECOND;
+    assert_eq!(hold_on(terms, &mut fixture, turn(4)), None);
+}
+
+#[test]
+fn an_endpoint_that_is_idle_for_longer_than_the_usual_pause_takes_a_held_request() {
+    let mut fixture = Fixture::new("[]", 1);
+    fixture.report(0, Reading { capacity_tokens: Some(64_000), ..waiting(0) });
+    for pause in [1, 1, 60, 1, 1, 1] {
+        fixture.now += pause * SECOND;
+        (1..=3).for_each(|session| _ = fixture.serve(turn(session)));
+    }
+    assert!(hold_of(&mut fixture, turn(4)).is_some());
+    fixture.now += 2 * SECOND;
+    assert_eq!(hold_of(&mut fixture, turn(4)), None);
+}
