@@ -162,8 +162,8 @@ async def backlog(trial: Trial) -> None:
     """191 MiB of prompts queue, and drain."""
     crowd = await trial.start(BUDGET_FACTOR * DEFAULT_BUDGET_MIB, QUEUEING)
     trial.server.is_open.clear()
-    requests = ((chat(f"{number:<8}" * 25_000), {}) for number in range(1000 * trial.scale))
-    await send_backlog(trial, crowd, requests)
+    bodies = (chat(f"{number:<8}" * 25_000) for number in range(1000 * trial.scale))
+    await send_backlog(trial, crowd, ((body, {}) for body in bodies))
 
 
 async def send_backlog(trial: Trial, crowd: Crowd, requests: Iterable[Request]) -> None:
