@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 
 from bench.pages import TINY_PAGE
+from processes import wait_for
 
 Request = tuple[bytes, dict[str, str]]
 
@@ -52,6 +53,11 @@ class Server:
             yield f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
         finally:
             server.close()
+            await asyncio.sleep(0.01)  # A task that is cancelled before it starts logs an error.
+
+    async def await_scrapes(self, more: int) -> None:
+        wanted = self.scrapes + more
+        await asyncio.to_thread(wait_for, lambda: self.scrapes >= wanted, "scrapes", 300)
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with suppress(OSError, asyncio.IncompleteReadError, asyncio.CancelledError):

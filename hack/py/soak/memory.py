@@ -194,11 +194,11 @@ async def scrapes(trial: Trial) -> None:
     """Fifty endpoints have pages of metrics of 14 MiB."""
     line = 'vllm:request_latency_bucket{le="1",model_name="%s"} 1\n' % ("m" * 100)
     trial.server.page = (line * (14 * MIB // len(line)) + TINY_PAGE).encode()
-    crowd = await trial.start(512, pods=50 * trial.scale)
-    await asyncio.sleep(8)
+    crowd = await trial.start(512, pods=(pods := 50 * trial.scale))
+    await trial.server.await_scrapes(3 * pods)
     trial.server.page = TINY_PAGE.encode()
+    await trial.server.await_scrapes(3 * pods)
     await crowd.send([(chat("hi"), {})], 1)
-    await asyncio.sleep(SETTLING_SECONDS)  # The last large pages may take this long to time out.
     await trial.finish(crowd, "got 200")
 
 
