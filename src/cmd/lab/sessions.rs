@@ -37,6 +37,9 @@ pub struct SessionFlags {
     /// Start each client at a session's first turn, instead of a random one
     #[arg(long, requires = "sessions")]
     from_first_turn: bool,
+    /// Let sessions share no block, not even a system prompt's
+    #[arg(long, requires = "sessions")]
+    no_shared_prefix: bool,
     /// Judge only turns that end after this [default: 10m times --scale, at most a third of the run]
     #[arg(long, value_name = "DURATION", value_parser = values::duration)]
     measure_after: Option<Duration>,
@@ -112,7 +115,10 @@ impl SessionFlags {
         }
     }
 
-    fn plan(&self, library: Library, extent: &Extent) -> Plan {
+    fn plan(&self, mut library: Library, extent: &Extent) -> Plan {
+        if self.no_shared_prefix {
+            library.common_blocks.clear();
+        }
         let scale = extent.scale.unwrap_or(1.0);
         let (crowds, max_pause, duration, warm_up) = match self.sessions.is_empty() {
             true => (vec![Crowd::AsRecorded], Duration::MAX, Duration::MAX, Duration::ZERO),

@@ -25,7 +25,13 @@ impl Costs {
     };
 
     /// Qwen3-Coder-30B-A3B-FP8 on two H100s. `docs/sessions.md` says how it was fitted.
-    pub const H100_QWEN3_30B: Self = Self::USUAL;
+    pub const H100_QWEN3_30B: Self = Self {
+        step: 2.5e-3,
+        token: 5e-6,
+        attention_pair: 0.33e-9,
+        decoded_context_token: 45e-9,
+        ..Self::USUAL
+    };
 
     /// The costs at which a request of `scale` times the tokens takes `scale` times as long.
     pub fn scaled(self, scale: f64) -> Self {

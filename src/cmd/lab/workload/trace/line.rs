@@ -9,7 +9,7 @@ use std::{
 use anyhow::{anyhow, ensure};
 use flate2::bufread::MultiGzDecoder;
 use serde::{Deserialize, Deserializer, de::Error as _};
-use serde_json::value::RawValue;
+use serde_json::{error::Category, value::RawValue};
 use twox_hash::XxHash3_64;
 
 use crate::cmd::lab::workload::{MAX_TOKENS, Part, mix};
@@ -28,8 +28,10 @@ const INEXACT_FLOATS: f64 = (1u64 << 53) as f64;
 pub struct Line {
     pub session_id: Option<Id>,
     /// In milliseconds.
+    #[serde(default, deserialize_with = "milliseconds")]
     pub timestamp: Option<f64>,
     /// The milliseconds since the end of the session's last reply.
+    #[serde(default, deserialize_with = "milliseconds")]
     pub delay: Option<f64>,
     #[serde(deserialize_with = "token_count")]
     pub input_length: u32,
@@ -56,11 +58,23 @@ impl<'de> Deserialize<'de> for Id {
     }
 }
 
+/// Takes a number in quotes too, as a file that was converted from CSV has it.
+fn number_of(value: &RawValue) -> Option<f64> {
+    value.get().trim_matches('"').parse().ok()
+}
+
 fn token_count<'de, D: Deserializer<'de>>(from: D) -> Result<u32, D::Error> {
-    match f64::deserialize(from)? {
-        number if f64::from(number as u32) == number => Ok(number as u32),
-        number => Err(D::Error::custom(format!("{number} is no count of tokens"))),
-    }
+    let value = <&RawValue>::deserialize(from)?;
+    let count = number_of(value).filter(|&number| f64::from(number as u32) == number);
+    let error = || D::Error::custom(format!("{:.40} is no count of tokens", value.get()));
+    Ok(count.ok_or_else(error)? as u32)
+}
+
+fn milliseconds<'de, D: Deserializer<'de>>(from: D) -> Result<Option<f64>, D::Error> {
+    let Some(value) = Option::<&RawValue>::deserialize(from)? else { return Ok(None) };
+    let time = number_of(value).filter(|time| (0.0..LATEST_MILLISECONDS).contains(time));
+    let error = || D::Error::custom(format!("{:.40} is no time in milliseconds", value.get()));
+    time.map(Some).ok_or_else(error)
 }
 
 pub fn read_text(path: &Path) -> io::Result<String> {
@@ -77,7 +91,7 @@ pub fn parse_all(text: &str) -> anyhow::Result<Vec<Line>> {
     let elements: Option<Vec<&RawValue>> = is_array
         .then(|| serde_json::from_str(text))
         .transpose()
-        .map_err(|error| anyhow!("line {}: {}", error.line(), cause_of(&error)))?;
+        .map_err(|error| anyhow!("line {}: {}", error.line(), cause_of(&error, text)))?;
     let pieces = elements.map_or(vec![text], |all| all.iter().map(|one| one.get()).collect());
     let mut lines = Vec::new();
     for piece in pieces {
@@ -86,7 +100,7 @@ pub fn parse_all(text: &str) -> anyhow::Result<Vec<Line>> {
         let mut objects = serde_json::Deserializer::from_str(piece).into_iter::<Line>();
         while let Some(line) = objects.next() {
             let line = line.map_err(|error| {
-                anyhow!("line {}: {}", ends_before(0) + error.line(), cause_of(&error))
+                anyhow!("line {}: {}", ends_before(0) + error.line(), cause_of(&error, piece))
             })?;
             let number = || ends_before(objects.byte_offset()) + 1;
             line.check().map_err(|cause| anyhow!("line {}: {cause}", number()))?;
@@ -97,28 +111,26 @@ pub fn parse_all(text: &str) -> anyhow::Result<Vec<Line>> {
 }
 
 /// The error without its position, which counts from the start of an array's element.
-fn cause_of(error: &serde_json::Error) -> String {
+fn cause_of(error: &serde_json::Error, text: &str) -> String {
     let message = error.to_string();
     let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
-    match error.is_data() {
-        true => cause.into(),
-        false => format!("{cause}; expected JSON lines or a JSON array"),
+    let line = text.lines().nth(error.line().saturating_sub(1)).unwrap_or_default();
+    let found = &line[line.floor_char_boundary(error.column().saturating_sub(1))..];
+    let found: String = found.chars().take(12).collect();
+    match error.classify() {
+        Category::Syntax => format!("{cause} at {found:?}; a trace is JSON lines or a JSON array"),
+        Category::Eof => "the file ends in the middle of the JSON".into(),
+        Category::Data | Category::Io => cause.into(),
     }
 }
 
 impl Line {
     fn check(&self) -> anyhow::Result<()> {
-        let Self { session_id, timestamp, delay, input_length, output_length, ref hash_ids } =
-            *self;
+        let Self { session_id, timestamp, input_length, output_length, ref hash_ids, .. } = *self;
         ensure!(
             timestamp.is_some() || session_id.is_some(),
             "missing field `timestamp`, or `session_id` and `delay`"
         );
-        for (name, time) in [("timestamp", timestamp), ("delay", delay)] {
-            let time = time.unwrap_or(0.0);
-            let is_sensible = (0.0..LATEST_MILLISECONDS).contains(&time);
-            ensure!(is_sensible, "{name} is {time}; expected milliseconds");
-        }
         ensure!(
             (1..=MAX_TOKENS).contains(&input_length) && output_length <= MAX_TOKENS,
             "input_length must be at least 1, and neither length may pass {MAX_TOKENS}"
@@ -157,6 +169,7 @@ mod tests {
         let floats =
             GOOD.replace("7,", "7.0,").replace("[1, 2]", "[1.0, 2e0]").replace("9,", "9.0,");
         let quoted = GOOD.replace("7,", r#""7", "timestamp": null,"#).replace('1', r#""1""#);
+        let quoted = quoted.replace('5', r#""5""#).replace("600", r#""600""#);
         for text in [
             format!("\r\n{GOOD}\r\n\r\n{floats}\r\n"),
             format!(" [\n{},\n{quoted}\n]\n", GOOD.replace(", ", ",\n  ")),
@@ -168,8 +181,8 @@ mod tests {
     #[test]
     fn a_bad_line_is_named_with_its_cause() {
         for (good, bad, expected) in [
-            ("5", "-1", "delay is -1; expected milliseconds"),
-            ("delay\": 5", "timestamp\": 1e15", "timestamp is 1000000000000000; expected"),
+            ("5", "-1", "-1 is no time in milliseconds"),
+            ("delay\": 5", "timestamp\": 1e15", "1e15 is no time in milliseconds"),
             ("9", "7.5", "7.5 is no count of tokens"),
             ("600", "0", "input_length must be"),
             ("600", "512", "2 hash_ids are too many"),
@@ -177,7 +190,7 @@ mod tests {
             ("2]", "1.2e19]", "1.2e19 is no exact whole number or name"),
             ("input_", "", "missing field `input_length`"),
             ("session_", "", "missing field `timestamp`, or `session_id`"),
-            ("5", "NaN", "expected value; expected JSON lines or a JSON array"),
+            ("5", "NaN", "expected value at \"NaN,"),
         ] {
             let bad = GOOD.replace(good, bad);
             for text in [format!("{GOOD}\n\n{bad}\n"), format!("[\n{GOOD},\n{bad},\n{GOOD}]")] {
@@ -185,5 +198,7 @@ mod tests {
                 assert!(error.starts_with(&format!("line 3: {expected}")), "{error}");
             }
         }
+        let cut = parse_all(&format!("{GOOD}\n{}", &GOOD[..30])).unwrap_err();
+        assert_eq!(cut.to_string(), "line 2: the file ends in the middle of the JSON");
     }
 }
