@@ -90,6 +90,28 @@ def test_simulate_prints_a_table_and_refuses_a_bad_config(tmp_path):
     assert done.returncode == 1 and "bad.yaml:1" in done.stderr
 
 
+def test_simulate_queues_and_expires_requests_under_flow_control(tmp_path):
+    def result(expiry):
+        config = {
+            "apiVersion": "llm-d.ai/v1",
+            "kind": "EndpointPickerConfig",
+            "featureGates": ["flowControl"],
+            "plugins": [{"type": "concurrency-detector", "parameters": {"maxConcurrency": 1}}],
+            "flowControl": {
+                "saturationDetector": {"pluginRef": "concurrency-detector"},
+                "defaultRequestTTL": expiry,
+            },
+        }
+        flags = [*SMALL, "--output-tokens=100", "--pods=1", "--rate=1000", "--requests=10"]
+        done = usher("simulate", saved(tmp_path / "queue.yaml", [config]), *flags, "--json")
+        return json.loads(done.stdout)["results"][1]
+
+    # A request takes a little over 0.6 s, and they run one at a time.
+    patient, hasty = result("60s"), result("1s")
+    assert patient["refused"] == 0 and 5400 < patient["first_token_ms"]["max"] < 6500
+    assert hasty["refused"] == 8
+
+
 def turns_of(sessions, turns, **first):
     """Each turn adds a block, and all sessions share their first."""
     return [

@@ -13,11 +13,11 @@ const MAX_TURNS: usize = 150;
 const MAX_PROMPT_TOKENS: u32 = 200_000;
 const SYSTEM_BLOCKS: u32 = 20;
 /// This share of the sessions resume a long history.
-const RESUMED: f64 = 0.35;
+const RESUMED: f64 = 0.5;
 /// From this length on, a turn has this chance to replace the history with a summary.
 const COMPACTION: (u32, f64) = (60_000, 0.004);
 /// The chance that a turn changes the history near its start, so that all of it is new.
-const REWRITTEN: f64 = 0.013;
+const REWRITTEN: f64 = 0.008;
 /// The share of replies that end in a tool call, and not in an answer that a person reads.
 const TOOL_CALLS: f64 = 0.87;
 
@@ -31,7 +31,7 @@ impl Library {
 
 fn session(random: &mut Rng) -> Vec<Line> {
     let mut tokens = |mean: f64, sigma| (mean * log_normal(sigma, random)).ceil() as u32;
-    let (turns, fresh, resumed) = (tokens(72.0, 0.9), tokens(9e3, 0.4), tokens(75e3, 0.4));
+    let (turns, fresh, resumed) = (tokens(76.0, 0.9), tokens(14e3, 0.4), tokens(72e3, 0.4));
     let mut length = SYSTEM_BLOCKS * BLOCK_TOKENS;
     length += if random.f64() < RESUMED { resumed.min(160_000) } else { fresh };
     let mut blocks: Vec<_> = (0..SYSTEM_BLOCKS).map(|block| Id(block.into())).collect();
@@ -47,7 +47,7 @@ fn session(random: &mut Rng) -> Vec<Line> {
             ..Line::default()
         });
         blocks.truncate((length / BLOCK_TOKENS) as usize);
-        length += output_length + (1000.0 * log_normal(1.4, random)) as u32;
+        length += output_length + (900.0 * log_normal(1.4, random)) as u32;
         let is_compacted = length > COMPACTION.0 && random.f64() < COMPACTION.1;
         if is_compacted || random.f64() < REWRITTEN {
             blocks.truncate(SYSTEM_BLOCKS as usize);

@@ -114,7 +114,7 @@ impl fmt::Display for Report {
                 writeln!(f, "{:>22}{:>9}", time(|s| s.mean), time(|s| s.p99))?;
             }
             for Row { policy, refused, .. } in rows.iter().filter(|row| row.refused > 0) {
-                let causes = "filters left no pod, or they were longer than --kv-tokens";
+                let causes = "by a filter, by the queue, or for being longer than --kv-tokens";
                 writeln!(f, "  {policy} refused {refused} requests: {causes}")?;
             }
             if rows.iter().any(|row| row.capacities.contains(&HIGHEST_RATE)) {
