@@ -46,11 +46,13 @@ pub fn assemble(
     }
 
     let (mut admitters, mut screeners, mut cache_sources) = (Vec::new(), Vec::new(), Vec::new());
+    let mut session_gate = None;
     for step in steps.iter().flatten() {
         match &*step.plugin {
             Plugin::Admitter(plugin) => admitters.push(step.with(plugin.clone())),
             Plugin::Screener(plugin) => screeners.push(step.with(plugin.clone())),
             Plugin::CacheSource(plugin) => cache_sources.push(step.with(plugin.clone())),
+            Plugin::SessionGate(plugin) => session_gate = Some(plugin.clone()),
             _ => {}
         }
     }
@@ -62,10 +64,12 @@ pub fn assemble(
         backlog_index,
         detector: match steps[detector].as_ref().map(|step| (step, &*step.plugin))? {
             (step, Plugin::Detector(plugin)) => step.with(plugin.clone()),
+            (step, Plugin::SessionGate(plugin)) => step.with(plugin.clone() as _),
             _ => return None,
         },
         queueing: queueing.map(Arc::new),
         identity_headers,
+        session_gate,
         admitters,
         screeners,
         cache_sources,

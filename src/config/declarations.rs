@@ -40,7 +40,7 @@ impl Declaration<'_> {
     }
 
     pub fn is_detector(&self) -> bool {
-        matches!(self.role(), Some(Role::Detector(_)))
+        matches!(self.role(), Some(Role::Detector(_) | Role::SessionGate(_)))
     }
 
     pub fn role(&self) -> Option<Role> {
@@ -154,7 +154,10 @@ fn is_displaced(kind: &str) -> bool {
             false
         }
         Some(known) => {
-            matches!(known.role, Role::Scorer(_) | Role::Picker(_) | Role::AffinityFilter(_))
+            matches!(
+                known.role,
+                Role::Scorer(_) | Role::Picker(_) | Role::AffinityFilter(_) | Role::SessionGate(_)
+            )
         }
         None => {
             kind.ends_with("-scorer") || kind.ends_with("-picker") || unsupported::is_latency(kind)

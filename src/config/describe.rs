@@ -8,6 +8,7 @@ use super::{Config, kinds};
 use crate::core::{
     flow_control::{BandRules, Fairness, Limits, Ordering, Rules},
     index::{Extent, IndexSpec},
+    plugins::THUNDER_AGENT,
     scheduler::{Handler, LoadSpec, OutputEstimate, PluginInfo, Step},
 };
 use crate::router::tokenizer::TokenizerSpec;
@@ -98,6 +99,7 @@ fn band(rules: &BandRules) -> String {
         Fairness::Global => kinds::GLOBAL,
         Fairness::RoundRobin => kinds::ROUND_ROBIN,
         Fairness::ProgramAware(_) => kinds::PROGRAM_AWARE,
+        Fairness::Sessions => THUNDER_AGENT,
     };
     let ordering = match rules.ordering {
         Ordering::Arrival => kinds::FCFS,

@@ -3,7 +3,10 @@
 use std::str::FromStr;
 
 use super::{declarations::Declarations, kinds::*, queueing};
-use crate::core::{flow_control::Rules, plugins::UTILIZATION_DETECTOR};
+use crate::core::{
+    flow_control::Rules,
+    plugins::{THUNDER_AGENT, UTILIZATION_DETECTOR},
+};
 use crate::support::yaml::{Fields, suggestion};
 
 /// Coding agents name their sessions in these.
@@ -53,6 +56,16 @@ pub fn read<'a>(
         let added = identity.parameters.texts("additionalSessionHeaders");
         identity_headers.extend(added.iter().map(|(name, _)| name.trim().to_owned()));
         identity_headers.extend(SESSION_HEADERS.map(String::from));
+    }
+    for (earlier, gate) in declared.all.iter().filter(|d| d.is(THUNDER_AGENT)).enumerate() {
+        let problem = match earlier {
+            0 if identity_headers.is_empty() => {
+                format!("{THUNDER_AGENT} needs the plugin {AGENT_IDENTITY}, which names sessions")
+            }
+            0 => continue,
+            _ => format!("{} is a second {THUNDER_AGENT}; there can be only one", gate.name),
+        };
+        declared.report.error(gate.line, problem);
     }
     FlowControl {
         queueing: declared.queues.then(|| queueing::read(&mut block, declared, is_older_api)),

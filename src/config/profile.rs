@@ -24,7 +24,14 @@ fn takes_part_in_choice(declaration: &Declaration) -> bool {
     use Role::*;
     matches!(
         declaration.role(),
-        Some(Filter(_) | AffinityFilter(_) | Scorer(_) | FilterAndScorer(_) | Picker(_))
+        Some(
+            Filter(_)
+                | AffinityFilter(_)
+                | Scorer(_)
+                | FilterAndScorer(_)
+                | SessionGate(_)
+                | Picker(_)
+        )
     )
 }
 
@@ -154,6 +161,9 @@ pub fn finish(
                 Plugin::Filter(plugin) => filters.push(step.with(plugin.clone())),
                 Plugin::Detector(plugin) => filters.push(step.with(plugin.clone() as _)),
                 Plugin::Scorer(plugin) => scorers.push((step.with(plugin.clone()), weight)),
+                Plugin::SessionGate(plugin) => {
+                    scorers.push((step.with(plugin.clone() as _), weight))
+                }
                 Plugin::FilterAndScorer(plugin) => {
                     filters.push(step.with(plugin.clone() as _));
                     if declared.choice != PolicyChoice::Usher {

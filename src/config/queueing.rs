@@ -6,7 +6,10 @@ use super::{
     declarations::{Class, Declaration, Declarations},
     kinds::*,
 };
-use crate::core::flow_control::{BandRules, Fairness, Limits, Ordering, Rules, ServiceRule};
+use crate::core::{
+    flow_control::{BandRules, Fairness, Limits, Ordering, Rules, ServiceRule},
+    plugins::THUNDER_AGENT,
+};
 use crate::support::{text, yaml::Fields};
 
 #[derive(Clone, Copy)]
@@ -118,7 +121,10 @@ impl Reader<'_, '_> {
     fn note_unused(&self) {
         for (&position, _) in self.plugins.iter().filter(|(_, (_, is_used))| !is_used) {
             let unused = &self.declared.all[position];
-            if !unused.is(GLOBAL) && !unused.is(FCFS) {
+            if unused.is(THUNDER_AGENT) {
+                let message = format!("{} keeps nothing waiting: no band names it", unused.name);
+                self.declared.report.note(unused.line, message);
+            } else if !unused.is(GLOBAL) && !unused.is(FCFS) {
                 let message =
                     format!("{} has no effect: flowControl does not name it", unused.name);
                 self.declared.report.note(unused.line, message);
@@ -127,7 +133,11 @@ impl Reader<'_, '_> {
     }
 }
 
-fn read_plugin(Declaration { class, parameters, .. }: &mut Declaration) -> Option<Plugin> {
+fn read_plugin(declaration: &mut Declaration) -> Option<Plugin> {
+    if declaration.is(THUNDER_AGENT) {
+        return Some(Plugin::Fairness(Fairness::Sessions));
+    }
+    let Declaration { class, parameters, .. } = declaration;
     let Class::Support(kind) = *class else { return None };
     Some(match kind {
         GLOBAL => Plugin::Fairness(Fairness::Global),

@@ -293,6 +293,30 @@ fn an_unchanged_plugin_keeps_its_state_over_a_reload() {
 }
 
 #[test]
+fn thunder_agent_needs_session_ids_and_sound_parameters() {
+    for (plugins, expected) in [
+        ("{type: thunder-agent}", "needs the plugin agent-identity"),
+        ("{type: agent-identity}, {type: thunder-agent}, {type: thunder-agent, name: t}", "second"),
+    ] {
+        let problems = check_body(&format!("plugins: [{plugins}]")).1.join("\n");
+        assert!(problems.contains("error") && problems.contains(expected), "{problems}");
+    }
+    for (key, value) in [
+        ("capacityTokens", "0"),
+        ("utilThreshold", "0"),
+        ("utilThreshold", "1.1"),
+        ("idleLeaseSeconds", "-1"),
+        ("headWaitStarvationMs", "-1"),
+        ("evictionTtlSeconds", "30"),
+        ("evictionSweepSeconds", "0"),
+    ] {
+        let gate = format!("{{type: thunder-agent, parameters: {{{key}: {value}}}}}");
+        let problems = check_body(&format!("plugins: [{{type: agent-identity}}, {gate}]")).1;
+        assert!(problems.join("\n").contains(&format!("error: {key} must be")), "{problems:?}");
+    }
+}
+
+#[test]
 fn the_reference_page_lists_every_plugin() {
     let page = include_str!("../../docs/plugins.md");
     for name in crate::core::plugins::CATALOGUE.iter().flat_map(|kind| kind.names) {

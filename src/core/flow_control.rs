@@ -19,7 +19,7 @@ use std::{
 use band::Band;
 pub use programs::Programs;
 pub use rules::{BandRules, Fairness, Limits, Ordering, Rules, ServiceRule};
-pub use wait::{FullReaches, Hold, HoldTerms, Reach, Wait};
+pub use wait::{FullReaches, Gated, Hold, HoldTerms, Reach, Wait};
 
 /// A held request is offered this often even if it is not first, since it may have become warm.
 const HOLD_CHECK_INTERVAL: Duration = Duration::from_secs(2);
@@ -169,6 +169,11 @@ impl<T> Queue<T> {
         key
     }
 
+    /// Gives a request that was just pushed its place among the sessions that wait.
+    pub fn note_wait(&mut self, key: QueueKey, wait: Wait) {
+        self.bands.entry(key.priority).and_modify(|band| band.note_wait(key.number, wait));
+    }
+
     pub fn remove(&mut self, key @ QueueKey { priority, number }: QueueKey) -> Option<Item<T>> {
         let band = self.bands.get_mut(&priority)?;
         let item = band.remove(number)?;
@@ -244,9 +249,10 @@ impl<T> Queue<T> {
             item.hold = wait.hold().or(item.hold);
             full.0.insert(wait.reach()?);
             band.set_reach(number, wait.reach());
-            if let Some(hold) = wait.hold().filter(|_| self.awaiting_check.insert(key)) {
-                let intervals = 1 + self.load.requests / REQUESTS_PER_INTERVAL;
-                let at = hold.until.min(now + HOLD_CHECK_INTERVAL * intervals as u32);
+            band.note_wait(number, wait);
+            let intervals = 1 + self.load.requests / REQUESTS_PER_INTERVAL;
+            let check = wait.next_check(now + HOLD_CHECK_INTERVAL * intervals as u32);
+            if let Some(at) = check.filter(|_| self.awaiting_check.insert(key)) {
                 self.hold_checks.insert((at, key));
             }
         }

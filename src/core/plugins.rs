@@ -14,6 +14,7 @@ mod saturation;
 mod scorers;
 mod served_verifier;
 mod session;
+mod thunder_agent;
 
 use prelude::*;
 
@@ -22,6 +23,7 @@ pub const PREFIX_SCORER: &str = "prefix-cache-scorer";
 pub const PRECISE_SCORER: &str = "precise-prefix-cache-scorer";
 pub const MAX_SCORE_PICKER: &str = "max-score-picker";
 pub const PREFIX_DECIDER: &str = "prefix-based-pd-decider";
+pub const THUNDER_AGENT: &str = "thunder-agent";
 pub const UTILIZATION_DETECTOR: &str = "utilization-detector";
 
 /// Builds a plugin from its parameters in the config.
@@ -38,6 +40,7 @@ pub enum Role {
     Admitter(Build<dyn Admitter>),
     Decider(Build<dyn Decider>),
     CacheSource(Build<dyn CacheSource>),
+    SessionGate(Build<dyn SessionGate>),
     Observer(Build<dyn Observer>),
     /// A filter that expresses a preference, which usher's own policy replaces.
     AffinityFilter(Build<dyn Filter>),
@@ -58,6 +61,7 @@ impl Role {
             Self::Admitter(build) => Plugin::Admitter(build(parameters, inputs)),
             Self::Decider(build) => Plugin::Decider(build(parameters, inputs)),
             Self::CacheSource(build) => Plugin::CacheSource(build(parameters, inputs)),
+            Self::SessionGate(build) => Plugin::SessionGate(build(parameters, inputs)),
             Self::Observer(build) => Plugin::Observer(build(parameters, inputs)),
             Self::Screener(build) => Plugin::Screener(build(parameters, inputs)),
         }
@@ -113,6 +117,7 @@ pub const CATALOGUE: &[Kind] = {
         kind(&["header-based-testing-filter"], Filter(testing_header::build)),
         kind(&[UTILIZATION_DETECTOR], Detector(saturation::build_utilization)),
         kind(&["concurrency-detector"], Detector(saturation::build_concurrency)),
+        kind(&[THUNDER_AGENT], SessionGate(thunder_agent::build)),
         kind(&["probabilistic-admitter"], Admitter(saturation::build_admitter)),
         kind(&["disaggregatedset-rollout-screener"], Screener(rollout::build)),
         kind(&["p2p-source-producer"], CacheSource(cache_source::build)),

@@ -21,6 +21,7 @@ mod roles;
 mod room;
 mod saturation;
 mod select;
+mod session_gate;
 mod speed;
 mod subset;
 #[cfg(test)]
@@ -55,6 +56,7 @@ use room::Gate;
 pub use saturation::Saturation;
 use select::Selector;
 pub use select::{BestMatch, Participant};
+pub use session_gate::{NoFit, SessionGate, SessionTurn};
 pub use subset::Subset;
 pub use workload::{OWN_WAIT_WEIGHT, Workload};
 
@@ -212,6 +214,7 @@ impl Scheduler {
         timer: PluginTimer,
     ) -> Result<Assignment, Unassigned> {
         let PickRequest { features, flow, subset, .. } = &request;
+        let gated_since = self.approach_session_gate(&request, now);
         let rules = features.policy.queueing.as_ref().filter(|_| features.has_body);
         let (generation, has_subset) = (self.generation, subset.is_some());
         let gate = rules.map(|rules| Gate { ceiling: rules.ceiling, generation, has_subset });
@@ -227,7 +230,8 @@ impl Scheduler {
             if request.hold.since.is_some() { flow.priority.max(0) } else { flow.priority };
         let selected = self.with_candidates_for(&request, now, |ctx, candidates, random| {
             candidates::request_gauges(&features.policy, flow.priority, &candidates);
-            let selector = Selector::new(ctx, priority, random, timer);
+            let selector =
+                Selector::new(PluginContext { gated_since, ..ctx }, priority, random, timer);
             Selector { alternatives, keeps_scores, gate, holding, ..selector }.select(candidates)
         })?;
         let selection = selected.map_err(|unassigned| match unassigned {
@@ -243,6 +247,10 @@ impl Scheduler {
             }
             _ => unassigned,
         })?;
+        if let Some((gate, since)) = features.policy.session_gate.as_ref().zip(gated_since) {
+            let destination = &self.endpoints[selection.parts[0].0.position].endpoint;
+            gate.release(features.turn, destination, now - since, now);
+        }
         let at = self.moment(now);
         let mut parts = selection.parts.into_iter().map(|(place, stage)| {
             if features.has_body {

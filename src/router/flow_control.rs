@@ -170,8 +170,9 @@ impl Router {
 
         let (verdict, receiver) = oneshot::channel();
         let (due_at, ttl) = (request.due_at, request.headers.queue_ttl());
-        let payload = Waiter { request, verdict };
+        let payload = Waiter { request: RouteRequest { queued_at: Some(now), ..request }, verdict };
         let key = queue.push(Item { flow, bytes, enqueued_at: now, due_at, ttl, hold, payload });
+        queue.note_wait(key, wait);
         series.queue.join(bytes);
         series.queue.count_enqueue(QueueOutcome::NotYetFinalized, started.elapsed());
         self.flow_control.has_waiters.store(true, SeqCst);
@@ -281,7 +282,8 @@ impl Router {
         }
         let may_hold = request.may_hold && !self.flow_control.is_draining.load(SeqCst);
         let (since, deadline) = (hold.map(|hold| hold.since), request.deadline);
-        let terms = HoldTerms { behind: behind.filter(|_| may_hold), since, deadline };
+        let behind = behind.filter(|_| may_hold);
+        let terms = HoldTerms { behind, since, deadline, queued_at: request.queued_at };
         match self.dispatch(request, terms, now) {
             Err(Unassigned::MustWait(wait)) => {
                 wait.hold().inspect(|_| self.flow_control.hold_log.note_hold(now));

@@ -28,6 +28,7 @@ pub struct RouteRequest {
     pub may_hold: bool,
     /// Its arrival, and the shortest time from then within which it is known to need a first token.
     pub deadline: Option<(Instant, Duration)>,
+    pub queued_at: Option<Instant>,
 }
 
 impl RouteRequest {
@@ -48,6 +49,7 @@ impl RouteRequest {
             due_at: None,
             may_hold: false,
             deadline: None,
+            queued_at: None,
         }
     }
 

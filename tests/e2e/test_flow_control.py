@@ -182,3 +182,34 @@ def test_feature_gates_on_the_command_line_override_the_config(fake, gateway):
     reply = usher.send(chat())
     assert (reply.status, reply.headers["x-llm-d-flow-queue-duration-ms"]) == (200, None)
     usher.picker.expect("dataLayer in --feature-gates has no effect")
+
+
+def test_thunder_agent_keeps_a_session_out_until_anothers_lease_ends(fake, gateway):
+    server = fake()
+    text = config(
+        "agent-identity",
+        ("thunder-agent", {"utilThreshold": 1e-9, "idleLeaseSeconds": 1}),
+        featureGates=["flowControl"],
+        flowControl={
+            "saturationDetector": {"pluginRef": "thunder-agent"},
+            "defaultPriorityBand": {"fairnessPolicyRef": "thunder-agent"},
+        },
+    )
+    usher = gateway([server], "--config-text", text)
+    server.answer = hold
+    first = usher.open(chat(user="first"), headers={"session-id": "a"})
+    server.answer = answer_with_usage
+    waiting = enqueue(usher, "new", {"session-id": "b"})
+    assert usher.send(chat(user="admitted"), headers={"session-id": "a"}).status == 200
+    assert usher.send(chat(user="unnamed")).status == 200
+    assert usher.metric(WAITING) == 1
+
+    server.release.set()
+    first.read()
+    assert waiting.getresponse().status == 200
+    assert order_seen(server) == "admitted unnamed new"
+    family = "llm_d_epp_thunder_agent_"
+    assert usher.metric(family + "sessions", state="paused") == 1
+    assert usher.metric(family + "delayed_dispatches_total", **{"class": "new"}) == 1
+    usher.await_metric(family + "sessions", 1, state="idle")
+    assert usher.metric(family + "endpoint_working_set_tokens") > 0

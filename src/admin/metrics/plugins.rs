@@ -1,5 +1,7 @@
 //! The families that belong to a profile handler or to one plugin.
 
+use std::time::Instant;
+
 use super::{Era, alpha};
 use crate::core::scheduler::{MetricValue, PluginMetric};
 use crate::router::Router;
@@ -25,11 +27,22 @@ pub(super) fn write(page: &mut Page, era: Era, router: &Router) {
             let mut all = vec![("plugin_name", &*step.info.name)];
             all.extend(has_type_label.then_some(("plugin_type", step.info.kind)));
             all.extend(labels.iter().map(|(name, value)| (*name, &**value)));
-            let value = match value {
-                MetricValue::Counter(count) => Value::Counter(count),
-                MetricValue::Gauge(level) => Value::Gauge(level),
-            };
-            alpha(page, prefix, suffix, help).add(&all, value);
+            alpha(page, prefix, suffix, help).add(&all, page_value(value));
         }
+    }
+    if let Some(gate) = policy.session_gate.as_ref().filter(|_| era == Era::New) {
+        for PluginMetric { suffix, help, labels, value, .. } in
+            gate.series(&router.pool.members(), Instant::now())
+        {
+            let labels = Vec::from_iter(labels.iter().map(|(name, value)| (*name, &**value)));
+            alpha(page, prefix, suffix, help).add(&labels, page_value(value));
+        }
+    }
+}
+
+fn page_value(value: MetricValue) -> Value {
+    match value {
+        MetricValue::Counter(count) => Value::Counter(count),
+        MetricValue::Gauge(level) => Value::Gauge(level),
     }
 }

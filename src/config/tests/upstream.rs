@@ -87,6 +87,18 @@ fn outcome_of(name: &str) -> Outcome {
 
 #[test]
 #[ignore = "needs ../shared"]
+fn the_thunder_agent_sample_loads_with_no_remark() {
+    let files = shared_files("upstream/router-v1.0.0/configs");
+    let (_, bytes) = files.iter().find(|(name, _)| name == "thunderagent-config.yaml").unwrap();
+    let text = str::from_utf8(bytes).unwrap();
+    let (described, problems) = check(text, PolicyChoice::Config);
+    assert!(described.unwrap().contains("from 0 up: thunder-agent") && problems.is_empty());
+    assert_eq!(steps(text, PolicyChoice::Config).unwrap(), "1*thunder-agent max-score");
+    assert_eq!(steps(text, PolicyChoice::Usher).unwrap(), "1*usher-cost max-score");
+}
+
+#[test]
+#[ignore = "needs ../shared"]
 fn each_document_has_its_stated_outcome() {
     for (file, bytes) in ["upstream/configs", "upstream/guides"].into_iter().flat_map(shared_files)
     {

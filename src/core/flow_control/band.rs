@@ -7,7 +7,10 @@ use std::{
     time::Instant,
 };
 
-use super::{BandRules, Fairness, FullReaches, Item, Load, Ordering, Programs, Reach, ServiceRule};
+use super::{
+    BandRules, Fairness, FullReaches, Gated, Item, Load, Ordering, Programs, Reach, ServiceRule,
+    Wait,
+};
 
 /// A request's sort key, lowest first: whether it lacks a deadline, that or its arrival, its number.
 type Rank = (bool, Instant, u64);
@@ -44,6 +47,8 @@ impl TenantQueue {
 struct Queued<T> {
     rank: Rank,
     reach: Option<Reach>,
+    /// Set if it was last turned down by a session gate.
+    gated: Option<Gated>,
     item: Item<T>,
 }
 
@@ -96,11 +101,11 @@ impl<T> Band<T> {
         queue.insert(None, rank);
         queue.load.add(item.bytes);
         self.load.add(item.bytes);
-        self.items.insert(number, Queued { rank, reach: None, item });
+        self.items.insert(number, Queued { rank, reach: None, gated: None, item });
     }
 
     pub fn remove(&mut self, number: u64) -> Option<Item<T>> {
-        let Queued { rank, reach, item } = self.items.remove(&number)?;
+        let Queued { rank, reach, item, .. } = self.items.remove(&number)?;
         let queue = self.queues.get_mut(&item.flow.fairness_id)?;
         queue.remove(reach, rank);
         queue.load.remove(item.bytes);
@@ -128,6 +133,12 @@ impl<T> Band<T> {
         }
     }
 
+    pub fn note_wait(&mut self, number: u64, wait: Wait) {
+        if let Some(queued) = self.items.get_mut(&number) {
+            queued.gated = if let Wait::Gated(gated) = wait { Some(gated) } else { None };
+        }
+    }
+
     /// The arrival number of the next request by the fairness policy, of those that may have room.
     pub fn next_turn(&self, full: &FullReaches, programs: &Programs, now: Instant) -> Option<u64> {
         let head = |(_, queue): (_, &TenantQueue)| queue.head(full);
@@ -138,6 +149,12 @@ impl<T> Band<T> {
                 later.chain(&self.queues).find_map(head)
             }
             Fairness::ProgramAware(rule) => self.least_served(rule, full, programs, now),
+            Fairness::Sessions => self.queues.iter().filter_map(head).min_by_key(|&rank| {
+                // Those that need no room go first: the admitted, and those whose wait is over.
+                let gated = self.items.get(&rank.2).and_then(|queued| queued.gated);
+                let gated = gated.filter(|gated| gated.until.is_none_or(|until| now < until));
+                (gated.map(|gated| (gated.is_new, gated.tokens)), rank)
+            }),
         }?;
         Some(number)
     }

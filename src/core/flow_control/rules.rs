@@ -54,6 +54,8 @@ pub enum Fairness {
     Global,
     RoundRobin,
     ProgramAware(ServiceRule),
+    /// The policy's session gate says which requests wait, and in what order.
+    Sessions,
 }
 
 #[derive(Clone, Copy, Debug)]

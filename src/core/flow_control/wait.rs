@@ -35,6 +35,18 @@ pub enum Wait {
     NoRoom(Option<Reach>),
     /// It would evict a live session's history.
     Held(Hold),
+    /// A session gate has no room for its session.
+    Gated(Gated),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Gated {
+    pub reach: Reach,
+    /// A new session goes after those that were paused, and a large one after the smaller.
+    pub is_new: bool,
+    pub tokens: u64,
+    /// When it goes first, whether or not it fits.
+    pub until: Option<Instant>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,7 +61,16 @@ impl Wait {
     pub(super) fn reach(self) -> Option<Reach> {
         match self {
             Self::NoRoom(reach) => reach,
-            Self::Held(hold) => Some(hold.reach),
+            Self::Held(Hold { reach, .. }) | Self::Gated(Gated { reach, .. }) => Some(reach),
+        }
+    }
+
+    /// When to offer the request again even if it is not first, given the usual time for that.
+    pub(super) fn next_check(self, usual: Instant) -> Option<Instant> {
+        match self {
+            Self::NoRoom(_) => None,
+            Self::Held(hold) => Some(hold.until.min(usual)),
+            Self::Gated(gated) => Some(gated.until.map_or(usual, |until| until.min(usual))),
         }
     }
 
@@ -67,4 +88,6 @@ pub struct HoldTerms<'a> {
     pub since: Option<Instant>,
     /// Its arrival, and the time from then within which it needs a first token.
     pub deadline: Option<(Instant, Duration)>,
+    /// When it joined the queue, if it has.
+    pub queued_at: Option<Instant>,
 }

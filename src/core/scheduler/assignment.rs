@@ -140,6 +140,9 @@ impl Scheduler {
         }
 
         let state = &mut self.endpoints[position];
+        if let Some((gate, turn)) = features.counted_by(stage) {
+            gate.start(turn, &state.endpoint, now);
+        }
         state.index.size.note_request(&reuse);
         self.smallest_cache_blocks = self.smallest_cache_blocks.or(state.index.learned_blocks());
         // A request with no body is not inference, so it is no load.
@@ -251,6 +254,9 @@ impl Scheduler {
         if assignment.charge.flow.is_some() {
             let observers = assignment.features.policy.observers();
             observers.for_each(|plugin| plugin.finished(&assignment, outcome));
+        }
+        if let Some((gate, turn)) = assignment.features.counted_by(assignment.stage) {
+            gate.end(turn, outcome, now);
         }
         self.release(assignment, outcome, now);
         self.drop_drained();

@@ -159,7 +159,7 @@ impl Scheduler {
         self.age_evidence(now);
         self.review_health(now);
         let profile = features.policy.handler.main_profile(&features.policy.profiles, *headers)?;
-        let ctx = PluginContext { features, headers: *headers, profile, now };
+        let ctx = PluginContext { features, headers: *headers, profile, now, gated_since: None };
         let (mut random, mut matched) = (self.random.fork(), Vec::new());
         let candidates = self.candidates(ctx, *subset, &mut matched, &mut random);
         Ok(choose(ctx, candidates, &mut random))

@@ -2,7 +2,7 @@
 
 use std::{ops::Range, sync::Arc};
 
-use super::Policy;
+use super::{Policy, SessionTurn};
 use crate::core::{
     health::Identity,
     index::{Chain, IndexSpec, TokenKeys, hash_blocks},
@@ -30,6 +30,8 @@ pub struct RequestFeatures {
     pub identity: Option<Identity>,
     /// Whether its reply's tokens will be seen one by one.
     pub streams: bool,
+    /// Set if the policy has a session gate, and the request names its session.
+    pub turn: Option<SessionTurn>,
     pub target_model: String,
     pub prompt_tokens: u32,
     /// Real tokens for each one that was estimated from the text; 1 with no tokenizer.
@@ -51,6 +53,7 @@ impl RequestFeatures {
             media_spans: Vec::new(),
             identity: None,
             streams: false,
+            turn: None,
             target_model: String::new(),
             prompt_tokens: 0,
             token_ratio: 1.0,

@@ -77,7 +77,7 @@ impl Scheduler {
             return None;
         }
         let max_hold = self.settings.max_hold;
-        let HoldTerms { behind, since, deadline } = request.hold;
+        let HoldTerms { behind, since, deadline, .. } = request.hold;
         let terms = behind.map(|full| {
             let credited = self.sessions.held_since(blocks, max_hold, now);
             let since = since.or(credited).unwrap_or(now);

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use super::{
-    Admitter, CacheSource, Detector, Filter, Handler, LoadSpec, Observer, Plugin, Profile, Stage,
+    Admitter, CacheSource, Detector, Filter, Handler, LoadSpec, Observer, Plugin, Profile,
+    SessionGate, Stage,
 };
 use crate::core::{
     flow_control,
@@ -49,6 +50,7 @@ pub struct Policy {
     pub queueing: Option<Arc<flow_control::Rules>>,
     /// Fallback headers for a request that names no tenant. The first one present is used.
     pub identity_headers: Vec<String>,
+    pub session_gate: Option<Arc<dyn SessionGate>>,
     pub admitters: Vec<Step<dyn Admitter>>,
     pub screeners: Vec<Step<dyn Filter>>,
     pub cache_sources: Vec<Step<dyn CacheSource>>,

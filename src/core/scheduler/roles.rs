@@ -6,7 +6,7 @@ use std::{borrow::Cow, fmt::Debug, sync::Arc, time::Instant};
 
 use fastrand::Rng;
 
-use super::{Assignment, Candidate, Outcome, Participant, Profile, RequestFeatures};
+use super::{Assignment, Candidate, Outcome, Participant, Profile, RequestFeatures, SessionGate};
 use crate::core::pool::Endpoint;
 
 /// A request's headers, by name.
@@ -30,6 +30,8 @@ pub struct PluginContext<'a> {
     /// The profile that is running.
     pub profile: &'a Profile,
     pub now: Instant,
+    /// When it began to wait, if a session gate decides when it goes.
+    pub gated_since: Option<Instant>,
 }
 
 /// The gateway's report of the endpoint that served, or the reason that there is none.
@@ -167,6 +169,7 @@ pub enum Plugin {
     Screener(Arc<dyn Filter>),
     Decider(Arc<dyn Decider>),
     CacheSource(Arc<dyn CacheSource>),
+    SessionGate(Arc<dyn SessionGate>),
     Observer(Arc<dyn Observer>),
 }
 
@@ -181,6 +184,7 @@ impl Plugin {
             Self::Admitter(plugin) => &**plugin,
             Self::Decider(plugin) => &**plugin,
             Self::CacheSource(plugin) => &**plugin,
+            Self::SessionGate(plugin) => &**plugin,
             Self::Observer(plugin) => &**plugin,
         }
     }

@@ -23,8 +23,8 @@ impl Scheduler {
     pub fn saturation(&mut self, policy: &Arc<Policy>, now: Instant) -> Saturation {
         self.sync_with_scrapes(now);
         let features = &RequestFeatures::empty(Arc::clone(policy), true);
-        let ctx =
-            PluginContext { features, headers: &NoHeaders, profile: &policy.profiles[0], now };
+        let profile = &policy.profiles[0];
+        let ctx = PluginContext { features, headers: &NoHeaders, profile, now, gated_since: None };
         let has_helper_stages = !policy.handler.helper_stages.is_empty();
         let (mut random, mut matched) = (self.random.fork(), Vec::new());
         let mut all = self.candidates(ctx, None, &mut matched, &mut random);

@@ -124,6 +124,7 @@ impl<'a> Selector<'a> {
         let needs_others = !helper_stages.is_empty() || !policy.cache_sources.is_empty();
         let others = if needs_others { all.clone() } else { Vec::new() };
         self.keep_with_room(profile, &mut all)?;
+        self.pass_session_gate(&all)?;
         let kept = if self.alternatives > 0 { all.clone() } else { Vec::new() };
         self.keep_fitting(&mut all)?;
         let (main, fallbacks) =

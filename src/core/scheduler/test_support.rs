@@ -185,8 +185,8 @@ impl Fixture {
     fn rank(&mut self, prompt: Prompt) -> Vec<(usize, f64)> {
         let (features, _) = self.prepare(prompt);
         let profile = &self.policy.profiles[0];
-        let ctx =
-            PluginContext { features: &features, headers: &self.headers, profile, now: self.now };
+        let (headers, now) = (&self.headers, self.now);
+        let ctx = PluginContext { features: &features, headers, profile, now, gated_since: None };
         let (mut random, mut matched) = (Rng::with_seed(1), Vec::new());
         let mut candidates = self.scheduler.candidates(ctx, None, &mut matched, &mut random);
         let _ = profile.rank(ctx, &mut candidates, &mut random, &mut |_, _| {});
@@ -207,6 +207,7 @@ impl Fixture {
             target_model: "m".into(),
             identity: Some(Identity { body, conversation: self.conversation.unwrap_or(body) }),
             streams: self.streams,
+            turn: SessionTurn::of(&self.policy, &self.headers, (shared as usize + 1) * 256),
             prompt_tokens: (shared as u32 + 1) * 64,
             chains: self.policy.indexes.iter().map(chain).collect(),
             ..RequestFeatures::empty(Arc::clone(&self.policy), true)

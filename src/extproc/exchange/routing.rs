@@ -12,7 +12,7 @@ use futures_util::FutureExt as _;
 use tracing::debug;
 
 use super::{Exchange, Upload};
-use crate::core::scheduler::RequestFeatures;
+use crate::core::scheduler::{RequestFeatures, SessionTurn};
 use crate::extproc::{RequestMode, codec::Side, metadata, outbox::Changes};
 use crate::router::{
     Admission, Claim, InFlightGuard, Refusal, RequestSummary, ResponseTracker, RouteRequest,
@@ -56,8 +56,9 @@ impl Exchange {
     ) {
         let summary = RequestSummary { prompt_tokens: features.prompt_tokens, ..summary };
         let streams = summary.asks_for_stream && self.modes.response.has_chunks();
-        let features = RequestFeatures { streams, ..features };
         let bytes = if let Held::Body { body, .. } = &held { body.len() } else { 0 };
+        let turn = SessionTurn::of(&features.policy, &*self.headers, bytes);
+        let features = RequestFeatures { streams, turn, ..features };
         let request = RouteRequest {
             bytes: bytes as u64,
             due_at: self.headers.first_token_objective().map(|time| self.arrived_at + time),

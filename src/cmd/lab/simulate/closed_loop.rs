@@ -25,7 +25,7 @@ pub fn play(mut run: Run, plan: &Plan, crowd: Crowd, seed: u64) -> Score {
             score.add(client, sessions[client], run.now(), end.map_err(String::from));
         } else if let Some(((due, client), turn)) = paused.pop_first() {
             sessions[client] = turn.session;
-            run.send(due, client, &turn.request);
+            run.send(due, client, &turn.request, Some(turn.session));
         } else {
             return score;
         }

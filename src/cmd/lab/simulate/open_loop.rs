@@ -55,7 +55,7 @@ impl Scenario {
                 Some((number, _)) if number < self.warm_up() => {}
                 Some((_, end)) => results.add(end, self.slo),
                 None => match requests.next() {
-                    Some((number, request)) => run.send(request.at, number, &request),
+                    Some((number, request)) => run.send(request.at, number, &request, None),
                     None => break,
                 },
             }

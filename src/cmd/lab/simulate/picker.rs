@@ -1,16 +1,26 @@
 //! The shipped queue in front of the shipped scheduler, joined as the server joins them.
 
-use std::{sync::Arc, time::Instant};
+use std::{borrow::Cow, sync::Arc, time::Instant};
 
 use crate::core::{
     flow_control::{Dropped, Fairness, Flow, FullReaches, HoldTerms, Item, Programs, Queue, Wait},
     scheduler::{
-        Assignment, NoHeaders, Outcome, PickRequest, Policy, RequestFeatures, Scheduler, Unassigned,
+        Assignment, HeaderLookup, Outcome, PickRequest, Policy, RequestFeatures, Scheduler,
+        SessionTurn, Unassigned,
     },
 };
 
 type Verdict = Result<Assignment, &'static str>;
-type Waiter<T> = (Arc<RequestFeatures>, T);
+type Waiter<T> = (Arc<RequestFeatures>, SessionHeaders, T);
+
+/// A turn's session id, in a header that `agent-identity` reads and in that of session affinity.
+struct SessionHeaders(Option<String>);
+
+impl HeaderLookup for SessionHeaders {
+    fn header(&self, name: &str) -> Option<Cow<'_, str>> {
+        self.0.as_deref().filter(|_| ["session-id", "x-session-id"].contains(&name)).map(Cow::from)
+    }
+}
 
 pub struct Picker<T> {
     pub scheduler: Scheduler,
@@ -30,11 +40,21 @@ impl<T> Picker<T> {
     }
 
     /// Takes a request, whose verdict comes from [`Self::settle`].
-    pub fn admit(&mut self, features: Arc<RequestFeatures>, request: T, now: Instant) {
+    pub fn admit(
+        &mut self,
+        features: RequestFeatures,
+        session: Option<u64>,
+        request: T,
+        now: Instant,
+    ) {
         let full = self.let_waiters_go(now);
-        let flow = Flow { fairness_id: "".into(), priority: 0 };
+        let headers = SessionHeaders(session.map(|id| id.to_string()));
+        let tenant = features.policy.identity_headers.iter().find_map(|name| headers.header(name));
+        let flow = Flow { fairness_id: tenant.unwrap_or_default().into(), priority: 0 };
         let bytes = u64::from(features.prompt_tokens) * 4;
-        let (due_at, ttl, hold, payload) = (None, None, None, (features, request));
+        let turn = SessionTurn::of(&features.policy, &headers, bytes as usize);
+        let features = Arc::new(RequestFeatures { turn, ..features });
+        let (due_at, ttl, hold, payload) = (None, None, None, (features, headers, request));
         let mut item = Item { flow, bytes, enqueued_at: now, due_at, ttl, hold, payload };
         let has_space = self.queue.has_room(&item.flow, bytes);
         match offer(&mut self.scheduler, &item, Some(&full).filter(|_| has_space), now) {
@@ -43,7 +63,8 @@ impl<T> Picker<T> {
             Err(wait) => {
                 item.hold = wait.hold();
                 self.queue.note_endpoints(true, now);
-                self.queue.push(item);
+                let key = self.queue.push(item);
+                self.queue.note_wait(key, wait);
             }
         }
     }
@@ -77,7 +98,7 @@ impl<T> Picker<T> {
     }
 
     fn decide(&mut self, item: Item<Waiter<T>>, verdict: Verdict, now: Instant) {
-        let Item { flow, enqueued_at, payload: (features, request), .. } = item;
+        let Item { flow, enqueued_at, payload: (features, _, request), .. } = item;
         if let Fairness::ProgramAware(rule) = self.queue.rules().band(flow.priority).fairness {
             let (id, tokens) = (&flow.fairness_id, features.prompt_tokens);
             self.programs.note_dispatch(id, rule, tokens, now - enqueued_at, now);
@@ -95,9 +116,14 @@ fn offer<T>(
     let request = PickRequest {
         features: Arc::clone(&item.payload.0),
         flow: item.flow.clone(),
-        headers: &NoHeaders,
+        headers: &item.payload.1,
         subset: None,
-        hold: HoldTerms { behind, since: item.hold.map(|hold| hold.since), deadline: None },
+        hold: HoldTerms {
+            behind,
+            since: item.hold.map(|hold| hold.since),
+            deadline: None,
+            queued_at: Some(item.enqueued_at),
+        },
     };
     match scheduler.dispatch(request, now, &mut |_, _| {}) {
         Err(Unassigned::MustWait(wait)) => Err(wait),

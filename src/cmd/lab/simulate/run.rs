@@ -138,19 +138,24 @@ impl Run {
     }
 
     /// No open request may have the same number, and [`Self::next_end`] must have reached `at`.
-    pub fn send(&mut self, at: Duration, number: usize, request: &Request) {
+    pub fn send(&mut self, at: Duration, number: usize, request: &Request, session: Option<u64>) {
         self.now = at;
         // Scrape ticks stop while the fleet is idle, so restart them.
         if self.events.is_empty() {
             self.scrape_due_pods();
             self.events.push(Reverse((self.now + self.pace.shortest(), Event::ScrapeTick)));
         }
-        if let Err(cause) = self.dispatch(number, request) {
+        if let Err(cause) = self.dispatch(number, request, session) {
             self.ended.push_back((number, Err(cause)));
         }
     }
 
-    fn dispatch(&mut self, number: usize, request: &Request) -> Result<(), &'static str> {
+    fn dispatch(
+        &mut self,
+        number: usize,
+        request: &Request,
+        session: Option<u64>,
+    ) -> Result<(), &'static str> {
         let (prompt_tokens, spec) = (tokens_of(&request.prompt), self.pods[0].spec);
         if prompt_tokens.saturating_add(request.reply.tokens) > Engine::<usize>::max_length(spec) {
             return Err("longer than --kv-tokens");
@@ -170,8 +175,9 @@ impl Run {
             loadable_blocks: shared_blocks.unwrap_or(0),
             ..Job::new(number, prompt_tokens, blocks, request.reply.tokens)
         };
-        let features = Arc::new(self.features_of(request, shared_tokens));
-        self.picker.admit(features, Waiting { job, arrived_at: self.now }, self.epoch + self.now);
+        let features = self.features_of(request, shared_tokens);
+        let waiting = Waiting { job, arrived_at: self.now };
+        self.picker.admit(features, session, waiting, self.epoch + self.now);
         self.settle_queue();
         Ok(())
     }

@@ -79,6 +79,14 @@ fn sessions_that_outgrow_the_caches_fall_off_a_cliff_unless_a_host_tier_holds_th
 }
 
 #[test]
+fn thunder_agent_is_told_each_session_and_so_avoids_the_cliff() {
+    let rows = session_rows("hack/peers/stock.yaml hack/peers/thunder.yaml --pods=2 --sessions=48");
+    let (stock, gated) = (&rows[1], &rows[2]);
+    assert!(stock.hit_rate < Some(0.3) && gated.hit_rate > Some(0.8), "{rows:#?}");
+    assert_eq!(gated.failed, 0);
+}
+
+#[test]
 fn ranks_keep_a_sessions_turns_as_well_as_pods_do() {
     let stock =
         |fleet| session_rows(&format!("hack/peers/stock.yaml --sessions=24 {fleet}")).remove(1);

@@ -87,7 +87,8 @@ fn a_retry_keeps_the_time_that_it_has_waited_and_goes_at_the_limit() {
 fn a_request_is_let_go_in_time_for_its_deadline() {
     let mut fixture = crowded("[]", true);
     let (full, now) = (FullReaches::default(), fixture.now);
-    let terms = HoldTerms { behind: Some(&full), since: None, deadline: Some((now, 5 * SECOND)) };
+    let terms =
+        HoldTerms { behind: Some(&full), deadline: Some((now, 5 * SECOND)), ..<_>::default() };
     assert_eq!(hold_on(terms, &mut fixture, turn(4)).unwrap().until, now + 4 * SECOND);
     fixture.now += 4 * SECOND;
     assert_eq!(hold_on(terms, &mut fixture, turn(4)), None);
