@@ -28,6 +28,7 @@ async def write_all(writer: asyncio.StreamWriter, head: str, body: bytes) -> Non
     for start in range(0, len(body), PIECE_BYTES):
         writer.write(body[start : start + PIECE_BYTES])
         await writer.drain()
+        await asyncio.sleep(0)  # drain() need not yield, and the other connections have time-outs.
 
 
 async def skip_body(reader: asyncio.StreamReader, head: bytes) -> None:

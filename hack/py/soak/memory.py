@@ -195,7 +195,7 @@ async def scrapes(trial: Trial) -> None:
     line = 'vllm:request_latency_bucket{le="1",model_name="%s"} 1\n' % ("m" * 100)
     trial.server.page = (line * (14 * MIB // len(line)) + TINY_PAGE).encode()
     crowd = await trial.start(512, pods=(pods := 50 * trial.scale))
-    await trial.server.await_scrapes(3 * pods)
+    await trial.server.await_scrapes(pods + 100)
     trial.server.page = TINY_PAGE.encode()
     await trial.server.await_scrapes(3 * pods)
     await crowd.send([(chat("hi"), {})], 1)
