@@ -64,6 +64,26 @@ tests:
           - exp_labels: { job: u, endpoint_name: flapping, severity: warning }
             exp_annotations: { summary: u keeps flapping out of use. }
 
+  - name: delivery
+    interval: 1m
+    input_series:
+      - { series: 'usher_endpoints_set_aside{job="u", reason="stalled"}', values: 0 1x5 }
+      - { series: 'usher_endpoints_set_aside{job="other", reason="loading"}', values: 1x6 }
+      - { series: 'usher_pool_failing{job="u"}', values: 0 1x5 }
+    alert_rule_test:
+      - { alertname: UsherEndpointStalled, eval_time: 2m }
+      - { alertname: UsherPoolFailing, eval_time: 2m }
+      - alertname: UsherEndpointStalled
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: { job: u, severity: warning }
+            exp_annotations: { summary: An endpoint of u has stopped sending tokens. }
+      - alertname: UsherPoolFailing
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: { job: u, severity: critical }
+            exp_annotations: { summary: Every endpoint of u answers with errors. }
+
   - name: queue
     interval: 1m
     input_series:

@@ -34,6 +34,20 @@ groups:
         annotations:
           summary: "{{ $labels.job }} keeps {{ $labels.endpoint_name }} out of use."
 
+      - alert: UsherEndpointStalled
+        expr: max by (namespace, job) (usher_endpoints_set_aside{reason=~"stalled|silent"}) > 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "An endpoint of {{ $labels.job }} has stopped sending tokens."
+
+      - alert: UsherPoolFailing
+        expr: max by (namespace, job) (usher_pool_failing) > 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "Every endpoint of {{ $labels.job }} answers with errors."
+
       # Negative priorities are meant to be shed.
       - alert: UsherQueueDropsRequests
         expr: |

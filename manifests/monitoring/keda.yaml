@@ -30,3 +30,10 @@ spec:
         # added before requests queue.
         threshold: "48"
         activationThreshold: "0"
+    # Agent sessions need room in the caches while they pause, when no request shows them.
+    - type: prometheus
+      metadata:
+        serverAddress: http://prometheus-operated.monitoring.svc:9090
+        query: max(usher_endpoints_needed{namespace="default", job="llama-usher"})
+        ignoreNullValues: "false"
+        threshold: "0.85"
