@@ -39,6 +39,8 @@ struct Session {
     /// When its last turn ended; `None` while a turn waits or runs.
     paused_at: Option<Instant>,
     home: Option<Home>,
+    /// The length of its last turn's prompt in tokens, and that prompt's last hash.
+    last_prompt: (u32, u64),
     /// Whether the pause has outlasted the lease, and been counted as the session's end.
     has_lapsed: bool,
     /// When its turn was first held, and when last. A retry finds these again.
@@ -62,17 +64,30 @@ impl Default for Sessions {
 
 impl Sessions {
     /// Notes a turn's arrival, and returns where the history that it carries on lay. Noting the same
-    /// turn again changes nothing. Unless it `is_prompt`, the time since the last turn is no pause.
-    pub fn arrive(&mut self, blocks: &[u64], is_prompt: bool, now: Instant) -> Option<Home> {
+    /// turn again changes nothing. Unless it `is_timely`, the time since the last turn is no pause.
+    pub fn arrive(
+        &mut self,
+        blocks: &[u64],
+        tokens: u32,
+        is_timely: bool,
+        now: Instant,
+    ) -> Option<Home> {
         self.count_lapses(now);
         let own = anchor(blocks)?;
         let earlier = positions_below(blocks.len()).find_map(|at| self.by_anchor.pop(&blocks[at]));
         let mut session = earlier.unwrap_or_default();
+        let prompt = (tokens, *blocks.last()?);
+        let before = std::mem::replace(&mut session.last_prompt, prompt);
         if let Some(paused_at) = session.paused_at.take() {
-            let pause = now.saturating_duration_since(paused_at);
-            self.pauses.count_return(session.has_returned, session.has_lapsed);
-            is_prompt.then(|| self.pauses.add(pause));
-            (session.has_returned, session.has_lapsed) = (true, false);
+            // A session grows. Another question about the same document is as often shorter.
+            let is_next_turn = tokens > before.0 || prompt == before;
+            if is_next_turn {
+                self.pauses.count_return(session.has_returned, session.has_lapsed);
+                is_timely.then(|| self.pauses.add(now.saturating_duration_since(paused_at)));
+            } else if !session.has_lapsed {
+                self.pauses.count_lapse(session.has_returned);
+            }
+            (session.has_returned, session.has_lapsed) = (is_next_turn, false);
         }
         let home = session.home.take();
         self.by_anchor.put(own, session);

@@ -72,7 +72,7 @@ impl Scheduler {
     ) -> Option<Holding<'a>> {
         let features = &*request.features;
         let blocks = self.session_blocks(features)?;
-        self.note_arrival(blocks, true, now);
+        self.note_arrival(blocks, features.prompt_tokens, true, now);
         if !self.sessions.pauses.has_sessions() {
             return None;
         }
@@ -112,7 +112,7 @@ impl Scheduler {
     ) {
         if let Some(blocks) = self.session_blocks(features) {
             let fit = self.fit(&self.endpoints[place.position], place.rank, features, now);
-            self.note_arrival(blocks, fit == Fit::Warm, now);
+            self.note_arrival(blocks, features.prompt_tokens, fit == Fit::Warm, now);
         }
     }
 
@@ -197,8 +197,8 @@ impl Scheduler {
         taken.unwrap_or(cache.pinned_blocks())
     }
 
-    fn note_arrival(&mut self, blocks: &[u64], is_prompt: bool, now: Instant) {
-        let home = self.sessions.arrive(blocks, is_prompt, now);
+    fn note_arrival(&mut self, blocks: &[u64], tokens: u32, is_timely: bool, now: Instant) {
+        let home = self.sessions.arrive(blocks, tokens, is_timely, now);
         self.let_go_of(home);
     }
 

@@ -12,6 +12,8 @@ const SHORTEST_LEASE: Duration = Duration::from_secs(1);
 const KEPT_PER_SAMPLE: f64 = 0.98;
 /// With fewer returns than this, the traffic has no sessions.
 const LEAST_RETURNS: f64 = 2.5;
+/// Evicting a history sets off a chain of evictions only if nearly all of them are wanted again.
+const LEAST_ODDS: f64 = 3.0;
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Odds {
@@ -42,13 +44,13 @@ impl Pauses {
         self.will_return(false) || self.will_return(true)
     }
 
-    /// Whether a turn is more likely than not to be followed by another within the lease.
+    /// Whether a turn is likely to be followed by another within the lease.
     pub fn will_return(&self, has_returned: bool) -> bool {
         let [first, later] = self.odds;
         // Until later turns have been seen to end, the first ones speak for them.
         let is_unknown = later.returns + later.lapses < LEAST_RETURNS;
         let Odds { returns, lapses } = if has_returned && !is_unknown { later } else { first };
-        returns >= LEAST_RETURNS && returns > lapses
+        returns >= LEAST_RETURNS && returns > LEAST_ODDS * lapses
     }
 
     pub(super) fn add(&mut self, pause: Duration) {

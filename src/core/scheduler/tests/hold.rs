@@ -106,3 +106,14 @@ fn an_endpoint_that_is_idle_for_longer_than_the_usual_pause_takes_a_held_request
     fixture.now += 2 * SECOND;
     assert_eq!(hold_of(&mut fixture, turn(4)), None);
 }
+
+#[test]
+fn questions_about_popular_documents_are_no_sessions() {
+    let mut fixture = crowded("[]", false);
+    let mut random = Rng::with_seed(1);
+    for question in 0..300 {
+        fixture.now += SECOND;
+        let asked = prompt(random.u64(1..9), 300 + random.u64(..3), question);
+        assert!(hold_of(&mut fixture, asked).is_none() || question < 50, "{question}");
+    }
+}
