@@ -89,6 +89,8 @@ def config_for(servers: list[str], scorers: Path = STOCK, **blanks: object) -> I
         endpoints.write_text(json.dumps({"endpoints": listed}))
         config = yaml.safe_load(Template(scorers.read_text()).substitute(blanks))
         config["plugins"].append({"type": "file-discovery", "parameters": {"path": str(endpoints)}})
-        config.setdefault("dataLayer", {})["discovery"] = {"pluginRef": "file-discovery"}
+        named = {"pluginRef": "file-discovery"}
+        is_v1 = config["apiVersion"] == "llm-d.ai/v1"
+        config.setdefault("dataLayer", {})["discovery"] = {"endpoints": named} if is_v1 else named
         path.write_text(json.dumps(config))
         yield path

@@ -1,4 +1,5 @@
-"""Sends the same conversations by round robin and through usher, and compares the two."""
+"""Simulates agents with and without the hold. Then sends the same conversations by round robin
+and through usher, and compares the two."""
 
 import argparse
 import itertools
@@ -6,6 +7,7 @@ import json
 import random
 import signal
 import statistics
+import subprocess
 import sys
 import time
 from collections import Counter
@@ -15,7 +17,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from urllib.request import Request
 
-from processes import Llama, Mock, Process, Up, direct
+from processes import Llama, Mock, Process, Up, direct, usher_binary
 
 WORDS = ["river", "stone", "cloud", "bread", "light", "paper", "north", "green", "music", "table"]
 
@@ -123,6 +125,16 @@ def summary(label: str, results: list[Result], servers: list[str]) -> str:
     return f"{label:<14}{spread:<21}{hit_rate:>8.0%}" + "".join(f"{ms:>10.0f} ms" for ms in figures)
 
 
+def show_the_cliff() -> None:
+    print("\nCoding agents on two simulated servers, at a fiftieth of their size and time.")
+    print("Once their histories outgrow the caches, each turn evicts another's.")
+    print("usher holds such a turn until there is room for it.\n", flush=True)
+    flags = ["--sessions=12,24,32,48", "--pods=2", "--scale=0.02", "--duration=40s"]
+    command = [usher_binary(), "simulate", "--baseline=no-hold", *flags]
+    report = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    print(report[report.index("Turns a second") :])
+
+
 def compare(setup: Setup, stays_up: bool) -> None:
     def start_servers(stack: ExitStack) -> list[str]:
         return [stack.enter_context(setup.start_server()).address for _ in range(setup.servers)]
@@ -159,6 +171,7 @@ def main() -> None:
     for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(stop, signal.default_int_handler)
     try:
+        show_the_cliff()
         compare(SETUPS[arguments.engine], stays_up=not arguments.once)
     except KeyboardInterrupt:
         print()

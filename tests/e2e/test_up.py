@@ -88,6 +88,7 @@ def test_the_demo_beats_round_robin_on_hit_rate():
     output = subprocess.check_output([demo, "--once"], text=True, timeout=300)
     round_robin, usher = map(int, re.findall(r"(\d+)%", output))
     assert usher > round_robin
+    assert "B  no-hold" in output
 
 
 @pytest.mark.skipif("USHER_LLAMA_SERVER" not in os.environ, reason="llama.cpp is not installed")
