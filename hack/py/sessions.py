@@ -1,15 +1,19 @@
 """Plays scaled-down agent sessions through a real Envoy, on servers that run the engine model.
 
 Each picker starts cold, and is judged from the twentieth second. usher and the peer run the
-upstream charts' stock config; "usher, own" adds --policy=usher.
+upstream charts' stock config; "usher, own" adds --policy=usher, with and without the hold.
+The peer also runs its session gate, which is told each session.
 """
 
 import argparse
 import json
 import sys
+import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
+
+import yaml
 
 from bench.table import Figures, Runs, print_table
 from contenders import PEER, STOCK, Compatible, Program, config_for, usher
@@ -17,6 +21,10 @@ from envoy_proxy import Envoy, EnvoyConfig
 from load import lasting, send_load
 from measurement import add_common_arguments, chosen_among, peer_of, positive, run_to_the_end
 from processes import Mock
+
+
+GATE = STOCK.with_name("thunder.yaml")
+MAX_HOLD_SECONDS = 240
 
 
 def counts(text: str) -> list[int]:
@@ -38,7 +46,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--bytes-per-token", metavar="N", help="default: 4")
     add("--no-cached-tokens", action="store_true", help="as vLLM by default; hides the hit rate")
     add("--peer-config", type=Path, default=STOCK, metavar="FILE", help="in place of the stock one")
-    add("--session-header", metavar="NAME", help="tell the pickers each turn's session")
+    add("--timeout", metavar="DURATION", help="after which a client gives a turn up; not scaled")
     add("--warm-up", type=positive, default=20, metavar="SECONDS", help="default: 20")
     add("--seconds", type=positive, default=60, help="that are judged after that; default: 60")
     add("--repeats", type=int, default=1, choices=range(1, 101), metavar="N")
@@ -66,7 +74,8 @@ def measure(
         [result] = send_load(
             address,
             *(f"--sessions={sessions}", f"--seed={seed}", *sizes),
-            *passed_on(arguments, "trace", "max-pause", "session-header"),
+            *passed_on(arguments, "trace", "max-pause", "timeout"),
+            "--session-header=x-session-id",
             f"--measure-after={arguments.warm_up * 1000:.0f}ms",
             lasting(arguments.warm_up + arguments.seconds),
         )["results"]
@@ -82,11 +91,25 @@ def measure(
     }
 
 
-def main() -> None:
-    arguments = parse_arguments()
-    pickers = {"usher, own": (usher("--policy=usher"), STOCK), "usher": (usher(), STOCK)}
+def write_scaled_gate(path: Path, scale: float) -> Path:
+    config = yaml.safe_load(GATE.read_text())
+    [gate] = (each["parameters"] for each in config["plugins"] if each["type"] == "thunder-agent")
+    for name in ["idleLeaseSeconds", "headWaitStarvationMs"]:
+        gate[name] = max(1, round(gate[name] * scale))
+    path.write_text(json.dumps(config))
+    return path
+
+
+def compare(arguments: argparse.Namespace, gate: Path) -> None:
+    max_hold = f"--max-hold={MAX_HOLD_SECONDS * arguments.scale * 1000:.0f}ms"
+    pickers = {
+        "usher, own": (usher("--policy=usher", max_hold), STOCK),
+        "usher, no hold": (usher("--policy=usher", "--max-hold=0"), STOCK),
+        "usher": (usher(), STOCK),
+    }
     if peer := peer_of(arguments):
         pickers[PEER] = (peer, arguments.peer_config)
+        pickers[f"{PEER}, gate"] = (Program(peer.binary, ("--allow-experimental-plugins",)), gate)
     chosen = chosen_among(pickers, arguments)
     results: dict[int, Runs] = {}
     for sessions in arguments.sessions:
@@ -98,6 +121,12 @@ def main() -> None:
         print_table(f"{sessions} sessions on {arguments.pods} simulated servers", runs)
         if arguments.json:
             arguments.json.write_text(json.dumps(results, indent=1))
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    with tempfile.TemporaryDirectory() as folder:
+        compare(arguments, write_scaled_gate(Path(folder, "gate.yaml"), arguments.scale))
 
 
 run_to_the_end(main)

@@ -1,7 +1,8 @@
 """Measures pickers behind a real Envoy, in turn, and reports medians and ranges.
 
 usher and the peer run the upstream charts' stock config with default flags; "usher, own" adds
---policy=usher. The floor is a service that only echoes.
+--policy=usher. The floor is a service that only echoes. `hack/bench sessions` plays agent sessions
+instead, and has options of its own.
 """
 
 import argparse
