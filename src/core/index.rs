@@ -98,10 +98,9 @@ impl EndpointIndex {
         caches.map(|(_, cache)| cache.believed_len()).sum()
     }
 
-    /// The size of a cache whose size is learned, once it has had a prompt.
+    /// The size of the device's part of a cache whose size is learned, once it has had a prompt.
     pub fn learned_blocks(&self) -> Option<usize> {
-        let mut caches = self.approximate.iter().map(|(_, cache)| cache);
-        caches.find(|cache| cache.is_tiered()).map(BlockCache::believed_capacity)
+        self.approximate.iter().find_map(|(_, cache)| cache.device_capacity())
     }
 
     pub fn exact(&self) -> Option<&ExactIndex> {

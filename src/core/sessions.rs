@@ -94,6 +94,11 @@ impl Sessions {
         home
     }
 
+    /// Whether a prompt that has arrived carries on from an earlier one.
+    pub fn is_next_turn(&self, blocks: &[u64]) -> bool {
+        anchor(blocks).and_then(|own| self.by_anchor.peek(&own)).is_some_and(|s| s.has_returned)
+    }
+
     /// When the turn was first held, by this request or by one that its client gave up on.
     pub fn held_since(&self, blocks: &[u64], memory: Duration, now: Instant) -> Option<Instant> {
         let (since, last) = self.by_anchor.peek(&anchor(blocks)?)?.held?;

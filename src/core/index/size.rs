@@ -225,8 +225,7 @@ impl CacheSize {
         let each = |tokens: u64| tokens as f64 / ranks as f64;
         let device = reading.capacity_tokens.map_or(fallback, each);
         // llama.cpp, the one engine with slots, keeps idle prompts in memory without saying so.
-        let has_host_tier =
-            reading.has_host_tier || reading.host_hits > Some(0) || reading.slots.is_some();
+        let has_host_tier = reading.uses_host_tier() || reading.slots.is_some();
         match reading.host_capacity_tokens {
             // The host keeps a copy of what the device has.
             Some(host) => (device, Some(device.max(each(host)))),

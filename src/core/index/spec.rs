@@ -8,6 +8,8 @@ use crate::core::pool::{Endpoint, Reading};
 /// Smaller blocks would cost much memory for little gain in matching.
 pub const MIN_BLOCK_TOKENS: u32 = 64;
 pub const MAX_BLOCK_TOKENS: u32 = 1 << 16;
+/// Where sizes are not learned, a host tier that states none is this many times the device's cache.
+const USUAL_HOST_TIER: u64 = 4;
 
 /// The settings of one prefix index.
 #[derive(Clone, Debug, PartialEq)]
@@ -65,7 +67,14 @@ impl IndexSpec {
     }
 
     pub fn capacity_blocks(&self, reading: &Reading, block_tokens: u32) -> usize {
-        let reported = reading.capacity_tokens.filter(|_| self.follows_engine_capacity);
+        // llama.cpp states only its slots, beside which it keeps far more in memory.
+        let follows = self.follows_engine_capacity && reading.slots.is_none();
+        let with_host = |device: u64| match reading.host_capacity_tokens {
+            Some(host) => device.max(host),
+            None if reading.uses_host_tier() => device.saturating_mul(USUAL_HOST_TIER),
+            None => device,
+        };
+        let reported = reading.capacity_tokens.filter(|_| follows).map(with_host);
         reported.map_or(self.capacity, Extent::Tokens).blocks(block_tokens)
     }
 }

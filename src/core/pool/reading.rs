@@ -48,6 +48,12 @@ pub struct Reading {
     pub ranks: Vec<Rank>,
 }
 
+impl Reading {
+    pub fn uses_host_tier(&self) -> bool {
+        self.has_host_tier || self.host_hits > Some(0)
+    }
+}
+
 /// One of the data-parallel ranks behind a port. Each has its own queue and cache.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Rank {

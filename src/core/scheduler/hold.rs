@@ -20,6 +20,8 @@ use crate::core::{
 const SMALL_SHARE: f64 = 0.01;
 /// A request that misses less than this share of its prompt is a turn of a session that is there.
 const WARM_MISS_SHARE: f64 = 0.3;
+/// Up to this share of a cache, the cost alone decides whether a session moves.
+const MOVABLE_SHARE: f64 = 0.03;
 /// An endpoint that has been idle for this many usual pauses is not merely between turns.
 const IDLE_PAUSES: f64 = 1.1;
 /// A request is let go when this share of the time to its deadline has passed, less its prefill.
@@ -41,6 +43,9 @@ pub(super) struct Holding<'a> {
     /// `None` once it may wait no longer. It still goes where it evicts least.
     pub terms: Option<Terms<'a>>,
     pub is_crowded: bool,
+    pub is_next_turn: bool,
+    /// A next turn that would lose more than this goes only where the batch is half as large.
+    pub movable_tokens: u32,
     pub generation: u64,
 }
 
@@ -93,7 +98,16 @@ impl Scheduler {
             Terms { since, until, full }
         });
         let terms = terms.filter(|terms| now < terms.until);
-        Some(Holding { terms, is_crowded: self.is_crowded(now), generation: self.generation })
+        let movable_blocks = MOVABLE_SHARE * self.smallest_cache_blocks? as f64;
+        Some(Holding {
+            terms,
+            is_crowded: self.is_crowded(now),
+            is_next_turn: self.sessions.is_next_turn(blocks),
+            movable_tokens: features.prompt_tokens.min(
+                (f64::from(features.prompt_tokens) * movable_blocks / blocks.len() as f64) as u32,
+            ),
+            generation: self.generation,
+        })
     }
 
     pub(super) fn note_hold(&mut self, features: &RequestFeatures, hold: Hold, now: Instant) {
@@ -226,7 +240,11 @@ impl Scheduler {
 impl Selector<'_> {
     /// Keeps the candidates where the request evicts no live session, or holds it if there are none.
     pub(super) fn keep_fitting(&mut self, all: &mut Vec<Candidate>) -> Result<(), Unassigned> {
-        let Some(Holding { terms, is_crowded, generation }) = self.holding else { return Ok(()) };
+        let Some(Holding { terms, is_crowded, is_next_turn, movable_tokens, generation }) =
+            self.holding
+        else {
+            return Ok(());
+        };
         let ctx @ PluginContext { profile, features, .. } = self.ctx;
         let mut usable = all.clone();
         profile.narrow(Narrowing::Identity, ctx, &mut usable, self.random);
@@ -241,12 +259,17 @@ impl Selector<'_> {
         {
             return Err(Unassigned::MustWait(Wait::Held(Hold { reach, since, until })));
         }
-        if best == Fit::Warm && is_crowded {
-            // A turn that moved would leave its history behind, and take room that others wait for.
+        if best == Fit::Warm && (is_crowded || is_next_turn) {
+            // A turn that moves leaves its history behind, and takes room that others may wait for.
             let cached = |c: &Candidate| features.reported_match(c.matched);
-            usable.retain(|c| c.fit == Fit::Warm);
-            let most = usable.iter().map(cached).max().unwrap_or(0);
-            usable.retain(|c| cached(c) >= most - most / 20);
+            let most = usable.iter().filter(|c| c.fit == Fit::Warm).map(cached).max().unwrap_or(0);
+            let is_home = |c: &Candidate| c.fit == Fit::Warm && cached(c) >= most - most / 20;
+            let batch = |c: &Candidate| c.workload().requests + 1.0;
+            let at_home = usable.iter().filter(|c| is_home(c)).map(batch).fold(f64::MAX, f64::min);
+            let may_move_to = |c: &Candidate| {
+                cached(c).saturating_add(movable_tokens) >= most || 2.0 * batch(c) <= at_home
+            };
+            usable.retain(|c| is_home(c) || !is_crowded && may_move_to(c));
         }
         usable.retain(|c| c.fit <= best.max(Fit::Room));
         *all = usable;

@@ -59,6 +59,10 @@ impl BlockCache {
         self.tiers.as_ref().map_or(self.capacity, |tiers| tiers.blocks[0].min(self.capacity))
     }
 
+    pub fn device_capacity(&self) -> Option<usize> {
+        self.tiers.as_ref().map(|tiers| tiers.blocks[1].min(self.capacity))
+    }
+
     /// The number of blocks that can match.
     pub fn believed_len(&self) -> usize {
         self.len().min(self.believed_capacity().max(self.pinned_blocks))

@@ -83,3 +83,11 @@ fn a_hit_in_host_memory_counts_for_a_little_less() {
         [0, 1, 4].map(|group| fixture.preview(prompt(group, 99, 0)).choice.unwrap().matched_tokens);
     assert_eq!(matched, [0, 92 * 64, 100 * 64]);
 }
+
+#[test]
+fn upstreams_scorer_remembers_a_host_tier_too() {
+    let mut fixture = Fixture::new("[{type: prefix-cache-scorer}]", 1);
+    fixture.report(0, Reading { capacity_tokens: Some(6400), has_host_tier: true, ..waiting(0) });
+    (0..9).for_each(|group| _ = fixture.serve(prompt(group, 99, 0)));
+    assert_eq!(fixture.indexed_blocks(), [400]);
+}

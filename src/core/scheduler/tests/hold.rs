@@ -117,3 +117,23 @@ fn questions_about_popular_documents_are_no_sessions() {
         assert!(hold_of(&mut fixture, asked).is_none() || question < 50, "{question}");
     }
 }
+
+#[test]
+fn a_long_session_moves_only_to_an_endpoint_with_half_the_batch() {
+    for (busy, expected) in [([9, 6], 0), ([9, 4], 1)] {
+        let mut fixture = Fixture::new("[]", 2);
+        let reading = |kv_usage| Reading { capacity_tokens: Some(64_000), kv_usage, ..waiting(0) };
+        [Some(1.0), None]
+            .into_iter()
+            .enumerate()
+            .for_each(|(at, kv)| fixture.report(at, reading(kv)));
+        for _ in 0..6 {
+            fixture.now += SECOND / 4;
+            fixture.warm(0, turn(1));
+        }
+        fixture.occupy(&busy);
+        // The cost alone would move it, away from a full cache with a long backlog.
+        let _backlog = fixture.send_to(0, prompt(2, 600, 0));
+        assert_eq!(fixture.serve(turn(1)), expected, "{busy:?}");
+    }
+}
