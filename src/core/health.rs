@@ -242,7 +242,8 @@ impl EndpointHealth {
     pub fn stop_watching(&mut self, attempt: &Attempt) {
         self.debts.remove(attempt.number);
         if self.debts.is_empty() {
-            (self.is_behind, self.is_late, self.has_stalled) = Default::default();
+            (self.is_behind, self.is_late) = (false, false);
+            self.has_stalled &= self.is_aside_for_silence();
         }
     }
 
@@ -275,6 +276,7 @@ impl EndpointHealth {
             number > aside.since.requests && strikes.is_disproved_by(is_whole_reply)
         }) {
             self.standing.take_back(now);
+            self.has_stalled = false;
         }
         for (strikes, class) in self.strikes.iter_mut().zip(Class::ALL) {
             strikes.note_delivery(class, number, is_whole_reply);
@@ -300,7 +302,8 @@ impl EndpointHealth {
             self.standing.set_aside(Fault::Silent, at);
         }
         if let Some(aside) = self.standing.aside.filter(|aside| aside.cause == Fault::Silent) {
-            self.has_stalled |= review.is_conclusive;
+            // Clients that give up are no sign that it has woken.
+            self.has_stalled |= had_stalled && !review.has_resumed || review.is_conclusive;
             let latest = review.latest_surely_overdue;
             let strikes = &self.strikes[Class::Silence as usize];
             if latest > aside.since.requests && strikes.is_witnessed(latest) {
@@ -314,9 +317,13 @@ impl EndpointHealth {
     fn forgive_silence(&mut self) {
         self.strikes[Class::Silence as usize].clear();
         self.has_stalled = false;
-        if self.standing.aside.is_some_and(|aside| aside.cause == Fault::Silent) {
+        if self.is_aside_for_silence() {
             self.standing = Standing::default();
         }
+    }
+
+    fn is_aside_for_silence(&self) -> bool {
+        self.standing.aside.is_some_and(|aside| aside.cause == Fault::Silent)
     }
 
     pub fn is_available(&self) -> bool {

@@ -215,7 +215,9 @@ impl Scheduler {
     ) -> Result<Assignment, Unassigned> {
         let PickRequest { features, flow, subset, .. } = &request;
         let gated_since = self.approach_session_gate(&request, now);
-        let rules = features.policy.queueing.as_ref().filter(|_| features.has_body);
+        // A held request that may wait no longer is sent, even past an endpoint's limit.
+        let must_go = request.hold.since.is_some() && request.hold.behind.is_none();
+        let rules = features.policy.queueing.as_ref().filter(|_| features.has_body && !must_go);
         let (generation, has_subset) = (self.generation, subset.is_some());
         let gate = rules.map(|rules| Gate { ceiling: rules.ceiling, generation, has_subset });
         if self.endpoints.is_empty() && !features.policy.sheds(flow.priority) {
@@ -229,7 +231,7 @@ impl Scheduler {
         let priority =
             if request.hold.since.is_some() { flow.priority.max(0) } else { flow.priority };
         let selected = self.with_candidates_for(&request, now, |ctx, candidates, random| {
-            candidates::request_gauges(&features.policy, flow.priority, &candidates);
+            candidates::request_gauges(&features.policy, priority, &candidates);
             let selector =
                 Selector::new(PluginContext { gated_since, ..ctx }, priority, random, timer);
             Selector { alternatives, keeps_scores, gate, holding, ..selector }.select(candidates)

@@ -82,10 +82,10 @@ impl Sessions {
             // A session grows. Another question about the same document is as often shorter.
             let is_next_turn = tokens > before.0 || prompt == before;
             if is_next_turn {
-                self.pauses.count_return(session.has_returned, session.has_lapsed);
+                self.pauses.count_return(session.has_returned, session.has_lapsed, now);
                 is_timely.then(|| self.pauses.add(now.saturating_duration_since(paused_at)));
             } else if !session.has_lapsed {
-                self.pauses.count_lapse(session.has_returned);
+                self.pauses.count_lapse(session.has_returned, now);
             }
             (session.has_returned, session.has_lapsed) = (is_next_turn, false);
         }
@@ -134,7 +134,7 @@ impl Sessions {
             if let Some(session) = self.by_anchor.peek_mut(&own).filter(|s| s.paused_at == Some(at))
             {
                 session.has_lapsed = true;
-                self.pauses.count_lapse(session.has_returned);
+                self.pauses.count_lapse(session.has_returned, now);
             }
         }
     }

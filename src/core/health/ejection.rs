@@ -7,7 +7,7 @@ use super::{
     Attempt, Delivered, EndpointHealth, Fault, Moment, Retries,
     fault::Class,
     standing::Standing,
-    strikes::{Peers, Strike},
+    strikes::{Peers, Strike, last_whole_block},
 };
 
 /// The failed probes that eject for a fault that is often the client's: if the peers have had no
@@ -48,11 +48,11 @@ pub fn record_failure(
         // What it was sent before it was set aside has been counted enough.
         let is_old = health.standing.aside.is_some_and(|aside| number <= aside.since.requests);
         let strikes = &mut health.strikes[class as usize];
-        if is_news && !is_old && !strikes.is_continued_by(blocks) {
+        if is_news && !is_old && !strikes.absorbs(blocks) {
             let strike = Strike {
                 number,
                 conversation: attempt.identity.conversation,
-                last_block: blocks.len().checked_sub(2).map(|at| (at, blocks[at])),
+                last_block: last_whole_block(blocks),
                 partners: ids.iter().copied().filter(|&other| other != id).collect(),
             };
             let Delivered { first_output, whole_reply } = health.delivered;

@@ -62,7 +62,7 @@ impl EndpointHealth {
         let state = problem.as_ref().map(|problem| problem.state);
         let before = std::mem::replace(&mut self.reported_state, state);
         // The scraper reports an outage, and a ramp ends as a matter of course.
-        let is_news = before != state && self.endpoint.is_reachable();
+        let is_news = before != state && self.is_available();
         (is_news && (before, state) != (Some("returning"), None)).then_some(problem)
     }
 

@@ -138,9 +138,12 @@ impl Strikes {
     }
 
     /// Whether a prompt carries on from one that has a strike, as a conversation with no turns does.
-    pub fn is_continued_by(&self, blocks: &[u64]) -> bool {
-        let mut last_blocks = self.run.iter().filter_map(|strike| strike.last_block);
-        last_blocks.any(|(at, hash)| at + 2 < blocks.len() && blocks[at] == hash)
+    /// The strike then stands for the longer prompt, so a shared preamble hides one fault at most.
+    pub fn absorbs(&mut self, blocks: &[u64]) -> bool {
+        let is_continued = |&(at, hash): &(usize, u64)| at + 2 < blocks.len() && blocks[at] == hash;
+        let mut last_blocks = self.run.iter_mut().map(|strike| &mut strike.last_block);
+        let continued = last_blocks.find(|last| last.as_ref().is_some_and(is_continued));
+        continued.map(|last| *last = last_whole_block(blocks)).is_some()
     }
 
     /// Adds a fault. One that `is_outdated` by a later request's delivery is not part of the run.
@@ -259,4 +262,8 @@ impl Strikes {
     fn has_struck_within(&self, time: Duration, now: Instant) -> bool {
         self.latest_at.is_some_and(|at| now < at + time)
     }
+}
+
+pub(super) fn last_whole_block(blocks: &[u64]) -> Option<(usize, u64)> {
+    blocks.len().checked_sub(2).map(|at| (at, blocks[at]))
 }

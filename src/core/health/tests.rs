@@ -311,3 +311,42 @@ fn an_engine_that_is_asleep_gets_nothing_until_it_wakes() {
     fixture.report(0, waiting(0));
     assert_eq!(serve(&mut fixture, 10..20, |_, _| false), [0; 10]);
 }
+
+#[test]
+fn one_short_question_after_a_shared_preamble_hides_no_later_fault() {
+    let mut fixture = with_a_favourite(STOCK);
+    let mut lost = 0;
+    for request in 0..50 {
+        let question = if request == 0 { 0 } else { 2 };
+        let assignment = fixture.send_with_tail(prompt(1, 8, request), question);
+        let fault = (index_of(&assignment) == 0).then_some(Fault::Status(500));
+        lost += usize::from(fault.is_some());
+        end(&mut fixture.scheduler, assignment, fault, fixture.now);
+    }
+    assert!(lost <= 5, "{lost}");
+}
+
+#[test]
+fn an_affinity_filter_delays_a_probe_but_does_not_prevent_it() {
+    let mut fixture = Fixture::new("[{type: prefix-cache-affinity-filter}]", 2);
+    fixture.warm(1, prompt(1, 50, 0));
+    fixture.pool.members()[0].device_losses.fetch_add(1, Relaxed);
+    fixture.serve(prompt(1, 50, 0));
+    fixture.now += Duration::from_secs(1);
+    let first_probe = (1..50).position(|request| fixture.serve(prompt(1, 50, request)) == 0);
+    assert!(matches!(first_probe, Some(30..40)), "{first_probe:?}");
+}
+
+#[test]
+fn a_stall_outlasts_the_clients_that_give_up() {
+    let mut fixture = Fixture::new("[]", 1);
+    fixture.streams = true;
+    let hung = fixture.send(prompt(1, 0, 0));
+    fixture.now += Duration::from_secs(31);
+    assert_eq!(states(&mut fixture), ["stalled"]);
+    end(&mut fixture.scheduler, hung, Some(Fault::Left), fixture.now);
+    fixture.now += Duration::from_secs(1);
+    assert_eq!(states(&mut fixture), ["stalled"]);
+    serve(&mut fixture, [2], |_, _| false);
+    assert_eq!(states(&mut fixture), ["healthy"]);
+}

@@ -177,7 +177,8 @@ impl CacheSize {
         for sum in [counted_hits, counted_queries, answered_hits, output_tokens] {
             *sum *= kept;
         }
-        let Some((evidence, hits, lag)) = self.best_evidence() else { return };
+        let believed = self.capacity(reading).total_tokens;
+        let Some((evidence, hits, lag)) = self.best_evidence(believed) else { return };
         let ratio = self.token_ratio();
         let misses = evidence.prompt_tokens - hits;
         let noise = 0.01 * evidence.prompt_tokens + 0.1 * misses + lag;
@@ -186,7 +187,6 @@ impl CacheSize {
         let agrees = |size: &f64| (fewest..=most).contains(&evidence.hits_at(size / ratio));
 
         let (device_tokens, stated) = self.stated(reading);
-        let believed = self.capacity(reading).total_tokens;
         if stated.is_some_and(|stated| agrees(&stated)) {
             self.learned = None;
         } else if self.learned.is_some() || !agrees(&believed) {
@@ -203,7 +203,7 @@ impl CacheSize {
     }
 
     /// Some requests, the hits that they had, and how far off that may be since scrapes lag.
-    fn best_evidence(&self) -> Option<(&Evidence, f64, f64)> {
+    fn best_evidence(&self, believed: f64) -> Option<(&Evidence, f64, f64)> {
         let Self { sent, answered, counted_hits, counted_queries, .. } = self;
         if answered.prompt_tokens > sent.prompt_tokens / 2.0 {
             return Some((answered, self.answered_hits, 0.0));
@@ -211,11 +211,16 @@ impl CacheSize {
         if *counted_queries <= 0.0 || sent.requests < 1.0 {
             return None;
         }
-        // Other clients dilute the rate, and old vLLMs count blocks, so the higher reading is taken.
+        // Old vLLMs count blocks, so the rate is used. Other clients would dilute that.
         let by_rate = counted_hits / counted_queries * sent.prompt_tokens;
-        let has_other_clients = *counted_queries > 1.25 * self.token_ratio() * sent.prompt_tokens;
-        let hits = if has_other_clients { counted_hits / self.token_ratio() } else { by_rate };
-        let hits = hits.min(sent.by_depth.iter().sum::<f64>().max(by_rate));
+        let has_other_clients = *counted_queries > 1.1 * self.token_ratio() * sent.prompt_tokens;
+        let hits = match has_other_clients {
+            // Their hits cannot be told from ours, so they never show a cache to be larger.
+            true => {
+                (counted_hits / self.token_ratio()).min(sent.hits_at(believed / self.token_ratio()))
+            }
+            false => by_rate,
+        };
         Some((sent, hits, 3.0 * sent.prompt_tokens / sent.requests))
     }
 

@@ -42,6 +42,10 @@ impl Selector<'_> {
         if candidates.is_empty() {
             return Err(Unassigned::FilteredOut);
         }
+        // A retry waits for another endpoint, since leaving a hung one is what made room there.
+        if candidates.iter().any(|c| c.is_in_use() && !c.is_avoided) {
+            candidates.retain(|c| !c.is_avoided);
+        }
         let reach =
             Reach::of((gate.generation, &profile.name), candidates.iter().map(|c| c.position));
 

@@ -5,8 +5,8 @@ use std::{mem, net::SocketAddr};
 use fastrand::Rng;
 
 use super::{
-    Candidate, Gate, HeaderLookup, HelperStage, Holding, Place, PluginContext, PluginTimer,
-    Profile, Reasoning, Scores, Stage, Unassigned, profile::NoneLeft,
+    Candidate, Gate, HeaderLookup, HelperStage, Holding, Narrowing, Place, PluginContext,
+    PluginTimer, Profile, Reasoning, Scores, Stage, Unassigned, profile::NoneLeft,
 };
 use crate::core::{
     flow_control::{Reach, Wait},
@@ -126,7 +126,9 @@ impl<'a> Selector<'a> {
         self.keep_with_room(profile, &mut all)?;
         self.pass_session_gate(&all)?;
         let kept = if self.alternatives > 0 { all.clone() } else { Vec::new() };
-        self.keep_fitting(&mut all)?;
+        if self.holding.is_some() && !wants_only_a_hit(headers) {
+            self.keep_fitting(&mut all)?;
+        }
         let (main, fallbacks) =
             self.choose_destination(all, &kept).ok_or(Unassigned::FilteredOut)?;
         if features.has_body && main.state.health.is_halted() {
@@ -237,6 +239,7 @@ impl<'a> Selector<'a> {
                 continue;
             }
             let mut ranked = if tier == worst { mem::take(all) } else { up_to(all, tier) };
+            keep_overdue_probe(ctx, &mut ranked, self.random);
             let scores = match profile.rank(ctx, &mut ranked, self.random, self.timer) {
                 Ok(scores) => scores,
                 Err(NoneLeft { were_some_busy }) => {
@@ -293,6 +296,18 @@ impl<'a> Selector<'a> {
     }
 }
 
+/// A probe that is long overdue goes out even if an affinity filter would drop its endpoint.
+fn keep_overdue_probe(ctx: PluginContext, candidates: &mut Vec<Candidate>, random: &mut Rng) {
+    let mut overdue =
+        Vec::from_iter(candidates.iter().filter(|c| c.probe == Probe::Overdue).copied());
+    for kind in [Narrowing::Identity, Narrowing::Load] {
+        ctx.profile.narrow(kind, ctx, &mut overdue, random);
+    }
+    if !overdue.is_empty() {
+        *candidates = overdue;
+    }
+}
+
 /// A due probe goes out whatever its score, or an endpoint whose cache is cold would never get one.
 fn put_probe_first<'c>(
     ctx: PluginContext,
@@ -300,9 +315,9 @@ fn put_probe_first<'c>(
     chosen: &mut Vec<Candidate<'c>>,
 ) {
     let cached = |candidate: &Candidate| ctx.features.reported_match(candidate.matched);
-    let is_wanted = |candidate: &&Candidate| match candidate.probe {
-        Probe::Due => cached(&chosen[0]) < cached(candidate).saturating_add(PROBE_MISS_TOKENS),
-        probe => probe == Probe::Overdue,
+    let is_wanted = |candidate: &&Candidate| {
+        candidate.probe == Probe::Due
+            && cached(&chosen[0]) < cached(candidate).saturating_add(PROBE_MISS_TOKENS)
     };
     if let Some(&probe) = ranked.iter().find(is_wanted) {
         let length = chosen.len();

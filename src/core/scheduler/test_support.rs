@@ -132,6 +132,17 @@ impl Fixture {
         self.try_send(prompt).unwrap()
     }
 
+    /// Sends a prompt with this many more blocks of its own.
+    pub fn send_with_tail(&mut self, prompt: Prompt, blocks: u64) -> Assignment {
+        let (mut features, flow) = self.prepare(prompt);
+        for chain in &mut Arc::get_mut(&mut features).unwrap().chains {
+            chain.hashes.extend((1..=blocks).map(|block| block << 56 | prompt.request));
+        }
+        let (headers, hold) = (&self.headers, HoldTerms::default());
+        let request = PickRequest { features, flow, headers, subset: None, hold };
+        self.scheduler.dispatch(request, self.now, &mut |_, _| {}).unwrap()
+    }
+
     pub fn send_to(&mut self, index: usize, prompt: Prompt) -> Assignment {
         let (features, flow) = self.prepare(prompt);
         let endpoint = &self.pool.members()[index];

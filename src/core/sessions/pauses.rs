@@ -1,6 +1,9 @@
 //! How often sessions come back, and after how long.
 
-use std::{collections::VecDeque, time::Duration};
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
 
 const SAMPLES: usize = 256;
 /// The lease covers this share of the pauses, and a little more time.
@@ -12,6 +15,7 @@ const SHORTEST_LEASE: Duration = Duration::from_secs(1);
 const KEPT_PER_SAMPLE: f64 = 0.98;
 /// With fewer returns than this, the traffic has no sessions.
 const LEAST_RETURNS: f64 = 2.5;
+const LAPSES_THAT_END_SESSIONS: u32 = 8;
 /// Evicting a history sets off a chain of evictions only if nearly all of them are wanted again.
 const LEAST_ODDS: f64 = 3.0;
 
@@ -28,6 +32,8 @@ pub struct Pauses {
     learned: Option<(Duration, Duration)>,
     /// For first turns, which may be one-shot requests, and for later ones.
     odds: [Odds; 2],
+    /// When a session last returned, and how many turns have lapsed since.
+    last_return: Option<(Instant, u32)>,
 }
 
 impl Pauses {
@@ -67,14 +73,23 @@ impl Pauses {
     }
 
     /// A session that `had_lapsed` came back after all, so the lease was too short.
-    pub(super) fn count_return(&mut self, has_returned: bool, had_lapsed: bool) {
+    pub(super) fn count_return(&mut self, has_returned: bool, had_lapsed: bool, now: Instant) {
+        self.last_return = Some((now, 0));
         let Odds { returns, lapses } = self.fade(has_returned);
         *returns += 1.0;
         *lapses = (*lapses - f64::from(had_lapsed)).max(0.0);
     }
 
-    pub(super) fn count_lapse(&mut self, has_returned: bool) {
+    pub(super) fn count_lapse(&mut self, has_returned: bool, now: Instant) {
         self.fade(has_returned).lapses += 1.0;
+        if let Some((at, lapses)) = self.last_return {
+            self.last_return = Some((at, lapses + 1));
+            // One-shot traffic has no later turns, so nothing else would end what they showed.
+            if lapses >= LAPSES_THAT_END_SESSIONS && now > at + 3 * self.lease() {
+                (self.odds[1], self.last_return) = Default::default();
+                self.odds[0].returns = 0.0;
+            }
+        }
     }
 
     fn fade(&mut self, has_returned: bool) -> &mut Odds {

@@ -137,3 +137,32 @@ fn a_long_session_moves_only_to_an_endpoint_with_half_the_batch() {
         assert_eq!(fixture.serve(turn(1)), expected, "{busy:?}");
     }
 }
+
+#[test]
+fn one_shot_requests_are_not_held_once_the_sessions_have_gone() {
+    let mut fixture = crowded("[]", true);
+    for request in 100..120 {
+        fixture.now += 10 * SECOND;
+        fixture.serve(turn(request));
+    }
+    let _running = [200, 201, 202].map(|request| fixture.send(turn(request)));
+    assert_eq!(hold_of(&mut fixture, turn(203)), None);
+}
+
+#[test]
+fn a_held_request_that_may_wait_no_longer_passes_an_endpoints_limit() {
+    let mut fixture = crowded("[]", true);
+    let since = hold_of(&mut fixture, turn(4)).map(|hold| hold.since);
+    fixture.policy = policy("featureGates: [flowControl]");
+    fixture.report(0, waiting(99));
+    assert!(fixture.try_send(turn(4)).is_err());
+    assert!(fixture.offer(turn(4), HoldTerms { since, ..<_>::default() }).is_ok());
+}
+
+#[test]
+fn a_request_that_wants_only_a_hit_gets_its_answer_at_once() {
+    let (mut fixture, full) = (crowded("[]", true), FullReaches::default());
+    fixture.headers = vec![("prefer", "if-available")];
+    let verdict = fixture.offer(turn(4), HoldTerms { behind: Some(&full), ..<_>::default() });
+    assert_eq!(verdict.err(), Some(Unassigned::NotCached));
+}

@@ -171,6 +171,16 @@ fn requests_wait_for_an_endpoint_that_is_unconfirmed_loading_or_asleep() {
     assert_eq!(gateway.held()[0], 12);
 }
 
+#[test]
+fn a_retry_does_not_take_the_room_that_it_left_on_a_hung_endpoint() {
+    let mut gateway = Gateway::new(&limited(1), 2);
+    gateway.arrive(2, 0b11);
+    gateway.fixture.conversation = gateway.open[0].features.identity.map(|own| own.conversation);
+    gateway.end(0, Some(Fault::Left));
+    gateway.arrive(1, 0b11);
+    assert_eq!((gateway.open.len(), gateway.waiting.len()), (1, 1));
+}
+
 proptest! {
     #![proptest_config(seeded(60))]
 
