@@ -66,6 +66,9 @@ impl Fault {
     pub(super) fn explanation(self) -> String {
         let what = match self {
             Self::DeviceLost => return "it has lost its device".into(),
+            Self::Status(status @ 500..) => {
+                &format!("several replies in a row failed with {status}")
+            }
             Self::Status(status) => &format!("it answers {status}"),
             Self::ErrorInReply => "it sends errors inside its replies",
             Self::NoReply => "the gateway gets no reply from it",
