@@ -67,6 +67,13 @@ impl Patience {
         Duration::from_secs_f64(f64::from(uncached_tokens) / rate + cached)
     }
 
+    /// What a prefill should take at the pool's own speed. This is far less than is allowed for it,
+    /// so it only ever makes an endpoint a second choice.
+    fn likely_prefill(&self, uncached_tokens: u32, allowed: Duration) -> Duration {
+        let likely = self.prefill_tokens_per_second.map(|rate| f64::from(uncached_tokens) / rate);
+        Duration::from_secs_f64(likely.unwrap_or(f64::MAX).min(allowed.as_secs_f64() / 8.0))
+    }
+
     pub fn learn_first_token(&mut self, attempt: &Attempt, now: Instant) {
         let wait = now.saturating_duration_since(attempt.dispatched_at);
         let prefill = self.for_prefill(attempt.uncached_tokens, attempt.prompt_tokens);
@@ -149,15 +156,18 @@ impl Debts {
         now: Instant,
     ) -> Review {
         let (mut prefill, mut cold_prefill, mut latest_token_at) = Default::default();
+        let mut most_uncached = 0;
         for Debt { attempt, .. } in self.open.values() {
             let Attempt { uncached_tokens, prompt_tokens, .. } = **attempt;
             latest_token_at = attempt.latest_token_at().max(latest_token_at);
             if attempt.latest_token_at().is_none() {
                 prefill = patience.for_prefill(uncached_tokens, prompt_tokens).max(prefill);
+                most_uncached = uncached_tokens.max(most_uncached);
                 cold_prefill = patience.for_prefill(prompt_tokens, 0).max(cold_prefill);
             }
             patience.gap.0 = patience.gap.0.or(attempt.longest_gap());
         }
+        let likely_prefill = patience.likely_prefill(most_uncached, prefill);
         let working_at = latest_token_at.max(self.advanced.map(|(_, at)| at));
         let (mut review, mut unanswered) = (Review::default(), 0);
         for Debt { attempt, overdue_at } in self.open.values_mut() {
@@ -181,11 +191,12 @@ impl Debts {
             let silence = now.saturating_duration_since(since);
             let is_unanswered = token_at.is_none() && (ahead.is_some() || self.advanced.is_none());
             let noticeable =
-                (allowed.unwrap_or_default() / 8 + prefill / 4).max(LEAST_PATIENCE / 2);
+                (allowed.unwrap_or_default() / 8 + 2 * likely_prefill).max(LEAST_PATIENCE / 2);
             review.is_behind |= is_unanswered && silence >= noticeable;
             unanswered += usize::from(is_unanswered);
             review.is_late |= is_unanswered
-                && allowed.is_some_and(|allowed| silence >= allowed.mul_f64(0.85) + prefill / 2);
+                && allowed
+                    .is_some_and(|allowed| silence >= allowed.mul_f64(0.85) + 4 * likely_prefill);
             let Some(allowed) = allowed.filter(|&allowed| silence >= allowed + prefill) else {
                 continue;
             };

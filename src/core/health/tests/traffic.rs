@@ -47,6 +47,8 @@ struct Traffic {
     fixture: Fixture,
     /// The blocks that all prompts share.
     shared: u64,
+    /// If not 0, each prompt has this many blocks of its own instead.
+    own_blocks: u64,
     behaviours: [Behaviour; 4],
     open: BTreeMap<u64, (Assignment, Behaviour)>,
     sent: [u64; 4],
@@ -59,7 +61,16 @@ impl Traffic {
         let mut fixture = Fixture::new(plugins, 4);
         fixture.streams = streams;
         let (open, sent, lost, elapsed_ms) = Default::default();
-        Self { fixture, shared, behaviours: [Behaviour::Sound; 4], open, sent, lost, elapsed_ms }
+        Self {
+            fixture,
+            shared,
+            own_blocks: 0,
+            behaviours: [Behaviour::Sound; 4],
+            open,
+            sent,
+            lost,
+            elapsed_ms,
+        }
     }
 
     /// Sends `requests` more, and returns how many each endpoint got.
@@ -67,7 +78,10 @@ impl Traffic {
         self.sent = [0; 4];
         for _ in 0..requests {
             self.step();
-            let assignment = self.fixture.send(prompt(1, self.shared, self.elapsed_ms));
+            let assignment = self.fixture.send(match self.own_blocks {
+                0 => prompt(1, self.shared, self.elapsed_ms),
+                blocks => prompt(self.elapsed_ms, blocks, 0),
+            });
             let index = index_of(&assignment);
             self.sent[index] += 1;
             let behaviour = match self.behaviours[index] {
@@ -228,4 +242,14 @@ fn an_endpoint_that_stalled_and_restarted_takes_a_share_again() {
     scheduler.finish(stalled, RAN, *now);
     pool.members()[0].restarts.fetch_add(1, Relaxed);
     assert!(traffic.run(REQUESTS)[0] > 60);
+}
+
+#[test]
+fn a_hang_is_noticed_soon_even_if_prompts_are_long() {
+    let mut traffic = Traffic::new(STOCK, 0, true);
+    traffic.own_blocks = 60;
+    traffic.run(40);
+    traffic.behaviours[0] = Behaviour::HangsAfter(0);
+    traffic.run(120);
+    assert!(traffic.lost <= 12, "{}", traffic.lost);
 }
