@@ -22,7 +22,6 @@ from load import lasting, send_load
 from measurement import add_common_arguments, chosen_among, peer_of, positive, run_to_the_end
 from processes import Mock
 
-
 GATE = STOCK.with_name("thunder.yaml")
 MAX_HOLD_SECONDS = 240
 

@@ -32,7 +32,7 @@ def turn(session):
 
 @pytest.mark.parametrize("text", ["", STOCK], ids=["own", "stock"])
 def test_a_session_stays_on_its_rank_and_a_client_cannot_name_one(fake, gateway, text):
-    series = 'vllm:num_requests_waiting{{engine="{0}"}} 0\nvllm:num_requests_running{{engine="{0}"}} 0\n'
+    series = 'vllm:num_requests_waiting{{engine="{}"}} 0\n'
     server, single = fake("".join(map(series.format, range(4)))), fake()
     usher = gateway([server], "--config-text", text)
     usher.await_metric("usher_rank_inflight_requests", 0, rank=3)
