@@ -91,13 +91,18 @@ impl App {
             !flags.listen.shadow || store.is_none() && lease.is_none(),
             "a --shadow must change nothing, so it takes neither --shared-state nor --ha-enable-leader-election"
         );
+        ensure!(
+            flags.routing.route_by_model || !flags.routing.reject_unknown_models,
+            "--reject-unknown-models needs --route-by-model"
+        );
         let tls = flags.tls.open(&mut tasks)?;
         let ports = Ports::bind(&flags.listen)?;
         let [grpc_address, health_address, metrics_address] = ports.addresses()?;
 
         let pool = Arc::new(Pool::default());
         let metrics = open_metrics(flags)?;
-        let scheduling = flags.routing.scheduling(flags.listen.shadow);
+        let mut scheduling = flags.routing.scheduling(flags.listen.shadow);
+        scheduling.remembers_departed_models = is_in_cluster;
         let router =
             Arc::new(Router::new(pool.clone(), config.policy.clone(), metrics, scheduling));
         let unnamed = |server| Listed::unnamed(server, &flags.pool.namespace());

@@ -7,6 +7,7 @@ mod describe;
 mod flow_control;
 mod handler;
 mod kinds;
+mod models;
 mod producers;
 mod profile;
 mod queueing;
@@ -75,6 +76,8 @@ pub struct Config {
     pub policy: Arc<Policy>,
     /// `None` if nothing is to be scraped.
     pub scraping: Option<scrape::Overrides>,
+    /// Set if the config has a plugin that reads or needs the lists of models.
+    pub model_lists: Option<scrape::Overrides>,
     pub endpoints_file: Option<EndpointsFile>,
     pub tokenizer: Option<TokenizerSpec>,
     pub events: Option<kv_events::Settings>,
@@ -109,10 +112,16 @@ impl Config {
         let flow_control = flow_control::read(&mut document, &mut declared, is_older_api);
         let parsers = request_handler::read(&mut document, &declared);
         let (scraping, endpoints_file) = data_layer::read(&mut document, &mut declared);
+        let model_lists = models::read(&mut declared);
         let assembled =
             assembly::assemble(&mut document, declared, flow_control, parsers, previous);
         drop(document);
-        (!report.has_errors()).then_some(Self { scraping, endpoints_file, ..assembled? })
+        (!report.has_errors()).then_some(Self {
+            scraping,
+            model_lists,
+            endpoints_file,
+            ..assembled?
+        })
     }
 
     /// Whether these are the scorers that the upstream charts install by default.

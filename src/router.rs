@@ -10,6 +10,7 @@ pub mod headers;
 mod health;
 mod holds;
 mod in_flight;
+mod models;
 mod parse;
 mod refusal;
 mod request;
@@ -137,6 +138,10 @@ impl Router {
             self.flow_control.wake();
             changes.notified().await;
         }
+    }
+
+    pub fn routes_by_model(&self) -> bool {
+        self.scheduler().settings.routes_by_model
     }
 
     pub fn overview(&self, now: Instant) -> Vec<Overview> {

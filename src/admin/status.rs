@@ -27,6 +27,9 @@ pub const PAGE: &str = concat!(
 pub const CONTENT_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; \
     style-src 'unsafe-inline'; img-src data:; connect-src 'self'; frame-ancestors 'none'";
 
+/// The most names that are shown of one endpoint's list.
+const MOST_MODELS: usize = 32;
+
 /// The query parameters that filter the recent picks.
 #[derive(Debug, Deserialize)]
 pub struct Selection {
@@ -81,6 +84,7 @@ fn endpoint(overview: &Overview, now: Instant) -> Value {
         "address": endpoint.target.address,
         "role": endpoint.labels.load().get(crate::core::pool::ROLE),
         "engine": scraping.engine,
+        "models": endpoint.models().map(|list| Vec::from_iter(list.names().take(MOST_MODELS).map(String::from))),
         "health": health,
         "reason": reason,
         "waiting": reading.and_then(|reading| reading.waiting),

@@ -164,6 +164,12 @@ pub struct RoutingFlags {
     /// sessions fill; 0 turns that off
     #[arg(long, value_name = "DURATION", default_value = "240s", value_parser = values::duration)]
     max_hold: Duration,
+    /// Send a request only to the endpoints that serve its model, and answer GET /v1/models
+    #[arg(long, go_bool = true)]
+    pub route_by_model: bool,
+    /// Answer 404 to a request for a model that no endpoint lists, instead of passing it on
+    #[arg(long, go_bool = false)]
+    pub reject_unknown_models: bool,
     /// Choose among the data-parallel ranks behind one port, instead of leaving that to the engine
     #[arg(long, go_bool = true)]
     name_ranks: bool,
@@ -187,6 +193,9 @@ impl RoutingFlags {
             alternatives: self.fallback_endpoints.unwrap_or(0).into(),
             keeps_scores: self.emit_endpoint_scores,
             max_hold: self.max_hold,
+            routes_by_model: self.route_by_model,
+            rejects_unknown_models: self.reject_unknown_models,
+            remembers_departed_models: false,
             names_ranks: self.name_ranks && !is_shadow,
         }
     }

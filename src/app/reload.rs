@@ -15,7 +15,7 @@ use crate::core::scheduler::Policy;
 use crate::router::{Router, tokenizer::Tokenizer};
 use crate::sources::{
     discovery::{self, file::EndpointsFile, resolver::Listed},
-    scrape,
+    scrape::{self, ListSource},
 };
 use crate::support::{
     process::vital,
@@ -77,7 +77,8 @@ pub struct Applier {
     scrape_flags: scrape::Settings,
     /// Where an endpoints file's lists go; `None` if the endpoints come from elsewhere.
     lists: Option<watch::Sender<Vec<Listed>>>,
-    scraping: (Option<scrape::Settings>, Task),
+    /// The settings for metrics, and for lists of models if the config has any.
+    scraping: ([Option<scrape::Settings>; 2], Task),
     listing: (Option<EndpointsFile>, Task),
     subscriptions: Subscriptions,
 }
@@ -95,6 +96,9 @@ impl Applier {
     /// Puts `config` into force. Changes nothing if it fails.
     pub fn apply(&mut self, config: Config) -> anyhow::Result<()> {
         let settings = config.scraping.map(|overrides| self.scrape_flags.clone().with(overrides));
+        let for_lists = |overrides| self.scrape_flags.clone().for_model_lists(overrides);
+        let list_settings = config.model_lists.clone().map(for_lists);
+        let lists = self.list_source(settings.as_ref(), list_settings.clone())?;
         let config = Config { scraping: settings.as_ref().map(Into::into), ..config };
         let description = config.to_string();
         let access = settings.as_ref().map(scrape::Settings::access).transpose()?;
@@ -122,9 +126,10 @@ impl Applier {
             let task = follow.map(|follow| vital::spawn("the watch on the endpoints file", follow));
             self.listing = (Some(file), task);
         }
-        if settings != self.scraping.0 || self.scraping.1.is_none() {
-            let follow = scrape::follow(Arc::clone(&self.router), settings.clone().zip(access));
-            self.scraping = (settings, Some(vital::spawn("scraping", follow)));
+        let both = [settings.clone(), list_settings];
+        if both != self.scraping.0 || self.scraping.1.is_none() {
+            let follow = scrape::follow(Arc::clone(&self.router), settings.zip(access), lists);
+            self.scraping = (both, Some(vital::spawn("scraping", follow)));
         }
         self.router.set_policy(config.policy);
         self.router.config_description.lock().clone_from(&description);
@@ -132,6 +137,20 @@ impl Applier {
             description.lines().map(|l| Vec::from_iter(l.split_whitespace()).join(" ")).collect();
         info!(policy = lines.join(" | "), "config in force");
         Ok(())
+    }
+
+    fn list_source(
+        &self,
+        metrics: Option<&scrape::Settings>,
+        configured: Option<scrape::Settings>,
+    ) -> anyhow::Result<Option<ListSource>> {
+        let Some(settings) = configured else {
+            let is_wanted = metrics.is_some() && self.router.routes_by_model();
+            return Ok(is_wanted.then_some(ListSource::BesideMetrics));
+        };
+        let shares_access = metrics.is_some_and(|metrics| metrics.trust == settings.trust);
+        let access = (!shares_access).then(|| settings.access()).transpose()?;
+        Ok(Some(ListSource::Configured(settings.into(), access)))
     }
 
     /// Keeps the background work alive, and follows the config's file if it has one.

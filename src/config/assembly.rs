@@ -78,7 +78,14 @@ pub fn assemble(
         plugins: steps.into_iter().flatten().collect(),
     };
     let policy = Arc::new(policy);
-    Some(Config { policy, tokenizer, events, scraping: None, endpoints_file: None })
+    Some(Config {
+        policy,
+        tokenizer,
+        events,
+        scraping: None,
+        model_lists: None,
+        endpoints_file: None,
+    })
 }
 
 /// Whether indexes and loads keep their positions, by which a reused plugin refers to them.

@@ -31,8 +31,9 @@ pub fn read(
 fn read_scraping(block: &mut Fields, declared: &mut Declarations) -> Option<Overrides> {
     let (mut source, mut extractor) = (None, None);
     for mut entry in block.children("sources") {
-        let is_source =
-            |declaration: &Declaration| declaration.is(SOURCE) || declaration.is(NOTIFICATIONS);
+        let is_source = |declaration: &Declaration| {
+            [SOURCE, NOTIFICATIONS, MODELS_SOURCE].iter().any(|kind| declaration.is(kind))
+        };
         let position = declared.resolve(&mut entry, "pluginRef", "a data source", is_source);
         source = source.or(position.filter(|&position| declared.all[position].is(SOURCE)));
         for mut reference in entry.children("extractors") {
@@ -98,7 +99,7 @@ fn read_one<T>(
     chosen
 }
 
-fn read_source(parameters: &mut Fields) -> Overrides {
+pub(super) fn read_source(parameters: &mut Fields) -> Overrides {
     let certificate = parameters.text("clientCertPath").map(PathBuf::from);
     let key = parameters.text("clientKeyPath").map(PathBuf::from);
     if certificate.is_some() != key.is_some() {

@@ -15,6 +15,8 @@ pub const OUTPUT_BUCKETS: &str = "outlen-bucket";
 
 pub const SOURCE: &str = "metrics-data-source";
 pub const EXTRACTOR: &str = "core-metrics-extractor";
+pub const MODELS_SOURCE: &str = "models-data-source";
+pub const MODELS_EXTRACTOR: &str = "models-data-extractor";
 pub const NOTIFICATIONS: &str = "endpoint-notification-source";
 pub const FILE_DISCOVERY: &str = "file-discovery";
 
@@ -51,6 +53,8 @@ pub const SUPPORT: &[&[&str]] = &[
     &[TOKENS, "tokenizer"],
     &[SOURCE],
     &[EXTRACTOR, "model-server-protocol-metrics"],
+    &[MODELS_SOURCE],
+    &[MODELS_EXTRACTOR],
     &[NOTIFICATIONS],
     &[FILE_DISCOVERY],
     &[OPENAI],

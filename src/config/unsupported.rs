@@ -47,10 +47,7 @@ const ADVICE: &[(&[&str], &str)] = &[
         &["topology-extractor", "topology-affinity-filter", "topology-affinity-scorer"],
         "use header-label-affinity-scorer or label-selector-filter",
     ),
-    (
-        &["models-data-source", "models-data-extractor", "k8s-notification-source"],
-        "remove it; only metrics-data-source is read",
-    ),
+    (&["k8s-notification-source"], "remove it; only metrics-data-source is read"),
     (&["request-attribute-reporter"], "remove it; the token histograms record usage"),
     (
         &[

@@ -44,6 +44,9 @@ const REMEMBERED_CONVERSATIONS: usize = 64;
 /// A probe that has been due for this many requests goes out even if that costs a cache hit.
 const PROBE_PATIENCE: u64 = 32;
 
+/// The group of every endpoint in a pool with one model, and of those whose model is unknown.
+pub const WHOLE_POOL: usize = 0;
+
 /// An endpoint's health for one request, best first. The best tier with a candidate is used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum HealthTier {
@@ -92,6 +95,8 @@ pub struct Applicant {
 #[derive(Debug)]
 pub struct EndpointHealth {
     endpoint: Arc<Endpoint>,
+    /// The number of its model's group, whose other endpoints are its peers.
+    pub group: usize,
     standing: Standing,
     strikes: [Strikes; Class::ALL.len()],
     debts: Debts,
@@ -115,6 +120,7 @@ impl EndpointHealth {
         Self {
             device_losses: 0,
             endpoint,
+            group: WHOLE_POOL,
             standing: Standing::default(),
             strikes: Default::default(),
             debts: Debts::default(),
@@ -166,6 +172,10 @@ impl EndpointHealth {
             _ => HealthTier::Suspect,
         };
         (tier, probe)
+    }
+
+    pub fn is_in(&self, group: usize) -> bool {
+        self.group == group || group == WHOLE_POOL
     }
 
     pub fn is_halted(&self) -> bool {

@@ -8,6 +8,7 @@ mod cache_source;
 mod deciders;
 mod filters;
 mod label_query;
+mod models_responder;
 mod pickers;
 mod rollout;
 mod saturation;
@@ -22,6 +23,7 @@ pub const COST_SCORER: &str = "usher-cost-scorer";
 pub const PREFIX_SCORER: &str = "prefix-cache-scorer";
 pub const PRECISE_SCORER: &str = "precise-prefix-cache-scorer";
 pub const MAX_SCORE_PICKER: &str = "max-score-picker";
+pub const MODELS_RESPONDER: &str = "models-responder";
 pub const PREFIX_DECIDER: &str = "prefix-based-pd-decider";
 pub const THUNDER_AGENT: &str = "thunder-agent";
 pub const UTILIZATION_DETECTOR: &str = "utilization-detector";
@@ -120,6 +122,7 @@ pub const CATALOGUE: &[Kind] = {
         kind(&[THUNDER_AGENT], SessionGate(thunder_agent::build)),
         kind(&["probabilistic-admitter"], Admitter(saturation::build_admitter)),
         kind(&["disaggregatedset-rollout-screener"], Screener(rollout::build)),
+        kind(&[MODELS_RESPONDER], Screener(models_responder::build)),
         kind(&["p2p-source-producer"], CacheSource(cache_source::build)),
         kind(&[PREFIX_DECIDER], Decider(deciders::build_prefix_based)),
         kind(&["always-disagg-pd-decider"], Decider(deciders::build_always)),

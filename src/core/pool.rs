@@ -1,6 +1,7 @@
 //! The endpoints and what was last read from each. Writers publish whole snapshots, so a reader
 //! never waits.
 
+mod models;
 mod numbered;
 mod reading;
 mod rules;
@@ -18,7 +19,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use arc_swap::{ArcSwap, Guard};
+use arc_swap::{ArcSwap, ArcSwapOption, Guard};
+pub use models::{Model, ModelList};
 pub use numbered::FIRST_NUMBERED_PORT;
 use parking_lot::Mutex;
 pub use reading::{LoraSlots, Rank, Reading, Snapshot};
@@ -83,6 +85,8 @@ pub struct Endpoint {
     pub gauges_wanted: Signal,
     /// Asks for a scrape at once, whatever the interval: something may have gone wrong.
     pub scrape_now: Signal,
+    /// Asks for its list of models to be read soon, because that may have changed.
+    pub models_wanted: AtomicBool,
     /// Whether scrapes go unanswered. Only the scraper writes this field and the next six.
     pub is_silent: AtomicBool,
     pub is_refusing: AtomicBool,
@@ -93,6 +97,7 @@ pub struct Endpoint {
     pub device_losses: AtomicU32,
     pub scraping: Mutex<Scraping>,
     snapshot: ArcSwap<Snapshot>,
+    models: ArcSwapOption<ModelList>,
     publications: AtomicU32,
 }
 
@@ -107,6 +112,7 @@ impl Endpoint {
             picks: Mutex::default(),
             gauges_wanted: Signal::default(),
             scrape_now: Signal::default(),
+            models_wanted: AtomicBool::new(false),
             is_silent: AtomicBool::new(false),
             is_refusing: AtomicBool::new(false),
             is_loading: AtomicBool::new(false),
@@ -115,6 +121,7 @@ impl Endpoint {
             device_losses: AtomicU32::new(0),
             scraping: Mutex::default(),
             snapshot: ArcSwap::default(),
+            models: ArcSwapOption::default(),
             publications: AtomicU32::new(0),
         }
     }
@@ -148,7 +155,17 @@ impl Endpoint {
         self.snapshot.load()
     }
 
-    /// The number of snapshots published. Reading it is far cheaper than loading a snapshot.
+    /// `None` until its list has been read. The list outlasts an outage.
+    pub fn models(&self) -> Option<Arc<ModelList>> {
+        self.models.load_full()
+    }
+
+    pub fn publish_models(&self, list: ModelList) {
+        self.models.store(Some(Arc::new(list)));
+        self.publications.fetch_add(1, Release);
+    }
+
+    /// The number of snapshots and lists published. Reading it is far cheaper than loading a snapshot.
     pub fn publications(&self) -> u32 {
         self.publications.load(Acquire)
     }

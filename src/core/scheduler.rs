@@ -8,6 +8,7 @@ mod candidates;
 mod delivery;
 mod endpoint_state;
 mod features;
+mod groups;
 mod hold;
 mod journal;
 mod load;
@@ -21,6 +22,7 @@ mod roles;
 mod room;
 mod saturation;
 mod select;
+mod serving;
 mod session_gate;
 mod speed;
 mod subset;
@@ -43,6 +45,7 @@ use endpoint_state::EndpointState;
 use fastrand::Rng;
 pub use features::{RequestFeatures, Tokenized};
 use foldhash::HashMap;
+use groups::Group;
 use hold::{Fit, Holding};
 pub use journal::{Event, Journal, Page};
 pub use load::{Account, LoadSpec, OutputEstimate};
@@ -56,16 +59,17 @@ use room::Gate;
 pub use saturation::Saturation;
 use select::Selector;
 pub use select::{BestMatch, Participant};
+pub use serving::Service;
+use serving::{Catalogue, Servers};
 pub use session_gate::{NoFit, SessionGate, SessionTurn};
 pub use subset::Subset;
 pub use workload::{OWN_WAIT_WEIGHT, Workload};
 
 use crate::core::{
-    flow_control::{Flow, HoldTerms, Wait},
-    health::{Patience, Retries},
+    flow_control::{Flow, HoldTerms, Reach, Wait},
+    health::Retries,
     index::{BYTES_PER_BLOCK, ExactIndex, IndexId, IndexSpec, ModelRatios},
     pool::{Endpoint, EndpointId, Members},
-    sessions::Sessions,
 };
 
 /// The half-life of learned statistics. Without decay, one bad spell could starve an endpoint.
@@ -83,6 +87,10 @@ pub struct Settings {
     pub names_ranks: bool,
     /// The longest that a request is held. Zero turns the hold off.
     pub max_hold: Duration,
+    pub routes_by_model: bool,
+    pub rejects_unknown_models: bool,
+    /// Whether a model whose endpoints have left the pool counts as down, and not as unknown.
+    pub remembers_departed_models: bool,
 }
 
 impl Default for Settings {
@@ -94,6 +102,9 @@ impl Default for Settings {
             keeps_scores: false,
             names_ranks: true,
             max_hold: Duration::from_secs(240),
+            routes_by_model: true,
+            rejects_unknown_models: false,
+            remembers_departed_models: false,
         }
     }
 }
@@ -120,6 +131,9 @@ pub enum Unassigned {
     NotCached,
     /// The engines that could serve it say that they cannot take work.
     Halted,
+    /// The pool has other models, but none of this one's endpoints can take work.
+    ModelDown,
+    UnknownModel,
     MustWait(Wait),
 }
 
@@ -136,11 +150,10 @@ pub struct Scheduler {
     /// Counts the changes of members and of policy.
     generation: u64,
     token_ratios: ModelRatios,
-    sessions: Sessions,
-    smallest_cache_blocks: Option<usize>,
-    last_held_at: Option<Instant>,
+    catalogue: Catalogue,
+    /// The whole pool's group and, if the pool has several models, one more for each.
+    groups: Vec<Group>,
     retries: Retries,
-    patience: Patience,
     reviewed_at: Instant,
     was_pool_failing: bool,
     indexes: Vec<(IndexId, IndexSpec)>,
@@ -161,11 +174,9 @@ impl Scheduler {
             draining: Vec::new(),
             generation: 0,
             token_ratios: ModelRatios::default(),
-            sessions: Sessions::default(),
-            smallest_cache_blocks: None,
-            last_held_at: None,
+            catalogue: Catalogue::default(),
+            groups: vec![Group::default()],
             retries: Retries::default(),
-            patience: Patience::default(),
             reviewed_at: now,
             was_pool_failing: false,
             indexes: Vec::new(),
@@ -188,10 +199,15 @@ impl Scheduler {
         };
         self.endpoints.extend(members.iter().map(keep_or_open));
         self.positions = members.iter().enumerate().map(|(position, e)| (e.id, position)).collect();
+        if self.settings.remembers_departed_models {
+            let lists = before.values().filter_map(|state| state.endpoint.models());
+            lists.for_each(|list| self.note_departure(&list));
+        }
         self.draining.extend(before.into_values());
         self.drop_drained();
         self.draining.sort_by_key(|state| state.endpoint.target.address);
         self.members = Arc::clone(members);
+        self.catalogue.is_outdated = true;
         self.fit_indexes();
     }
 
@@ -218,8 +234,19 @@ impl Scheduler {
         // A held request that may wait no longer is sent, even past an endpoint's limit.
         let must_go = request.hold.since.is_some() && request.hold.behind.is_none();
         let rules = features.policy.queueing.as_ref().filter(|_| features.has_body && !must_go);
-        let (generation, has_subset) = (self.generation, subset.is_some());
+        self.refresh(now);
+        let servers = self.servers_of(features, now);
+        let generation = self.generation;
+        let has_subset = subset.is_some() || !matches!(servers, Servers::All(_));
         let gate = rules.map(|rules| Gate { ceiling: rules.ceiling, generation, has_subset });
+        if matches!(servers, Servers::Unknown) {
+            return Err(Unassigned::UnknownModel);
+        }
+        if self.are_all_down(&servers) {
+            let reach = Reach::of((generation, &features.target_model), std::iter::empty());
+            let wait = Unassigned::MustWait(Wait::NoRoom(Some(reach)));
+            return Err(gate.map_or(Unassigned::ModelDown, |_| wait));
+        }
         if self.endpoints.is_empty() && !features.policy.sheds(flow.priority) {
             return Err(
                 gate.map_or(Unassigned::EmptyPool, |_| Unassigned::MustWait(Wait::NoRoom(None)))
@@ -230,12 +257,14 @@ impl Scheduler {
         // A hold never ends in being shed.
         let priority =
             if request.hold.since.is_some() { flow.priority.max(0) } else { flow.priority };
-        let selected = self.with_candidates_for(&request, now, |ctx, candidates, random| {
-            candidates::request_gauges(&features.policy, priority, &candidates);
-            let selector =
-                Selector::new(PluginContext { gated_since, ..ctx }, priority, random, timer);
-            Selector { alternatives, keeps_scores, gate, holding, ..selector }.select(candidates)
-        })?;
+        let selected =
+            self.with_candidates_for(&request, &servers, now, |ctx, candidates, random| {
+                candidates::request_gauges(&features.policy, priority, &candidates);
+                let selector =
+                    Selector::new(PluginContext { gated_since, ..ctx }, priority, random, timer);
+                Selector { alternatives, keeps_scores, gate, holding, ..selector }
+                    .select(candidates)
+            })?;
         let selection = selected.map_err(|unassigned| match unassigned {
             // A pool that can serve nobody counts as empty, and an empty pool is waited for.
             Unassigned::EmptySubset | Unassigned::ScreenedOut | Unassigned::FilteredOut
@@ -289,9 +318,20 @@ impl Scheduler {
         }
     }
 
+    /// Brings the endpoints up to date.
+    fn refresh(&mut self, now: Instant) {
+        self.sync_with_scrapes(now);
+        self.age_evidence(now);
+        self.review_health(now);
+    }
+
     fn sync_with_scrapes(&mut self, now: Instant) {
         let (ejects, at) = (self.settings.ejects, self.moment(now));
-        self.endpoints.iter_mut().for_each(|state| state.sync_with_scrapes(ejects, at));
+        for state in &mut self.endpoints {
+            state.sync_with_scrapes(ejects, at);
+            self.catalogue.is_outdated |= std::mem::take(&mut state.has_new_models);
+        }
+        self.update_catalogue(now);
     }
 
     /// Decays the learned statistics, at most once a second.
@@ -303,8 +343,10 @@ impl Scheduler {
         self.faded_at = now;
         let kept = (-seconds / EVIDENCE_HALF_LIFE_SECONDS).exp2();
         self.endpoints.iter_mut().for_each(|state| state.fade(kept));
-        self.smallest_cache_blocks =
-            self.endpoints.iter().filter_map(|s| s.index.learned_blocks()).min();
+        for group in 0..self.groups.len() {
+            self.groups[group].smallest_cache_blocks =
+                self.in_group(group).filter_map(|state| state.index.learned_blocks()).min();
+        }
     }
 
     fn drop_drained(&mut self) {

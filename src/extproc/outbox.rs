@@ -97,6 +97,19 @@ impl Outbox {
         }));
     }
 
+    /// Answers the client with a JSON document, in the place of a model server.
+    pub fn answer_client(&mut self, document: String) {
+        let mut changes = Changes::default();
+        changes.set("content-type", "application/json");
+        self.push(reply(Response::ImmediateResponse(ImmediateResponse {
+            status: Some(HttpStatus { code: http::StatusCode::OK.as_u16().into() }),
+            headers: Some(changes.headers),
+            body: document.into_bytes(),
+            details: "usher_answered".into(),
+            grpc_status: None,
+        })));
+    }
+
     pub fn refuse(&mut self, refusal: &Refusal) {
         let mut changes = Changes::default();
         changes.set("content-type", "application/json");

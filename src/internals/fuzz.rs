@@ -99,6 +99,9 @@ fn reply(input: &[u8]) {
 }
 
 fn scrape(page: &[u8]) {
+    if let Some(list) = scrape::read_model_list(page) {
+        assert!(list.names().all(|name| list.resolve(name).is_some()));
+    }
     let page = String::from_utf8_lossy(page);
     let spec = MetricSpec::parse("jobs{state=queued}");
     let renames = Renames { waiting: spec.clone(), cache_info: spec, ..Renames::default() };

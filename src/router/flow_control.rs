@@ -163,6 +163,7 @@ impl Router {
             if let Some(Ok(verdict)) = hold.map(|_| self.offer(&mut request, None, hold, now)) {
                 return Admission::Decided(self.end_hold(verdict, HoldEnd::NoSpace, None));
             }
+            let dropped = self.for_its_model(dropped, &request, now);
             series.queue.count_enqueue(dropped.into(), started.elapsed());
             series.queue.count_outcome(dropped.into(), Default::default());
             return Admission::Decided(Err(Rejection::Dropped(dropped)));
@@ -249,6 +250,7 @@ impl Router {
         let mut outcome = match outcome {
             Ok(verdict) => self.count_release(queue, &request, verdict, waited, now),
             Err(dropped) => {
+                let dropped = self.for_its_model(dropped, &request, now);
                 request.series.queue.count_outcome(dropped.into(), waited);
                 Err(Rejection::Dropped(dropped))
             }
@@ -306,6 +308,14 @@ impl Router {
             policy.queueing.is_none() || self.saturation(&policy, now).effective.is_some();
         queue.note_endpoints(has_endpoints, now);
         has_endpoints
+    }
+
+    /// For a request whose model is down, the pool is as good as empty.
+    fn for_its_model(&self, mut dropped: Dropped, request: &RouteRequest, now: Instant) -> Dropped {
+        if let Dropped::Full { has_endpoints } | Dropped::Expired { has_endpoints } = &mut dropped {
+            *has_endpoints &= !self.scheduler().is_model_down(&request.features, now);
+        }
+        dropped
     }
 
     fn count_release(

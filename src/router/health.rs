@@ -48,7 +48,9 @@ impl Router {
             }
         }
         match is_pool_failing {
-            Some(true) => error!("the whole pool is failing: every endpoint answers with errors"),
+            Some(true) => {
+                error!("the whole pool is failing: every endpoint of a model answers with errors")
+            }
             Some(false) => info!("the pool delivers again"),
             None => {}
         }

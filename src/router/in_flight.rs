@@ -116,6 +116,8 @@ impl InFlightGuard {
     fn judge(&mut self, fault: Fault, now: Instant) -> (Fault, bool) {
         if !matches!(fault, Fault::Status(..500)) {
             self.request_scrape();
+        } else if fault == Fault::Status(404) {
+            self.assignment().endpoint.models_wanted.store(true, Relaxed);
         }
         let assignment = self.assignment.as_mut().expect("present until drop");
         let mut scheduler = self.router.scheduler();

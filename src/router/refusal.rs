@@ -26,6 +26,10 @@ pub enum Refusal {
     NoParser,
     #[error("a client may not send {0}, which names a host for the model server's sidecar to call")]
     ForbiddenHeader(&'static str),
+    #[error("the model `{name}` does not exist; the models are {known}")]
+    UnknownModel { name: String, known: String },
+    #[error("no model server's list of models has been read yet")]
+    NoModelList,
     #[error("{}", explain(*.0).message)]
     Rejected(Rejection),
     #[error("the gateway's ext_proc filter cannot work with the endpoint picker: {0}")]
@@ -38,6 +42,7 @@ pub enum Refusal {
 type Class = (StatusCode, ErrorCode);
 
 const BAD: Class = (StatusCode::BAD_REQUEST, ErrorCode::BadRequest);
+const NOT_FOUND: Class = (StatusCode::NOT_FOUND, ErrorCode::BadRequest);
 const TOO_LARGE: Class = (StatusCode::PAYLOAD_TOO_LARGE, ErrorCode::BadRequest);
 const TIMED_OUT: Class = (StatusCode::REQUEST_TIMEOUT, ErrorCode::BadRequest);
 const BUSY: Class = (StatusCode::TOO_MANY_REQUESTS, ErrorCode::ResourceExhausted);
@@ -66,6 +71,10 @@ fn explain(rejection: Rejection) -> Explanation {
             "no model server is available: no complete revision matches the request"),
         Rejection::Unassigned(Halted) => (UNAVAILABLE, "no_endpoints", none,
             "no model server is available: the engines are asleep"),
+        Rejection::Unassigned(ModelDown) => (UNAVAILABLE, "no_endpoints", none,
+            "no model server is available: those that serve this model are down"),
+        Rejection::Unassigned(UnknownModel) => (NOT_FOUND, "model_not_found", None,
+            "no model server lists this model"),
         Rejection::Unassigned(MustWait(_)) => (BUSY, "saturated", saturated,
             "the model servers are saturated"),
         Rejection::Unassigned(Shed) => (BUSY, "saturated", None,
@@ -105,6 +114,8 @@ impl Refusal {
             Self::ReplyStalled => (NO_REPLY, "reply_stalled"),
             Self::NoParser => (BAD, "unsupported_path"),
             Self::ForbiddenHeader(_) => (BAD, "forbidden_header"),
+            Self::UnknownModel { .. } => (NOT_FOUND, "model_not_found"),
+            Self::NoModelList => (UNAVAILABLE, "no_endpoints"),
             Self::Rejected(rejection) => {
                 let Explanation { class, code, .. } = explain(*rejection);
                 (class, code)
@@ -141,7 +152,8 @@ impl Refusal {
             _ => "server_error",
         };
         let message = self.to_string();
-        json!({"error": {"message": message, "type": kind, "param": null, "code": self.code()}})
+        let param = matches!(self, Self::UnknownModel { .. }).then_some("model");
+        json!({"error": {"message": message, "type": kind, "param": param, "code": self.code()}})
             .to_string()
     }
 }

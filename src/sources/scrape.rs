@@ -4,6 +4,7 @@ mod engines;
 mod exposition;
 mod fetch;
 mod filter;
+mod models;
 mod pace;
 mod pasted;
 mod reach;
@@ -12,16 +13,24 @@ mod settings;
 mod tests;
 
 use std::{
+    mem,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
 pub use engines::{CustomEngine, Engine, Extraction, MetricSpec, Renames, engine_names, read_page};
 pub use fetch::{Access, Fetcher, MAX_PAGE_BYTES, ScrapeError};
+pub use models::ListSource;
+use models::Lister;
+#[cfg(any(test, feature = "internals"))]
+pub use models::read_model_list;
 pub use pace::Pace;
 pub use pasted::recover_samples;
 pub use settings::{Overrides, Settings};
-use tokio::{sync::watch, time::sleep_until};
+use tokio::{
+    sync::watch,
+    time::{sleep, sleep_until},
+};
 use tracing::{info, warn};
 
 use crate::core::pool::{Endpoint, Scraping};
@@ -43,12 +52,18 @@ struct Scraper {
     router: Arc<Router>,
     /// `None` if the config wants no metrics.
     scraping: Option<(Settings, Access)>,
+    /// `None` if no lists of models are wanted.
+    lists: Option<ListSource>,
 }
 
-pub async fn follow(router: Arc<Router>, scraping: Option<(Settings, Access)>) {
+pub async fn follow(
+    router: Arc<Router>,
+    scraping: Option<(Settings, Access)>,
+    lists: Option<ListSource>,
+) {
     let pool = Arc::clone(&router.pool);
     pool.is_scraped.store(scraping.is_some(), Relaxed);
-    let scraper = Arc::new(Scraper { router, scraping });
+    let scraper = Arc::new(Scraper { router, scraping, lists });
     let started_at = Instant::now();
     let mut origins =
         (0..GROUP_SIZE * GROUPS).map(|n| started_at + n / GROUP_SIZE * GROUP_GAP).cycle();
@@ -61,12 +76,22 @@ pub async fn follow(router: Arc<Router>, scraping: Option<(Settings, Access)>) {
 async fn observe(endpoint: Arc<Endpoint>, scraper: Arc<Scraper>, origin: Instant) {
     let (answered, answers) = watch::channel(false);
     let scrape = async {
-        if let Some((settings, access)) = &scraper.scraping {
-            let fetcher = Fetcher::new(settings.url_of(&endpoint, &scraper.router.pool), access);
-            poll(&endpoint, &scraper.router, settings, fetcher, origin, &answered).await;
+        let Scraper { router, scraping, lists } = &*scraper;
+        let url = scraping.as_ref().map(|(settings, _)| settings.url_of(&endpoint, &router.pool));
+        let lister =
+            lists.as_ref().map(|source| Lister::new(source, &endpoint, &router.pool, url.clone()));
+        if let Some(((settings, access), url)) = scraping.as_ref().zip(url) {
+            let fetcher = Fetcher::new(url, access);
+            return poll(&endpoint, router, settings, fetcher, lister, origin, &answered).await;
         }
         reach::note_loading(&endpoint, false);
         endpoint.is_unconfirmed.store(false, Relaxed);
+        let Some(mut lister) = lister else { return };
+        loop {
+            lister.update(&endpoint, router.pool.members().len(), None, None).await;
+            router.flow_control.wake();
+            sleep(RETRY_INTERVAL).await;
+        }
     };
     let is_scraped = scraper.scraping.is_some();
     let wake_queue = || scraper.router.flow_control.wake();
@@ -79,6 +104,7 @@ async fn poll(
     router: &Router,
     settings: &Settings,
     mut fetcher: Fetcher,
+    mut lister: Option<Lister>,
     origin: Instant,
     answered: &watch::Sender<bool>,
 ) {
@@ -89,21 +115,36 @@ async fn poll(
     };
     let tick_by = |time| sleep_until((origin + pace.round_down(time)).into());
     let (mut log, mut pause) = (StateLog::default(), pace.shortest());
+    let mut restarts = endpoint.restarts.load(Relaxed);
     tick_by(Duration::ZERO).await;
     loop {
         let (began, ours_before) = (origin.elapsed(), endpoint.in_flight.load(Relaxed));
         let was_unconfirmed = endpoint.is_unconfirmed.load(Relaxed);
         let result = reach::noting_silence(endpoint, fetcher.scrape(read, &own_names)).await;
-        reach::note_loading(endpoint, reach::is_loading(&result, &mut fetcher).await);
+        let is_loading = reach::is_loading(&result, &mut fetcher).await;
         let is_answered = !result.as_ref().is_err_and(ScrapeError::is_silence);
         let is_serving_port = fetcher.port() == Some(endpoint.target.address.port());
+        let reading = result.as_ref().ok().map(|(_, reading)| reading);
+        reading.inspect(|reading| reach::detect_resets(endpoint, reading));
+        // Another model may have taken the address, so the list is read before it is used again.
+        if let Some(lister) = &mut lister {
+            let is_away = is_loading || !is_answered && is_serving_port;
+            let restarts_now = endpoint.restarts.load(Relaxed);
+            if is_away | (mem::replace(&mut restarts, restarts_now) != restarts_now) {
+                lister.note_absence();
+            }
+            if !is_away {
+                let pool_size = router.pool.members().len();
+                lister.update(endpoint, pool_size, Some(&mut fetcher), reading).await;
+            }
+        }
+        reach::note_loading(endpoint, is_loading);
         if is_serving_port {
             answered.send_replace(is_answered);
         }
         let has_failed = result.is_err();
         match result {
             Ok((engine, reading)) => {
-                reach::detect_resets(endpoint, &reading);
                 // A request that began or ended meanwhile is ours, not another client's.
                 let ours = ours_before.max(endpoint.in_flight.load(Relaxed));
                 let due_at = Instant::now() + pace.longest();

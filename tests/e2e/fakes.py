@@ -57,6 +57,9 @@ class Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def do_GET(self):
+        # Unlike usher's own calls, a client's have been given an id.
+        if self.path.endswith("/v1/models") and "x-request-id" not in self.headers:
+            return self.list_models()
         if "/metrics" not in self.path:
             return self.do_POST()
         self.server.scrapes += 1
@@ -64,6 +67,13 @@ class Handler(BaseHTTPRequestHandler):
             page(self)
         else:
             self.whole(200, page)
+
+    def list_models(self):
+        self.server.lists_asked.append(self.path)
+        if self.server.models is None:
+            return self.whole(404, "")
+        cards = [{"id": m} if isinstance(m, str) else m for m in self.server.models]
+        self.whole(200, json.dumps({"object": "list", "data": cards}), "application/json")
 
     def do_POST(self):
         self.body = self.read_body()
@@ -105,7 +115,7 @@ class Handler(BaseHTTPRequestHandler):
 class Fake(ThreadingHTTPServer):
     request_queue_size = 1024
 
-    def __init__(self, metrics=None, answer=answer_with_usage, host="127.0.0.1", port=0, tls=None):
+    def __init__(self, metrics=None, answer=answer_with_usage, host="127.0.0.1", port=0, tls=None, models=None):
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         super().__init__((host, port), Handler)
         if tls:
@@ -114,7 +124,7 @@ class Fake(ThreadingHTTPServer):
         self.address = f"[{host}]:{self.port}" if ":" in host else f"{host}:{self.port}"
         self.metrics = vllm() if metrics is None else metrics
         self.answer, self.seen, self.scrapes = answer, [], 0
-        self.connections = []
+        self.connections, self.models, self.lists_asked = [], models, []
         self.release = threading.Event()
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 

@@ -31,6 +31,10 @@ pub struct Attempt {
     pub parts: Vec<(EndpointId, u32)>,
     /// Whether the pool has roles. If so, an endpoint is compared only with those of its own role.
     pub has_roles: bool,
+    /// Whether no list has its model, so that any endpoint may take it and all are compared.
+    pub is_for_any_model: bool,
+    /// Whether its destination may lack what it names, and so be right to refuse it.
+    pub may_be_misplaced: bool,
     /// Whether its tokens will be seen one by one.
     pub streams: bool,
     pub prompt_tokens: u32,

@@ -4,7 +4,7 @@
 //! involved, and the one that the faults have in common is set aside.
 
 use super::{
-    Attempt, Delivered, EndpointHealth, Fault, Moment, Retries,
+    Attempt, Delivered, EndpointHealth, Fault, Moment, Retries, WHOLE_POOL,
     fault::Class,
     standing::Standing,
     strikes::{Peers, Strike, last_whole_block},
@@ -48,7 +48,8 @@ pub fn record_failure(
         // What it was sent before it was set aside has been counted enough.
         let is_old = health.standing.aside.is_some_and(|aside| number <= aside.since.requests);
         let strikes = &mut health.strikes[class as usize];
-        if is_news && !is_old && !strikes.absorbs(blocks) {
+        let is_excused = attempt.may_be_misplaced && fault.may_mean_not_here();
+        if is_news && !is_old && !is_excused && !strikes.absorbs(blocks) {
             let strike = Strike {
                 number,
                 conversation: attempt.identity.conversation,
@@ -69,8 +70,10 @@ pub fn record_failure(
 fn judge(pool: &mut [&mut EndpointHealth], position: usize, failure: &Failure, at: Moment) {
     let Failure { attempt, fault, .. } = *failure;
     let (suspect, class) = (pool[position].endpoint.clone(), fault.class());
-    let is_peer =
-        |other: &EndpointHealth| !attempt.has_roles || other.endpoint.has_role_of(&suspect);
+    let group = if attempt.is_for_any_model { WHOLE_POOL } else { pool[position].group };
+    let is_peer = |other: &EndpointHealth| {
+        other.is_in(group) && (!attempt.has_roles || other.endpoint.has_role_of(&suspect))
+    };
     let in_use = pool.iter().enumerate().filter(|(_, h)| h.may_serve() && is_peer(h));
     let peers = Peers::among(in_use.map(|(at, h)| (at, &h.strikes[class as usize])), at.now);
     for (at, other) in pool.iter_mut().enumerate() {
@@ -90,7 +93,8 @@ fn judge(pool: &mut [&mut EndpointHealth], position: usize, failure: &Failure, a
     let peers = if is_helper { peers.or_sound_peer(position) } else { peers };
     let aside_since = pool[position].standing.aside.map(|aside| aside.since.now);
     let has_company = aside_since.is_some_and(|since| {
-        pool.iter().any(|h| !h.is_set_aside() && h.strikes[class as usize].has_struck_since(since))
+        let mut in_use = pool.iter().filter(|h| h.is_in(group) && !h.is_set_aside());
+        in_use.any(|h| h.strikes[class as usize].has_struck_since(since))
     });
 
     let health = &mut *pool[position];

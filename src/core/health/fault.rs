@@ -50,6 +50,11 @@ impl Fault {
         }
     }
 
+    /// Whether it is how a sound engine answers a request for a model, or an API, that it lacks.
+    pub(super) fn may_mean_not_here(self) -> bool {
+        matches!(self, Self::Status(400 | 404 | 405 | 422 | 501))
+    }
+
     /// The `reason` label of an endpoint that is set aside for this.
     pub(super) fn label(self) -> &'static str {
         match self {

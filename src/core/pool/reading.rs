@@ -41,6 +41,9 @@ pub struct Reading {
     pub started_at: Option<u64>,
     #[serde(skip)]
     pub device_losses: Option<u64>,
+    /// The base model that its series are labelled with.
+    #[serde(skip)]
+    pub model: Option<String>,
     pub lora: Option<LoraSlots>,
     /// In order of id, if the port has several that a request can name. The other fields are then
     /// their total.

@@ -144,7 +144,8 @@ impl Scheduler {
             gate.start(turn, &state.endpoint, now);
         }
         state.index.size.note_request(&reuse);
-        self.smallest_cache_blocks = self.smallest_cache_blocks.or(state.index.learned_blocks());
+        let smallest = &mut self.groups[state.health.group].smallest_cache_blocks;
+        *smallest = smallest.or(state.index.learned_blocks());
         // A request with no body is not inference, so it is no load.
         state.endpoint.in_flight.fetch_add(features.has_body.into(), Relaxed);
         let assignment = Assignment {

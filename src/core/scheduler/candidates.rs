@@ -8,13 +8,13 @@ use std::{
 use fastrand::Rng;
 
 use super::{
-    EndpointState, Fit, PickRequest, PluginContext, Policy, Scheduler, Subset, Unassigned,
-    Workload, speed::PoolSpeed,
+    EndpointState, Fit, PickRequest, PluginContext, Policy, Scheduler, Servers, Service, Subset,
+    Unassigned, Workload,
 };
 use crate::core::{
     health::{Applicant, HealthTier, Probe},
     index::Held,
-    pool::{Endpoint, Reading},
+    pool::{Endpoint, Model, Reading},
 };
 
 /// An endpoint with no load gauge is charged this many more requests than the busiest that is
@@ -47,6 +47,7 @@ pub struct Candidate<'a> {
     /// Whether it has failed this conversation lately.
     pub(super) is_avoided: bool,
     pub(super) fit: Fit,
+    pub service: Service,
     /// Matched blocks in each index.
     pub(super) matched: &'a [usize],
     /// `None` if the metrics are stale.
@@ -65,6 +66,19 @@ impl<'a> Candidate<'a> {
 
     pub(super) fn place(&self) -> Place {
         Place { position: self.position, rank: self.rank }
+    }
+
+    /// Its part in a `Reach`. Requests that take it for a last resort do not wait with the others.
+    pub(super) fn reach_key(&self) -> usize {
+        self.position * 2 + usize::from(self.service == Service::BaseOnly)
+    }
+
+    pub fn has_model_list(&self) -> bool {
+        self.state.models.is_some()
+    }
+
+    pub fn listed(&self, name: &str) -> Option<&'a Model> {
+        self.state.listed(name)
     }
 
     /// The work on the cache that would get the request.
@@ -147,21 +161,19 @@ impl<'a> Candidate<'a> {
 }
 
 impl Scheduler {
-    /// Brings the endpoints up to date, and hands `choose` those that may take the request.
+    /// Hands `choose` the endpoints that may take the request.
     pub(super) fn with_candidates_for<T>(
         &mut self,
         request: &PickRequest,
+        servers: &Servers,
         now: Instant,
         choose: impl FnOnce(PluginContext, Vec<Candidate>, &mut Rng) -> T,
     ) -> Result<T, Unassigned> {
         let PickRequest { features, headers, subset, .. } = request;
-        self.sync_with_scrapes(now);
-        self.age_evidence(now);
-        self.review_health(now);
         let profile = features.policy.handler.main_profile(&features.policy.profiles, *headers)?;
         let ctx = PluginContext { features, headers: *headers, profile, now, gated_since: None };
         let (mut random, mut matched) = (self.random.fork(), Vec::new());
-        let candidates = self.candidates(ctx, *subset, &mut matched, &mut random);
+        let candidates = self.candidates(ctx, *subset, servers, &mut matched, &mut random);
         Ok(choose(ctx, candidates, &mut random))
     }
 
@@ -170,21 +182,23 @@ impl Scheduler {
         &'a self,
         ctx: PluginContext,
         subset: Option<&Subset>,
+        servers: &Servers,
         matched: &'a mut Vec<usize>,
         random: &mut Rng,
     ) -> Vec<Candidate<'a>> {
-        let busiest = self.endpoints.iter().filter_map(|state| state.snapshot.last_external).max();
+        let group = self.group_for(ctx.features);
+        let busiest = self.in_group(group).filter_map(|state| state.snapshot.last_external).max();
         let unknown_external = busiest.unwrap_or(0).saturating_add(UNKNOWN_LOAD_MARGIN);
-        let pool_speed = PoolSpeed::of(self.endpoints.iter().map(|state| &state.speed));
+        let pool_speed = self.speed_of(group);
 
         let specs = &ctx.features.policy.indexes;
-        let is_among_sessions =
-            self.sessions.pauses.has_sessions() && self.session_blocks(ctx.features).is_some();
+        let is_among_sessions = self.groups[group].sessions.pauses.has_sessions()
+            && self.session_blocks(ctx.features, group).is_some();
         let fit = |state, rank| match is_among_sessions {
-            true => self.fit(state, rank, ctx.features, ctx.now),
+            true => self.fit(state, rank, ctx.features, group, ctx.now),
             false => Fit::Room,
         };
-        let best_fit = if self.is_crowded(ctx.now) { Fit::Warm } else { Fit::Room };
+        let best_fit = if self.groups[group].is_crowded(ctx.now) { Fit::Warm } else { Fit::Room };
         let best_rank = |state| {
             self.best_rank(state, ctx.features, |rank| fit(state, Some(rank)).max(best_fit))
         };
@@ -203,16 +217,22 @@ impl Scheduler {
             }
         }
 
-        let applicant = self.applicant(ctx);
+        let applicant = self.applicant(ctx, group);
+        let avoids_loading = || ctx.profile.scorers.iter().any(|(s, _)| s.plugin.prices_adapters());
         let mut allowed = Vec::with_capacity(self.endpoints.len());
         for (position, state) in self.endpoints.iter().enumerate() {
             if subset.is_some_and(|subset| !subset.allows(state.endpoint.target.address)) {
                 continue;
             }
-            let (tier, probe) = match self.settings.ejects {
+            let Some(service) = servers.service_at(position) else { continue };
+            let (mut tier, mut probe) = match self.settings.ejects {
                 true => state.health.tier(&applicant, random),
                 false => (HealthTier::Good, Probe::No),
             };
+            // Most engines refuse an adapter that they do not list, so such a one is a last resort.
+            if service == Service::BaseOnly && avoids_loading() {
+                (tier, probe) = (tier.max(HealthTier::Ejected), Probe::No);
+            }
             allowed.push(Candidate {
                 position,
                 rank: ranks[position],
@@ -221,6 +241,7 @@ impl Scheduler {
                 probe,
                 is_avoided: applicant.avoided.contains(&state.endpoint.id),
                 fit: fit(state, ranks[position]),
+                service,
                 matched: &matched[position * specs.len()..][..specs.len()],
                 reading: state.snapshot.fresh(ctx.now),
                 external: state.snapshot.external(ctx.now).unwrap_or(unknown_external),
@@ -231,9 +252,13 @@ impl Scheduler {
         allowed
     }
 
-    fn applicant(&self, PluginContext { features, now, .. }: PluginContext) -> Applicant {
+    fn applicant(
+        &self,
+        PluginContext { features, now, .. }: PluginContext,
+        group: usize,
+    ) -> Applicant {
         let identity = features.identity;
-        let in_use = self.endpoints.iter().map(|state| &state.health);
+        let in_use = self.in_group(group).map(|state| &state.health);
         let in_use = in_use.filter(|health| !health.is_set_aside() && health.is_available());
         Applicant {
             identity,

@@ -5,9 +5,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Assignment, Scheduler, speed::PoolSpeed};
+use super::{Assignment, Scheduler};
 use crate::core::{
-    health::{self, Attempt, Delivered, Failure, Fault, Moment, Problem},
+    health::{self, Attempt, Delivered, Failure, Fault, Moment, Patience, Problem, WHOLE_POOL},
     pool::{Endpoint, EndpointId},
 };
 
@@ -22,27 +22,19 @@ pub struct HealthNews {
     pub is_pool_failing: Option<bool>,
 }
 
-/// The two highest numbers of any endpoints, with their positions.
-#[derive(Default)]
-struct TopTwo([(u64, usize); 2]);
-
-impl TopTwo {
-    fn add(&mut self, number: u64, position: usize) {
-        let ([first, second], new) = (self.0, (number, position));
-        self.0 = [first.max(new), second.max(first.min(new))];
-    }
-
-    fn without(&self, position: usize) -> u64 {
-        self.0[usize::from(self.0[0].1 == position)].0
-    }
-}
-
 impl Scheduler {
     /// Begins to wait for the reply to a request of this replica's.
     pub(super) fn watch(&mut self, assignment: &mut Assignment) {
         let Assignment { features, matched, number, dispatched_at, .. } = &*assignment;
         let Some(identity) = features.identity.filter(|_| self.settings.ejects) else { return };
+        let group = self.group_for(features);
+        let lacks_model = |part: &Assignment| {
+            let state = self.positions.get(&part.endpoint.id).map(|&at| &self.endpoints[at]);
+            state.is_some_and(|state| state.listed(&features.target_model).is_none())
+        };
         let attempt = Arc::new(Attempt {
+            is_for_any_model: group == WHOLE_POOL,
+            may_be_misplaced: !self.catalogue.is_uniform && assignment.parts().any(lacks_model),
             number: *number,
             identity,
             dispatched_at: *dispatched_at,
@@ -55,7 +47,7 @@ impl Scheduler {
         });
         for position in self.positions_of(&attempt.parts) {
             if self.endpoints[position].health.has_faults() {
-                let delivered = self.delivered_by_peers()(position);
+                let delivered = self.delivered_by_peers(group, position);
                 self.endpoints[position].health.note_witness(delivered, attempt.number);
             }
         }
@@ -77,7 +69,7 @@ impl Scheduler {
     /// Records that a request got its whole reply.
     pub fn record_delivery(&mut self, assignment: &mut Assignment, now: Instant) {
         if let Some(attempt) = &assignment.attempt {
-            self.patience.learn_reply(attempt, now);
+            self.patience_with(&assignment.endpoint).learn_reply(attempt, now);
             self.note_delivery(attempt, true, now);
             self.retries.note_delivery(attempt.identity, &attempt.parts);
         }
@@ -89,7 +81,7 @@ impl Scheduler {
         let Some(attempt) = &assignment.attempt else { return true };
         let was_overdue = self.is_overdue(assignment);
         if attempt.streams {
-            self.patience.learn_first_token(attempt, now);
+            self.patience_with(&assignment.endpoint).learn_first_token(attempt, now);
         }
         self.note_delivery(attempt, false, now);
         !was_overdue
@@ -124,12 +116,15 @@ impl Scheduler {
             return;
         }
         self.reviewed_at = now;
-        let speed = PoolSpeed::of(self.endpoints.iter().map(|state| &state.speed));
-        self.patience.prefill_tokens_per_second = speed.tokens_per_second;
+        for group in 0..self.groups.len() {
+            self.groups[group].patience.prefill_tokens_per_second =
+                self.speed_of(group).tokens_per_second;
+        }
         let (at, mut overdue) = (self.moment(now), Vec::new());
         for state in &mut self.endpoints {
             let has_queue = state.snapshot.fresh(now).is_some_and(|r| r.waiting > Some(0));
-            overdue.extend(state.health.review(&mut self.patience, has_queue, at));
+            let patience = &mut self.groups[state.health.group].patience;
+            overdue.extend(state.health.review(patience, has_queue, at));
         }
         overdue.sort_unstable_by_key(|attempt| attempt.number);
         overdue.iter().for_each(|attempt| self.note_fault(attempt, Fault::Silent, &[], now));
@@ -151,8 +146,18 @@ impl Scheduler {
         }
     }
 
+    /// Whether every endpoint of some model is failing.
     pub fn is_pool_failing(&self) -> bool {
-        health::is_pool_failing(self.endpoints.iter().map(|state| &state.health))
+        self.model_groups().any(|group| self.is_failing(group))
+    }
+
+    pub(super) fn is_failing(&self, group: usize) -> bool {
+        health::is_pool_failing(self.in_group(group).map(|state| &state.health))
+    }
+
+    fn patience_with(&mut self, endpoint: &Endpoint) -> &mut Patience {
+        let group = self.state_of(endpoint).map_or(WHOLE_POOL, |state| state.health.group);
+        &mut self.groups[group].patience
     }
 
     pub(super) fn moment(&self, now: Instant) -> Moment {
@@ -199,16 +204,13 @@ impl Scheduler {
         parts.iter().filter_map(|(id, _)| self.positions.get(id).copied()).collect()
     }
 
-    /// What has been delivered by the endpoints other than the one at a position.
-    fn delivered_by_peers(&self) -> impl Fn(usize) -> Delivered + use<> {
-        let (mut first_output, mut whole_reply) = (TopTwo::default(), TopTwo::default());
-        for (position, state) in self.endpoints.iter().enumerate() {
-            first_output.add(state.health.delivered.first_output, position);
-            whole_reply.add(state.health.delivered.whole_reply, position);
-        }
-        move |position| Delivered {
-            first_output: first_output.without(position),
-            whole_reply: whole_reply.without(position),
-        }
+    /// What has been delivered by a group's endpoints other than the one at a position.
+    fn delivered_by_peers(&self, group: usize, position: usize) -> Delivered {
+        let id = self.endpoints[position].endpoint.id;
+        let peers = self.in_group(group).filter(|state| state.endpoint.id != id);
+        peers.fold(Delivered::default(), |all, state| Delivered {
+            first_output: all.first_output.max(state.health.delivered.first_output),
+            whole_reply: all.whole_reply.max(state.health.delivered.whole_reply),
+        })
     }
 }

@@ -9,7 +9,7 @@ use super::{load::Load, speed::Speed};
 use crate::core::{
     health::{EndpointHealth, Moment},
     index::EndpointIndex,
-    pool::{Endpoint, Snapshot},
+    pool::{Endpoint, ModelList, Snapshot},
     sessions::Histories,
 };
 
@@ -22,10 +22,13 @@ pub struct EndpointState {
     /// Those in each rank's cache.
     pub histories: Vec<Histories>,
     pub health: EndpointHealth,
-    /// This field and the next two are copied from the endpoint by [`Self::sync_with_scrapes`].
+    /// This field and the next three are copied from the endpoint by [`Self::sync_with_scrapes`].
     pub snapshot: Arc<Snapshot>,
+    pub models: Option<Arc<ModelList>>,
     pub restarts: u32,
     publications: u32,
+    /// Set when `models` changes, until the scheduler has seen that.
+    pub has_new_models: bool,
 }
 
 impl EndpointState {
@@ -38,7 +41,9 @@ impl EndpointState {
             health: EndpointHealth::new(Arc::clone(&endpoint)),
             snapshot: Arc::default(),
             restarts: endpoint.restarts.load(Relaxed),
+            models: None,
             publications: 0,
+            has_new_models: false,
             endpoint,
         }
     }
@@ -47,6 +52,9 @@ impl EndpointState {
         let publications = self.endpoint.publications();
         if mem::replace(&mut self.publications, publications) != publications {
             self.snapshot = Arc::clone(&self.endpoint.snapshot());
+            let before = mem::replace(&mut self.models, self.endpoint.models());
+            self.has_new_models |=
+                before.as_ref().map(Arc::as_ptr) != self.models.as_ref().map(Arc::as_ptr);
             self.index.confidence.read_counters(&self.snapshot.reading);
             self.index.size.read_counters(&self.snapshot.reading);
         }

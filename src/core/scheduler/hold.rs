@@ -6,14 +6,14 @@
 use std::time::{Duration, Instant};
 
 use super::{
-    Candidate, EndpointState, Narrowing, PickRequest, Place, PluginContext, RequestFeatures,
-    Scheduler, Selector, Unassigned, speed::PoolSpeed,
+    Candidate, EndpointState, Group, Narrowing, PickRequest, Place, PluginContext, RequestFeatures,
+    Scheduler, Selector, Unassigned,
 };
 use crate::core::{
     flow_control::{FullReaches, Hold, HoldTerms, Reach, Wait},
     health::HealthTier,
     index::{BlockCache, IndexId},
-    sessions::{History, Home},
+    sessions::{History, Home, Pauses},
 };
 
 /// A request below this share of a cache evicts too little to be held, or to be kept for.
@@ -68,6 +68,13 @@ pub struct SessionReport {
     pub endpoint_tokens: f64,
 }
 
+impl Group {
+    /// Whether a request has been held lately, so that any room is spoken for.
+    pub fn is_crowded(&self, now: Instant) -> bool {
+        self.last_held_at.is_some_and(|at| now <= at + self.sessions.pauses.lease())
+    }
+}
+
 impl Scheduler {
     /// Notes a large request's arrival, and tells on what terms it may be held.
     pub(super) fn holding<'a>(
@@ -76,17 +83,19 @@ impl Scheduler {
         now: Instant,
     ) -> Option<Holding<'a>> {
         let features = &*request.features;
-        let blocks = self.session_blocks(features)?;
-        self.note_arrival(blocks, features.prompt_tokens, true, now);
-        if !self.sessions.pauses.has_sessions() {
+        let group = self.group_for(features);
+        let blocks = self.session_blocks(features, group)?;
+        self.note_arrival(group, blocks, features.prompt_tokens, true, now);
+        let Group { sessions, smallest_cache_blocks, .. } = &self.groups[group];
+        if !sessions.pauses.has_sessions() {
             return None;
         }
         let max_hold = self.settings.max_hold;
         let HoldTerms { behind, since, deadline, .. } = request.hold;
         let terms = behind.map(|full| {
-            let credited = self.sessions.held_since(blocks, max_hold, now);
+            let credited = sessions.held_since(blocks, max_hold, now);
             let since = since.or(credited).unwrap_or(now);
-            let speed = PoolSpeed::of(self.endpoints.iter().map(|state| &state.speed));
+            let speed = self.speed_of(group);
             let prefill = speed
                 .tokens_per_second
                 .map_or(0.0, |rate| f64::from(features.prompt_tokens) / rate);
@@ -98,11 +107,11 @@ impl Scheduler {
             Terms { since, until, full }
         });
         let terms = terms.filter(|terms| now < terms.until);
-        let movable_blocks = MOVABLE_SHARE * self.smallest_cache_blocks? as f64;
+        let movable_blocks = MOVABLE_SHARE * (*smallest_cache_blocks)? as f64;
         Some(Holding {
             terms,
-            is_crowded: self.is_crowded(now),
-            is_next_turn: self.sessions.is_next_turn(blocks),
+            is_crowded: self.groups[group].is_crowded(now),
+            is_next_turn: sessions.is_next_turn(blocks),
             movable_tokens: features.prompt_tokens.min(
                 (f64::from(features.prompt_tokens) * movable_blocks / blocks.len() as f64) as u32,
             ),
@@ -111,9 +120,10 @@ impl Scheduler {
     }
 
     pub(super) fn note_hold(&mut self, features: &RequestFeatures, hold: Hold, now: Instant) {
-        if let Some(blocks) = self.session_blocks(features) {
-            self.sessions.note_hold(blocks, hold.since, now);
-            self.last_held_at = Some(now);
+        let group = self.group_for(features);
+        if let Some(blocks) = self.session_blocks(features, group) {
+            self.groups[group].sessions.note_hold(blocks, hold.since, now);
+            self.groups[group].last_held_at = Some(now);
         }
     }
 
@@ -124,28 +134,26 @@ impl Scheduler {
         features: &RequestFeatures,
         now: Instant,
     ) {
-        if let Some(blocks) = self.session_blocks(features) {
-            let fit = self.fit(&self.endpoints[place.position], place.rank, features, now);
-            self.note_arrival(blocks, features.prompt_tokens, fit == Fit::Warm, now);
+        let group = self.group_for(features);
+        if let Some(blocks) = self.session_blocks(features, group) {
+            let fit = self.fit(&self.endpoints[place.position], place.rank, features, group, now);
+            self.note_arrival(group, blocks, features.prompt_tokens, fit == Fit::Warm, now);
         }
     }
 
     /// Begins to keep the history of a turn that has ended. Its blocks were released from `home`.
     pub(super) fn note_pause(&mut self, features: &RequestFeatures, home: Home, now: Instant) {
-        let Some(blocks) = self.session_blocks(features) else { return };
-        let Some((has_returned, earlier)) = self.sessions.pause(blocks, home, now) else { return };
+        let group = self.group_for(features);
+        let Some(blocks) = self.session_blocks(features, group) else { return };
+        let sessions = &mut self.groups[group].sessions;
+        let Some((has_returned, earlier)) = sessions.pause(blocks, home, now) else { return };
         self.let_go_of(earlier);
         if let Some(&position) = self.positions.get(&home.endpoint) {
             let history = History { paused_at: now, blocks: blocks.len(), has_returned };
             let histories = &mut self.endpoints[position].histories;
             histories.resize_with(histories.len().max(home.rank + 1), Default::default);
-            histories[home.rank].add(home.stamp, history, &self.sessions.pauses);
+            histories[home.rank].add(home.stamp, history, &self.groups[group].sessions.pauses);
         }
-    }
-
-    /// Whether a request has been held lately, so that any room is spoken for.
-    pub(super) fn is_crowded(&self, now: Instant) -> bool {
-        self.last_held_at.is_some_and(|at| now <= at + self.sessions.pauses.lease())
     }
 
     pub(super) fn fit(
@@ -153,9 +161,10 @@ impl Scheduler {
         state: &EndpointState,
         rank: Option<usize>,
         features: &RequestFeatures,
+        group: usize,
         now: Instant,
     ) -> Fit {
-        let (rank, pauses) = (rank.unwrap_or(0), &self.sessions.pauses);
+        let (rank, pauses) = (rank.unwrap_or(0), &self.groups[group].sessions.pauses);
         let Some((id, blocks)) = self.session_index(features) else { return Fit::Room };
         let Some(cache) = state.index.approximate(id, rank) else { return Fit::Room };
         let (missing, capacity) =
@@ -168,7 +177,7 @@ impl Scheduler {
             < (WARM_MISS_SHARE * blocks.len() as f64).max(SMALL_SHARE * capacity as f64)
         {
             Fit::Warm
-        } else if is_idle || self.taken_blocks(state, rank, cache, now) + missing <= capacity {
+        } else if is_idle || taken_blocks(state, rank, cache, pauses, now) + missing <= capacity {
             Fit::Room
         } else {
             Fit::Evicts
@@ -176,43 +185,39 @@ impl Scheduler {
     }
 
     pub fn session_report(&self, features: &RequestFeatures, now: Instant) -> SessionReport {
-        let pauses = &self.sessions.pauses;
         let Some((id, _)) = self.session_index(features) else { return SessionReport::default() };
         let (mut endpoints_taken, mut blocks, mut caches) = (0.0, 0.0, 0.0);
         for state in &self.endpoints {
             let ranks = self.ranks_of(state, features);
+            let pauses = &self.groups[state.health.group].sessions.pauses;
             for (rank, cache) in
                 (0..ranks).filter_map(|at| Some((at, state.index.approximate(id, at)?)))
             {
                 let capacity = cache.believed_capacity().max(1) as f64;
                 endpoints_taken +=
-                    self.taken_blocks(state, rank, cache, now) as f64 / capacity / ranks as f64;
+                    taken_blocks(state, rank, cache, pauses, now) as f64 / capacity / ranks as f64;
                 (blocks, caches) = (blocks + capacity * ranks as f64, caches + 1.0);
             }
         }
         let block_tokens =
             features.policy.hold_index().map_or(0, |at| features.policy.indexes[at].block_tokens);
+        let pauses = self.groups.iter().map(|group| &group.sessions.pauses);
         SessionReport {
-            lease: pauses.has_sessions().then(|| pauses.lease()),
+            lease: pauses.filter(|pauses| pauses.has_sessions()).map(Pauses::lease).max(),
             endpoints_taken,
             endpoint_tokens: blocks / f64::max(caches, 1.0) * f64::from(block_tokens),
         }
     }
 
-    fn taken_blocks(
-        &self,
-        state: &EndpointState,
-        rank: usize,
-        cache: &BlockCache,
+    fn note_arrival(
+        &mut self,
+        group: usize,
+        blocks: &[u64],
+        tokens: u32,
+        is_timely: bool,
         now: Instant,
-    ) -> usize {
-        let taken =
-            state.histories.get(rank).map(|h| h.taken_blocks(cache, &self.sessions.pauses, now));
-        taken.unwrap_or(cache.pinned_blocks())
-    }
-
-    fn note_arrival(&mut self, blocks: &[u64], tokens: u32, is_timely: bool, now: Instant) {
-        let home = self.sessions.arrive(blocks, tokens, is_timely, now);
+    ) {
+        let home = self.groups[group].sessions.arrive(blocks, tokens, is_timely, now);
         self.let_go_of(home);
     }
 
@@ -231,10 +236,26 @@ impl Scheduler {
     }
 
     /// The prompt's blocks, if the hold is on and it is large beside the smallest cache.
-    pub(super) fn session_blocks<'f>(&self, features: &'f RequestFeatures) -> Option<&'f [u64]> {
+    pub(super) fn session_blocks<'f>(
+        &self,
+        features: &'f RequestFeatures,
+        group: usize,
+    ) -> Option<&'f [u64]> {
         let (_, blocks) = self.session_index(features)?;
-        (blocks.len() as f64 >= SMALL_SHARE * self.smallest_cache_blocks? as f64).then_some(blocks)
+        let smallest = self.groups[group].smallest_cache_blocks?;
+        (blocks.len() as f64 >= SMALL_SHARE * smallest as f64).then_some(blocks)
     }
+}
+
+fn taken_blocks(
+    state: &EndpointState,
+    rank: usize,
+    cache: &BlockCache,
+    pauses: &Pauses,
+    now: Instant,
+) -> usize {
+    let taken = state.histories.get(rank).map(|h| h.taken_blocks(cache, pauses, now));
+    taken.unwrap_or(cache.pinned_blocks())
 }
 
 impl Selector<'_> {
@@ -248,7 +269,7 @@ impl Selector<'_> {
         let ctx @ PluginContext { profile, features, .. } = self.ctx;
         let mut usable = all.clone();
         profile.narrow(Narrowing::Identity, ctx, &mut usable, self.random);
-        let reach = Reach::of((generation, "hold"), usable.iter().map(|c| c.position));
+        let reach = Reach::of((generation, "hold"), usable.iter().map(Candidate::reach_key));
         usable.retain(|c| c.tier <= HealthTier::Degraded && !c.is_avoided);
         profile.narrow(Narrowing::Load, ctx, &mut usable, self.random);
         let Some(best) = usable.iter().map(|c| c.fit).min() else { return Ok(()) };

@@ -33,23 +33,26 @@ impl Preview {
 impl Scheduler {
     pub fn preview(&mut self, request: PickRequest, now: Instant) -> Preview {
         let (mut views, mut would_hold) = (Vec::new(), false);
+        self.refresh(now);
+        let servers = self.servers_of(&request.features, now);
         let holding = self.holding(&request, now);
-        let selected = self.with_candidates_for(&request, now, |ctx, candidates, random| {
-            views.extend(candidates.iter().map(|candidate| EndpointView {
-                address: candidate.endpoint().target.address,
-                matched_tokens: request.features.reported_match(candidate.matched),
-                score: None,
-            }));
-            let mut timer = |_, _: &_| {};
-            let selector = Selector::new(ctx, request.flow.priority, random, &mut timer);
-            let mut selector = Selector { keeps_scores: true, holding, ..selector };
-            if let Some(holding) = holding {
-                let verdict = selector.keep_fitting(&mut candidates.clone());
-                would_hold = matches!(verdict, Err(Unassigned::MustWait(_)));
-                selector.holding = Some(super::Holding { terms: None, ..holding });
-            }
-            selector.select(candidates)
-        });
+        let selected =
+            self.with_candidates_for(&request, &servers, now, |ctx, candidates, random| {
+                views.extend(candidates.iter().map(|candidate| EndpointView {
+                    address: candidate.endpoint().target.address,
+                    matched_tokens: request.features.reported_match(candidate.matched),
+                    score: None,
+                }));
+                let mut timer = |_, _: &_| {};
+                let selector = Selector::new(ctx, request.flow.priority, random, &mut timer);
+                let mut selector = Selector { keeps_scores: true, holding, ..selector };
+                if let Some(holding) = holding {
+                    let verdict = selector.keep_fitting(&mut candidates.clone());
+                    would_hold = matches!(verdict, Err(Unassigned::MustWait(_)));
+                    selector.holding = Some(super::Holding { terms: None, ..holding });
+                }
+                selector.select(candidates)
+            });
         let Ok(Ok(selection)) = selected else { return Preview { views, ..Preview::default() } };
         for (address, score) in selection.scores {
             let position = views.binary_search_by_key(&address, |view| view.address);

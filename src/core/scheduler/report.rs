@@ -33,16 +33,14 @@ pub struct LearnedSize {
 
 impl Scheduler {
     pub fn overview(&mut self, now: Instant) -> Vec<Overview> {
-        self.sync_with_scrapes(now);
-        self.age_evidence(now);
-        self.review_health(now);
+        self.refresh(now);
         let failing = Problem::in_use("failing", "the whole pool is failing, so it stays in use");
-        let failing = self.is_pool_failing().then_some(failing);
-        let pool_speed = PoolSpeed::of(self.endpoints.iter().map(|state| &state.speed));
+        let judge = |group| (self.is_failing(group).then(|| failing.clone()), self.speed_of(group));
+        let groups = Vec::from_iter((0..self.groups.len()).map(judge));
         let describe =
             |EndpointState { endpoint, health, load, index, speed, snapshot, .. }: &_| Overview {
                 endpoint: Arc::clone(endpoint),
-                problem: health.problem(now).or_else(|| failing.clone()),
+                problem: health.problem(now).or_else(|| groups[health.group].0.clone()),
                 is_out_of_use: self.settings.ejects && !health.may_serve(),
                 accounts: load.accounts.clone(),
                 exact_index: index.exact().map_or([0; 3], |exact| {
@@ -50,7 +48,7 @@ impl Scheduler {
                 }),
                 hit_rates: index.confidence.hit_rates(),
                 tokens_per_second: PoolSpeed::of([speed].into_iter()).tokens_per_second,
-                slowness: pool_speed.slowness(speed),
+                slowness: groups[health.group].1.slowness(speed),
                 size: index.size.is_in_use().then(|| LearnedSize {
                     capacity: index.size.capacity(&snapshot.reading),
                     bytes_per_token: BYTES_PER_TOKEN as f64 / index.size.token_ratio(),

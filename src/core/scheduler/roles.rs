@@ -109,6 +109,12 @@ pub trait Scorer: Observer {
         None
     }
 
+    /// Whether it knows what loading a LoRA adapter costs. If so, an endpoint that does not list
+    /// the request's adapter is a last resort.
+    fn prices_adapters(&self) -> bool {
+        false
+    }
+
     /// Whether it needs scraped gauges that are fresher than a second.
     fn needs_live_gauges(&self) -> bool {
         false

@@ -46,8 +46,10 @@ impl Selector<'_> {
         if candidates.iter().any(|c| c.is_in_use() && !c.is_avoided) {
             candidates.retain(|c| !c.is_avoided);
         }
-        let reach =
-            Reach::of((gate.generation, &profile.name), candidates.iter().map(|c| c.position));
+        let reach = Reach::of(
+            (gate.generation, &profile.name),
+            candidates.iter().map(Candidate::reach_key),
+        );
 
         // A broken endpoint looks idle, which is no reason to overflow onto it, but for a probe.
         let tiers = candidates.iter().filter(|c| c.probe == Probe::No).map(|c| c.tier);

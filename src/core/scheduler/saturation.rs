@@ -3,7 +3,8 @@
 use std::{sync::Arc, time::Instant};
 
 use super::{
-    Candidate, NoHeaders, PluginContext, Policy, RequestFeatures, Scheduler, select::in_use,
+    Candidate, NoHeaders, PluginContext, Policy, RequestFeatures, Scheduler, Servers, Service,
+    select::in_use,
 };
 use crate::core::{
     health::HealthTier,
@@ -27,15 +28,22 @@ impl Scheduler {
         let ctx = PluginContext { features, headers: &NoHeaders, profile, now, gated_since: None };
         let has_helper_stages = !policy.handler.helper_stages.is_empty();
         let (mut random, mut matched) = (self.random.fork(), Vec::new());
-        let mut all = self.candidates(ctx, None, &mut matched, &mut random);
+        let mut all =
+            self.candidates(ctx, None, &Servers::All(Service::Model), &mut matched, &mut random);
         all.retain(|candidate| candidate.tier < HealthTier::Unavailable);
         let is_screened_out = policy.screeners.iter().any(|step| {
             let mut kept = all.clone();
             step.plugin.filter(ctx, &mut kept, &mut random);
             kept.is_empty()
         });
-        let of = |group: &[Candidate]| {
-            (!group.is_empty()).then(|| policy.detector.plugin.saturation(ctx, &in_use(group)))
+        // One model's spare room is of no use to another, so the fullest model counts.
+        let of = |candidates: &[Candidate]| {
+            let of_model = |group| {
+                let mut own = candidates.to_vec();
+                own.retain(|c| c.state.health.is_in(group) || c.state.models.is_none());
+                (!own.is_empty()).then(|| policy.detector.plugin.saturation(ctx, &in_use(&own)))
+            };
+            self.model_groups().filter_map(of_model).reduce(f64::max)
         };
         let with_role = |roles, or_none| -> Vec<_> {
             all.iter().filter(|c| c.endpoint().has_role(roles, or_none)).copied().collect()

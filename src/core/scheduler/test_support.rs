@@ -71,6 +71,7 @@ pub struct Fixture {
     /// The headers and priority of the requests sent from now on.
     pub headers: Vec<(&'static str, &'static str)>,
     pub priority: i32,
+    pub model: &'static str,
     pub streams: bool,
     /// If set, the requests are turns of this conversation.
     pub conversation: Option<u64>,
@@ -82,8 +83,17 @@ impl Fixture {
         let (now, policy) = (Instant::now(), policy(&format!("plugins: {plugins}")));
         let (pool, scheduler) = (pool_of(endpoints), Scheduler::new(Settings::default(), 1, now));
         let (headers, priority, streams, conversation) = Default::default();
-        let fixture =
-            Self { pool, policy, scheduler, now, headers, priority, streams, conversation };
+        let fixture = Self {
+            pool,
+            policy,
+            scheduler,
+            now,
+            headers,
+            priority,
+            model: "m",
+            streams,
+            conversation,
+        };
         (0..endpoints).for_each(|index| fixture.report(index, waiting(0)));
         fixture
     }
@@ -199,7 +209,9 @@ impl Fixture {
         let (headers, now) = (&self.headers, self.now);
         let ctx = PluginContext { features: &features, headers, profile, now, gated_since: None };
         let (mut random, mut matched) = (Rng::with_seed(1), Vec::new());
-        let mut candidates = self.scheduler.candidates(ctx, None, &mut matched, &mut random);
+        let servers = self.scheduler.servers_of(&features, now);
+        let mut candidates =
+            self.scheduler.candidates(ctx, None, &servers, &mut matched, &mut random);
         let _ = profile.rank(ctx, &mut candidates, &mut random, &mut |_, _| {});
         candidates.iter().map(|candidate| (candidate.position, candidate.score)).collect()
     }
@@ -215,7 +227,7 @@ impl Fixture {
         let chain = |_| Chain::new(64, blocks.clone().collect());
         let body = group << 32 | request;
         let features = RequestFeatures {
-            target_model: "m".into(),
+            target_model: self.model.into(),
             identity: Some(Identity { body, conversation: self.conversation.unwrap_or(body) }),
             streams: self.streams,
             turn: SessionTurn::of(&self.policy, &self.headers, (shared as usize + 1) * 256),

@@ -1,4 +1,5 @@
 mod hold;
+mod models;
 mod room;
 mod stages;
 

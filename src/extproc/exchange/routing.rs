@@ -12,11 +12,11 @@ use futures_util::FutureExt as _;
 use tracing::debug;
 
 use super::{Exchange, Upload};
-use crate::core::scheduler::{RequestFeatures, SessionTurn};
+use crate::core::scheduler::{RequestFeatures, SessionTurn, Unassigned};
 use crate::extproc::{RequestMode, codec::Side, metadata, outbox::Changes};
 use crate::router::{
-    Admission, Claim, InFlightGuard, Refusal, RequestSummary, ResponseTracker, RouteRequest,
-    Ticket, Verdict,
+    Admission, Claim, InFlightGuard, Refusal, Rejection, RequestSummary, ResponseTracker,
+    RouteRequest, Ticket, Verdict,
     headers::{self, DESTINATION, Headers, REQUEST_ID},
 };
 use crate::telemetry::RequestSeries;
@@ -54,6 +54,11 @@ impl Exchange {
         features: RequestFeatures,
         now: Instant,
     ) {
+        if !features.has_body
+            && let Some(answer) = self.router.describe_models(&self.headers)
+        {
+            return self.answer_client(answer, now);
+        }
         let summary = RequestSummary { prompt_tokens: features.prompt_tokens, ..summary };
         let streams = summary.asks_for_stream && self.modes.response.has_chunks();
         let bytes = if let Held::Body { body, .. } = &held { body.len() } else { 0 };
@@ -86,6 +91,16 @@ impl Exchange {
         }
     }
 
+    fn answer_client(&mut self, answer: Result<String, Refusal>, now: Instant) {
+        match answer {
+            Ok(document) => {
+                self.outbox.answer_client(document);
+                (self.upload, self.is_refused) = (Upload::Done, true);
+            }
+            Err(refusal) => self.refuse(&refusal, &RequestSummary::default(), now),
+        }
+    }
+
     pub(super) fn route_request(
         &mut self,
         summary: &RequestSummary,
@@ -110,6 +125,10 @@ impl Exchange {
         let PendingRequest { held, summary, series, has_late_trailers } = pending;
         let mut in_flight = match verdict {
             Ok(in_flight) => in_flight,
+            Err(Rejection::Unassigned(Unassigned::UnknownModel)) => {
+                let refusal = self.router.unknown_model(&summary.target_model);
+                return self.refuse(&refusal, &summary, now);
+            }
             Err(rejection) => return self.refuse(&Refusal::Rejected(rejection), &summary, now),
         };
         let headers = Arc::clone(&self.headers);

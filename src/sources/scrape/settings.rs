@@ -54,6 +54,12 @@ impl Settings {
         }
     }
 
+    /// The settings for reading lists of models, which share only the token with these flags.
+    pub fn for_model_lists(self, overrides: Overrides) -> Self {
+        let (scheme, path) = ("http".into(), PathAndQuery::from_static("/v1/models"));
+        Self { interval: None, scheme, port: 0, path, ..self }.with(overrides)
+    }
+
     pub fn access(&self) -> anyhow::Result<Access> {
         Access::new(self.token_file.as_deref(), &self.trust)
     }

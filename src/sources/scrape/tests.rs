@@ -83,7 +83,7 @@ async fn r04_a_thousand_endpoints_come_and_go_and_leave_no_task_index_or_series(
     let router =
         Arc::new(Router::new(pool.clone(), policy(""), Metrics::new(9), Default::default()));
     let scraping = (flags.scrape.settings(), flags.scrape.access.access().unwrap());
-    tokio::spawn(follow(router.clone(), Some(scraping)));
+    tokio::spawn(follow(router.clone(), Some(scraping), None));
     let tasks = || Handle::current().metrics().num_alive_tasks();
     let tasks_before = tasks();
 

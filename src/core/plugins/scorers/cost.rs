@@ -9,6 +9,9 @@ const REQUEST_TOKENS: f64 = 500.0;
 /// A decode endpoint must fetch and find room for what it does not hold.
 const FETCH_WEIGHT: f64 = 4.0;
 
+/// Moving an adapter to the device takes about as long as prefilling this many tokens.
+const ADAPTER_TOKENS: f64 = 500.0;
+
 #[derive(Debug)]
 struct Cost(IndexRef);
 
@@ -18,6 +21,21 @@ pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Arc<dyn Scorer
 
 impl Cost {
     fn of(&self, ctx: PluginContext, candidate: &Candidate) -> f64 {
+        self.of_tokens(ctx, candidate) + Self::of_adapter(ctx, candidate)
+    }
+
+    /// The wait for an adapter that is not on the device. With no free slot, another must end first.
+    fn of_adapter(ctx: PluginContext, candidate: &Candidate) -> f64 {
+        let slots = candidate.reading.filter(|_| candidate.service != Service::Model);
+        let slots = slots.and_then(|reading| reading.lora.as_ref());
+        let Some(slots) = slots.filter(|s| !s.running.contains(&ctx.features.target_model)) else {
+            return 0.0;
+        };
+        let is_full = slots.max.is_some_and(|max| slots.running.len() as u64 >= max);
+        OWN_WAIT_WEIGHT * ADAPTER_TOKENS * if is_full { 4.0 } else { 1.0 }
+    }
+
+    fn of_tokens(&self, ctx: PluginContext, candidate: &Candidate) -> f64 {
         let (workload, uncached) = (candidate.workload(), candidate.uncached_tokens(ctx, self.0));
         if ctx.profile.stage == Stage::Whole {
             return workload.cost(uncached, ctx.features.prompt_tokens) * candidate.slowness;
@@ -49,6 +67,10 @@ impl Cost {
 impl Observer for Cost {}
 
 impl Scorer for Cost {
+    fn prices_adapters(&self) -> bool {
+        true
+    }
+
     fn terms(&self, ctx: PluginContext, candidate: &Candidate) -> Option<Vec<(&'static str, f64)>> {
         let workload = candidate.workload();
         let mut terms = vec![

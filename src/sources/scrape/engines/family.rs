@@ -60,6 +60,13 @@ impl<'a> Family<'a> {
         self
     }
 
+    /// The value of a label, if every series has the same and that is not empty.
+    pub fn common_label(&self, label: &str) -> Option<String> {
+        let value = self.0.first()?.label(label);
+        let is_common = self.0[1..].iter().all(|sample| sample.label(label) == value);
+        (is_common && !value.is_empty()).then(|| value.into_owned())
+    }
+
     pub fn has_zero(&self) -> bool {
         self.0.iter().any(|sample| sample.value == 0.0)
     }

@@ -57,6 +57,7 @@ pub(super) const VLLM: Mapping = Mapping {
         let (host_hits, swapped) = (vllm_host_hits(page), page.get("num_requests_swapped").sum());
         Reading {
             halted: vllm_halt(page),
+            model: model_of(&page.first_of(&["num_requests_running", "num_requests_waiting"])),
             has_host_tier: page.get("external_prefix_cache_queries_total").is_positive()
                 && !page.get("nixl_bytes_transferred_count").is_positive(),
             waiting: plus(page.get("num_requests_waiting").sum(), swapped),
@@ -75,6 +76,10 @@ pub(super) const VLLM: Mapping = Mapping {
         }
     },
 };
+
+fn model_of(series: &Family) -> Option<String> {
+    series.common_label("model_name").filter(|name| name.len() <= MAX_ADAPTER_NAME_BYTES)
+}
 
 fn vllm_halt(page: &Families) -> Option<&'static str> {
     if page.get("engine_sleep_state").with("sleep_state", "awake").has_zero() {
@@ -150,6 +155,7 @@ const SGLANG: Mapping = Mapping {
         // A source has no series until its first hit.
         let host_hits = cached.without("cache_source", &["", "device", "total"]).sum();
         Reading {
+            model: model_of(&page.first_of(&["num_running_reqs", "num_queue_reqs"])),
             waiting: queues.into_iter().fold(per_scheduler("num_queue_reqs").sum(), plus),
             running: per_scheduler("num_running_reqs").sum(),
             kv_usage: per_scheduler("token_usage").mean_share(),
