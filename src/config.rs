@@ -1,9 +1,11 @@
 //! An `EndpointPickerConfig` document, as a validated and typed policy.
 
 mod assembly;
+mod attributes;
 mod data_layer;
 mod declarations;
 mod describe;
+mod exporters;
 mod flow_control;
 mod handler;
 mod kinds;
@@ -12,6 +14,7 @@ mod producers;
 mod profile;
 mod queueing;
 mod request_handler;
+mod router_types;
 #[cfg(test)]
 mod tests;
 mod unsupported;
@@ -78,6 +81,7 @@ pub struct Config {
     pub scraping: Option<scrape::Overrides>,
     /// Set if the config has a plugin that reads or needs the lists of models.
     pub model_lists: Option<scrape::Overrides>,
+    pub exporters: Vec<scrape::Exporter>,
     pub endpoints_file: Option<EndpointsFile>,
     pub tokenizer: Option<TokenizerSpec>,
     pub events: Option<kv_events::Settings>,
@@ -111,7 +115,8 @@ impl Config {
         let mut declared = Declarations::read(&mut document, choice, queues);
         let flow_control = flow_control::read(&mut document, &mut declared, is_older_api);
         let parsers = request_handler::read(&mut document, &declared);
-        let (scraping, endpoints_file) = data_layer::read(&mut document, &mut declared);
+        let (scraping, exporters, endpoints_file) = data_layer::read(&mut document, &mut declared);
+        declared.attributes = attributes::read(&mut declared, scraping.as_ref(), &exporters);
         let model_lists = models::read(&mut declared);
         let assembled =
             assembly::assemble(&mut document, declared, flow_control, parsers, previous);
@@ -119,6 +124,7 @@ impl Config {
         (!report.has_errors()).then_some(Self {
             scraping,
             model_lists,
+            exporters,
             endpoints_file,
             ..assembled?
         })

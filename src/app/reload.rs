@@ -79,6 +79,7 @@ pub struct Applier {
     lists: Option<watch::Sender<Vec<Listed>>>,
     /// The settings for metrics, and for lists of models if the config has any.
     scraping: ([Option<scrape::Settings>; 2], Task),
+    exporters: (Vec<scrape::Exporter>, Task),
     listing: (Option<EndpointsFile>, Task),
     subscriptions: Subscriptions,
 }
@@ -89,8 +90,8 @@ impl Applier {
         scrape_flags: scrape::Settings,
         lists: Option<watch::Sender<Vec<Listed>>>,
     ) -> Self {
-        let (scraping, listing, subscriptions) = Default::default();
-        Self { router, scrape_flags, lists, scraping, listing, subscriptions }
+        let (scraping, exporters, listing, subscriptions) = Default::default();
+        Self { router, scrape_flags, lists, scraping, exporters, listing, subscriptions }
     }
 
     /// Puts `config` into force. Changes nothing if it fails.
@@ -102,6 +103,8 @@ impl Applier {
         let config = Config { scraping: settings.as_ref().map(Into::into), ..config };
         let description = config.to_string();
         let access = settings.as_ref().map(scrape::Settings::access).transpose()?;
+        let exporters = config.exporters.iter().map(|exporter| exporter.open(&self.scrape_flags));
+        let exporters = exporters.collect::<anyhow::Result<Vec<_>>>()?;
         let current = self.router.tokenizer.load_full();
         let kept = current.filter(|old| Some(&old.spec) == config.tokenizer.as_ref());
         let fresh = config.tokenizer.filter(|_| kept.is_none()).map(Tokenizer::new).transpose()?;
@@ -130,6 +133,11 @@ impl Applier {
         if both != self.scraping.0 || self.scraping.1.is_none() {
             let follow = scrape::follow(Arc::clone(&self.router), settings.zip(access), lists);
             self.scraping = (both, Some(vital::spawn("scraping", follow)));
+        }
+        if config.exporters != self.exporters.0 {
+            let follow = scrape::follow_exporters(Arc::clone(&self.router), exporters);
+            let task = (!config.exporters.is_empty()).then(|| vital::spawn("exporters", follow));
+            self.exporters = (config.exporters, task);
         }
         self.router.set_policy(config.policy);
         self.router.config_description.lock().clone_from(&description);

@@ -84,6 +84,7 @@ pub fn assemble(
         events,
         scraping: None,
         model_lists: None,
+        exporters: Vec::new(),
         endpoints_file: None,
     })
 }

@@ -1,23 +1,30 @@
 //! The `dataLayer` block: how metrics are scraped, and where endpoints are listed.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, time::Duration};
 
 use super::{
+    attributes,
     declarations::{Declaration, Declarations},
+    exporters,
     kinds::*,
 };
 use crate::sources::{
     discovery::file::EndpointsFile,
-    scrape::{CustomEngine, Extraction, MetricSpec, Overrides, engine_names},
+    scrape::{CustomEngine, Exporter, Extraction, MetricSpec, Overrides, engine_names},
 };
-use crate::support::yaml::{Fields, suggestion};
+use crate::support::{
+    text,
+    yaml::{Fields, suggestion},
+};
+
+const SOURCES: &[&str] = &[SOURCE, DCGM_SOURCE, MODELS_SOURCE, NOTIFICATIONS, OBJECT_NOTIFICATIONS];
 
 pub const SHARED_BY_FLAG: &str = "replicas share their state if --shared-state is given";
 
 pub fn read(
     document: &mut Fields,
     declared: &mut Declarations,
-) -> (Option<Overrides>, Option<EndpointsFile>) {
+) -> (Option<Overrides>, Vec<Exporter>, Option<EndpointsFile>) {
     let key = if document.has("dataLayer") { "dataLayer" } else { "data" };
     let mut block = document.child(key);
     for key in
@@ -25,22 +32,48 @@ pub fn read(
     {
         block.no_effect(key, SHARED_BY_FLAG);
     }
-    (read_scraping(&mut block, declared), read_discovery(&mut block, declared))
+    let (scraping, exporters) = read_scraping(&mut block, declared);
+    (scraping, exporters, read_discovery(&mut block, declared))
 }
 
-fn read_scraping(block: &mut Fields, declared: &mut Declarations) -> Option<Overrides> {
-    let (mut source, mut extractor) = (None, None);
-    for mut entry in block.children("sources") {
-        let is_source = |declaration: &Declaration| {
-            [SOURCE, NOTIFICATIONS, MODELS_SOURCE].iter().any(|kind| declaration.is(kind))
-        };
-        let position = declared.resolve(&mut entry, "pluginRef", "a data source", is_source);
-        source = source.or(position.filter(|&position| declared.all[position].is(SOURCE)));
-        for mut reference in entry.children("extractors") {
-            // Producers are listed as extractors too, to be told of endpoints that leave.
-            let position = declared.resolve(&mut reference, "pluginRef", "an extractor", |_| true);
-            extractor =
-                extractor.or(position.filter(|&position| declared.all[position].is(EXTRACTOR)));
+/// One entry of `sources`, as positions among the declarations.
+pub struct Binding {
+    pub source: Option<usize>,
+    pub extractor: Option<usize>,
+    pub gpu_extractor: Option<usize>,
+}
+
+fn read_binding(mut entry: Fields, declared: &Declarations) -> Binding {
+    let is_source = |declaration: &Declaration| SOURCES.iter().any(|kind| declaration.is(kind));
+    let source = declared.resolve(&mut entry, "pluginRef", "a data source", is_source);
+    // Producers are listed as extractors too, to be told of endpoints that leave.
+    let resolve = |mut item| declared.resolve(&mut item, "pluginRef", "an extractor", |_| true);
+    let extractors: Vec<_> = entry.children("extractors").into_iter().filter_map(resolve).collect();
+    let first = |kind| extractors.iter().copied().find(|&at| declared.all[at].is(kind));
+    Binding { source, extractor: first(EXTRACTOR), gpu_extractor: first(DCGM_EXTRACTOR) }
+}
+
+/// The scrape that gives the endpoints' load, and those that give only attributes.
+fn read_scraping(
+    block: &mut Fields,
+    declared: &mut Declarations,
+) -> (Option<Overrides>, Vec<Exporter>) {
+    let entries = block.children("sources").into_iter();
+    let bindings: Vec<_> = entries.map(|entry| read_binding(entry, declared)).collect();
+    let is_of =
+        |binding: &Binding, kind| binding.source.is_some_and(|at| declared.all[at].is(kind));
+    let is_only_for_gpus = |b: &Binding| b.gpu_extractor.is_some() && b.extractor.is_none();
+    let main = bindings.iter().find(|b| is_of(b, SOURCE) && !is_only_for_gpus(b));
+    let extractor = bindings.iter().filter(|b| !is_of(b, DCGM_SOURCE)).find_map(|b| b.extractor);
+    let source = main.and_then(|main| main.source);
+    let gpu_extractor = main.and_then(|main| main.gpu_extractor);
+    let (mut exporters, mut used) = (Vec::new(), Vec::from_iter(gpu_extractor));
+    for binding in bindings.iter().filter(|binding| binding.source != source) {
+        if let Some(exporter) = exporters::read(binding, declared) {
+            exporters.push(exporter);
+            used.extend(
+                [binding.source, binding.extractor, binding.gpu_extractor].iter().flatten(),
+            );
         }
     }
     for declaration in declared.all.iter().filter(|declaration| declaration.is(NOTIFICATIONS)) {
@@ -53,14 +86,17 @@ fn read_scraping(block: &mut Fields, declared: &mut Declarations) -> Option<Over
         let message = "nothing is scraped, so every endpoint's queue and KV usage are unknown";
         declared.report.note(block.line_of("injectDefaults"), message);
     }
-    let is_chosen = |position| is_scraped && source.is_none_or(|chosen| chosen == position);
-    let overrides = read_one(declared, SOURCE, is_chosen, read_source);
-    let is_chosen = |position| is_scraped && extractor.is_none_or(|chosen| chosen == position);
-    let extraction = read_one(declared, EXTRACTOR, is_chosen, read_extractor);
-    is_scraped.then(|| Overrides {
-        extraction: extraction.unwrap_or_default(),
-        ..overrides.unwrap_or_default()
-    })
+    let is_chosen = |chosen: Option<usize>, position| {
+        is_scraped && chosen.map_or(!used.contains(&position), |chosen| chosen == position)
+    };
+    let overrides = read_one(declared, SOURCE, &used, |at| is_chosen(source, at), read_source);
+    let extraction =
+        read_one(declared, EXTRACTOR, &used, |at| is_chosen(extractor, at), read_extractor);
+    read_one(declared, DCGM_SOURCE, &used, |_| false, exporters::read_dcgm_source);
+    read_one(declared, DCGM_EXTRACTOR, &used, |_| false, |_| ());
+    let extraction =
+        Extraction { reads_gpu: gpu_extractor.is_some(), ..extraction.unwrap_or_default() };
+    (is_scraped.then(|| Overrides { extraction, ..overrides.unwrap_or_default() }), exporters)
 }
 
 fn read_discovery(block: &mut Fields, declared: &mut Declarations) -> Option<EndpointsFile> {
@@ -76,13 +112,15 @@ fn read_discovery(block: &mut Fields, declared: &mut Declarations) -> Option<End
         path: parameters.required_text("path").unwrap_or_default().into(),
         is_watched: parameters.flag_or("watchFile", false),
     };
-    read_one(declared, FILE_DISCOVERY, |position| chosen == Some(Some(position)), read_file)
+    read_one(declared, FILE_DISCOVERY, &[], |position| chosen == Some(Some(position)), read_file)
 }
 
-/// Checks every plugin of one type, and returns the first that `is_chosen`.
+/// Checks every plugin of one type, and returns the first that `is_chosen`. The others have no
+/// effect, unless they are `used` elsewhere.
 fn read_one<T>(
     declared: &mut Declarations,
     kind: &str,
+    used: &[usize],
     is_chosen: impl Fn(usize) -> bool,
     read: impl Fn(&mut Fields) -> T,
 ) -> Option<T> {
@@ -91,7 +129,7 @@ fn read_one<T>(
         let value = read(&mut declaration.parameters);
         if chosen.is_none() && is_chosen(position) {
             chosen = Some(value);
-        } else {
+        } else if !used.contains(&position) {
             let message = format!("{} has no effect: dataLayer does not use it", declaration.name);
             declared.report.note(declaration.line, message);
         }
@@ -105,24 +143,38 @@ pub(super) fn read_source(parameters: &mut Fields) -> Overrides {
     if certificate.is_some() != key.is_some() {
         parameters.error("clientCertPath", "and clientKeyPath must be given together");
     }
+    parameters.no_effect("families", "usher always reads just the metrics that it uses");
+    Overrides {
+        ca_file: parameters.text("caCertPath").map(PathBuf::from),
+        identity: certificate.zip(key),
+        ..read_location(parameters)
+    }
+}
+
+/// Where a page is, and how often to fetch it.
+pub(super) fn read_location(parameters: &mut Fields) -> Overrides {
     let parse_path = |text: &str| format!("/{}", text.trim_start_matches('/')).parse().ok();
+    let parse_interval = |text: &str| match text {
+        "" => Some(Duration::ZERO),
+        _ => text::parse_duration(text),
+    };
+    let interval = parameters.parsed("interval", "a duration, such as 200ms", parse_interval);
     Overrides {
         scheme: parameters.choice("scheme", &[("http", "http"), ("https", "https")]),
         path: parameters.parsed("path", "a URL path", parse_path),
         port: parameters.parsed("port", "a port number", |text| text.parse().ok()),
-        interval: parameters.duration("interval"),
+        interval: interval.filter(|interval| !interval.is_zero()),
         skips_verification: parameters.flag("insecureSkipVerify"),
-        ca_file: parameters.text("caCertPath").map(PathBuf::from),
-        identity: certificate.zip(key),
-        extraction: Extraction::default(),
+        ..Overrides::default()
     }
 }
 
-fn read_extractor(parameters: &mut Fields) -> Extraction {
+pub(super) fn read_extractor(parameters: &mut Fields) -> Extraction {
     let extraction = Extraction {
         label: parameters.text("engineLabelKey"),
         default_engine: parameters.text("defaultEngine"),
         engines: parameters.sections("engineConfigs", read_engine),
+        reads_gpu: false,
     };
     let known = || engine_names().chain(extraction.engines.iter().map(|(name, _)| &**name));
     if let Some(name) = &extraction.default_engine
@@ -136,9 +188,7 @@ fn read_extractor(parameters: &mut Fields) -> Extraction {
 }
 
 fn read_engine(fields: &mut Fields) -> Option<(String, CustomEngine)> {
-    fields.no_effect("customMetrics", "no plugin of usher's reads endpoint attributes");
-    let mut spec =
-        |key| fields.parsed(key, "a metric, as name or name{label=value}", MetricSpec::parse)?;
+    let mut spec = |key| fields.parsed(key, MetricSpec::SYNTAX, MetricSpec::parse)?;
     let engine = CustomEngine {
         waiting: spec("queuedRequestsSpec"),
         running: spec("runningRequestsSpec"),
@@ -149,6 +199,7 @@ fn read_engine(fields: &mut Fields) -> Option<(String, CustomEngine)> {
         block_count: spec("cacheNumBlocksSpec"),
         block_size_label: fields.text("cacheBlockSizeLabelName"),
         block_count_label: fields.text("cacheNumBlocksLabelName"),
+        custom_metrics: attributes::read_custom_metrics(fields),
     };
     Some((fields.required_text("name")?, engine))
 }

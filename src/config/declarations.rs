@@ -5,7 +5,7 @@ use super::{
     kinds::{self, SUPPORT},
     unsupported,
 };
-use crate::core::plugins::{self, Kind, Role};
+use crate::core::plugins::{self, Attributes, Kind, Role};
 use crate::support::yaml::{Fields, Report, suggestion};
 
 #[derive(Clone, Copy)]
@@ -58,13 +58,21 @@ pub struct Declarations<'a> {
     pub has_displaced: bool,
     /// Whether flow control is on.
     pub queues: bool,
+    /// What the data layer gives to endpoints, once that has been read.
+    pub attributes: Attributes,
     pub report: &'a Report,
 }
 
 impl<'a> Declarations<'a> {
     pub fn read(document: &mut Fields<'a>, choice: PolicyChoice, queues: bool) -> Self {
-        let mut declared =
-            Self { all: Vec::new(), choice, has_displaced: false, queues, report: document.report };
+        let mut declared = Self {
+            all: Vec::new(),
+            choice,
+            has_displaced: false,
+            queues,
+            attributes: Attributes::default(),
+            report: document.report,
+        };
         let mut displaced = Vec::new();
         let entries = document.children("plugins");
         let has_exact_producer = entries.iter().any(|e| e.peek("type") == Some(kinds::PRECISE));

@@ -68,6 +68,7 @@ impl fmt::Display for Config {
         let (image, video) = policy.media.usual_tokens();
         row("media", format!("{image} tokens for an image of unknown size, {video} for a video"))?;
         row("scraping", self.scraping.as_ref().map_or("off".into(), ToString::to_string))?;
+        self.exporters.iter().try_for_each(|exporter| row("attributes", exporter.to_string()))?;
         self.endpoints_file.iter().try_for_each(|file| {
             let watched = if file.is_watched { ", watched" } else { "" };
             row("endpoints", format!("{:?}{watched}", file.path))

@@ -95,6 +95,7 @@ pub fn read(declared: &mut Declarations, profiles: &[&str], profiles_line: u64) 
         main: Some(0),
         headers: Vec::new(),
         helper_stages: Vec::new(),
+        prefills_first: false,
         primary_port: None,
     };
     let draft = Draft { handler, helper_stages: Vec::new() };
@@ -142,6 +143,9 @@ impl Reader<'_, '_> {
                 .error("stageOrder", "prefill-first always prefills, so it takes no decider");
         }
 
+        // Only topology makes one pick depend on the other. The usual order avoids failing pairs.
+        self.draft.handler.prefills_first =
+            always_prefills && declared.all.iter().any(|found| found.is(TOPOLOGY_EXTRACTOR));
         self.set_main(&decode);
         if encode_decider.is_some() {
             self.add_helper_stage(Stage::Encode, &encode, encode_decider);

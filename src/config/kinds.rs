@@ -1,5 +1,9 @@
 //! The names of the plugin types that shape data, and have no role in scheduling.
 
+pub use crate::core::plugins::{
+    DCGM_EXTRACTOR, METRICS_EXTRACTOR as EXTRACTOR, TOPOLOGY_EXTRACTOR,
+};
+
 pub const SINGLE: &str = "single-profile-handler";
 pub const DISAGGREGATED: &str = "disagg-profile-handler";
 pub const PREFILL_DECODE: &str = "pd-profile-handler";
@@ -14,9 +18,11 @@ pub const TOKENS: &str = "token-producer";
 pub const OUTPUT_BUCKETS: &str = "outlen-bucket";
 
 pub const SOURCE: &str = "metrics-data-source";
-pub const EXTRACTOR: &str = "core-metrics-extractor";
 pub const MODELS_SOURCE: &str = "models-data-source";
 pub const MODELS_EXTRACTOR: &str = "models-data-extractor";
+pub const DCGM_SOURCE: &str = "dcgm-data-source";
+pub const LABEL_PRODUCER: &str = "label-producer";
+pub const OBJECT_NOTIFICATIONS: &str = "k8s-notification-source";
 pub const NOTIFICATIONS: &str = "endpoint-notification-source";
 pub const FILE_DISCOVERY: &str = "file-discovery";
 
@@ -55,6 +61,11 @@ pub const SUPPORT: &[&[&str]] = &[
     &[EXTRACTOR, "model-server-protocol-metrics"],
     &[MODELS_SOURCE],
     &[MODELS_EXTRACTOR],
+    &[DCGM_SOURCE],
+    &[DCGM_EXTRACTOR],
+    &[LABEL_PRODUCER],
+    &[TOPOLOGY_EXTRACTOR],
+    &[OBJECT_NOTIFICATIONS],
     &[NOTIFICATIONS],
     &[FILE_DISCOVERY],
     &[OPENAI],

@@ -13,7 +13,7 @@ use super::{
 use crate::core::{
     index::{Extent, IndexSpec, MAX_BLOCK_TOKENS, MIN_BLOCK_TOKENS},
     payload::MediaCosts,
-    plugins::{Inputs, PRECISE_SCORER, PREFIX_SCORER},
+    plugins::{Attributes, Inputs, PRECISE_SCORER, PREFIX_SCORER},
     scheduler::{IndexRef, LoadRef, LoadSpec, OutputEstimate},
 };
 use crate::router::tokenizer::TokenizerSpec;
@@ -58,6 +58,7 @@ pub struct Produced {
 pub struct Producers {
     /// Names that were refused already, so that a reference to one is no second mistake.
     refused: Vec<String>,
+    attributes: Attributes,
     declared: Vec<Index>,
     /// Positions in `declared`, in the order of the policy's indexes.
     used: Vec<usize>,
@@ -72,6 +73,7 @@ impl Producers {
         let refused = declarations.all.iter().filter(|d| matches!(d.class, Class::Absent));
         let mut producers = Self {
             refused: refused.map(|declaration| declaration.name.clone()).collect(),
+            attributes: declarations.attributes.clone(),
             declared: Vec::new(),
             used: Vec::new(),
             backlog_index: None,
@@ -239,6 +241,10 @@ impl Producers {
 }
 
 impl Inputs for Producers {
+    fn attributes(&self) -> &Attributes {
+        &self.attributes
+    }
+
     fn prefix(&mut self, parameters: &mut Fields) -> IndexRef {
         let name = parameters.text(PREFIX_KEY).unwrap_or(PREFIX.into());
         let position =

@@ -1,3 +1,5 @@
+mod attributes;
+mod router_v1;
 mod upstream;
 
 use serde_json::json;

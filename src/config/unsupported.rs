@@ -34,20 +34,6 @@ const ADVICE: &[(&[&str], &str)] = &[
         &["session-id-producer"],
         "session-affinity-scorer with the strategy session_id reads session headers itself",
     ),
-    (
-        &[
-            "endpoint-attribute-filter",
-            "endpoint-attribute-scorer",
-            "dcgm-data-source",
-            "dcgm-extractor",
-        ],
-        "use utilization-filter, or map the metric in core-metrics-extractor's engineConfigs",
-    ),
-    (
-        &["topology-extractor", "topology-affinity-filter", "topology-affinity-scorer"],
-        "use header-label-affinity-scorer or label-selector-filter",
-    ),
-    (&["k8s-notification-source"], "remove it; only metrics-data-source is read"),
     (&["request-attribute-reporter"], "remove it; the token histograms record usage"),
     (
         &[
@@ -71,8 +57,6 @@ pub fn is_latency(kind: &str) -> bool {
 }
 
 pub fn advice(kind: &str) -> Option<&'static str> {
-    if kind.starts_with("multicluster-") {
-        return Some("use file-discovery and the plain scorers, with model servers as endpoints");
-    }
-    ADVICE.iter().find(|(kinds, _)| kinds.contains(&kind)).map(|&(_, advice)| advice)
+    let listed = || ADVICE.iter().find(|(kinds, _)| kinds.contains(&kind));
+    super::router_types::refusal_of(kind).or_else(|| Some(listed()?.1))
 }

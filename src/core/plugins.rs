@@ -4,6 +4,7 @@
 //! from `scheduler/roles.rs`, and `Observer`. Declare its module, give it a line in
 //! [`CATALOGUE`], and list it in `docs/plugins.md`, which a test checks.
 
+mod attributes;
 mod cache_source;
 mod deciders;
 mod filters;
@@ -16,8 +17,12 @@ mod scorers;
 mod served_verifier;
 mod session;
 mod thunder_agent;
+mod topology;
+mod topology_stamp;
 
+pub use attributes::{Attributes, DCGM_EXTRACTOR, METRICS_EXTRACTOR};
 use prelude::*;
+pub use topology::{TOPOLOGY_EXTRACTOR, TopologyLabels};
 
 pub const COST_SCORER: &str = "usher-cost-scorer";
 pub const PREFIX_SCORER: &str = "prefix-cache-scorer";
@@ -72,6 +77,7 @@ impl Role {
 
 /// Resolves the indexes and load counters that a plugin's parameters name, and marks them as used.
 pub trait Inputs {
+    fn attributes(&self) -> &Attributes;
     fn prefix(&mut self, parameters: &mut Fields) -> IndexRef;
     fn load(&mut self, parameters: &mut Fields) -> LoadRef;
     /// The exact index, or the default index if there is none.
@@ -106,6 +112,9 @@ pub const CATALOGUE: &[Kind] = {
         kind(&["token-load-scorer"], Scorer(token_load::build)),
         kind(&["lora-affinity-scorer"], Scorer(lora::build)),
         kind(&["header-label-affinity-scorer"], Scorer(header_label::build)),
+        kind(&["endpoint-attribute-scorer"], Scorer(scorers::attribute::build)),
+        kind(&["endpoint-attribute-weight-scorer"], Scorer(attribute_weight::build)),
+        kind(&["topology-affinity-scorer"], Scorer(scorers::topology::build)),
         kind(&["session-affinity-scorer"], Scorer(session::build_scorer)),
         kind(&["context-length-aware"], FilterAndScorer(context_length::build)),
         kind(&["session-affinity-filter"], Filter(session::build_filter)),
@@ -116,6 +125,10 @@ pub const CATALOGUE: &[Kind] = {
         kind(&["by-label"], Filter(labels::build_by_label)),
         kind(&["label-selector-filter", "by-label-selector"], Filter(labels::build_selector)),
         kind(&["utilization-filter"], Filter(utilization::build)),
+        kind(&["endpoint-attribute-filter"], Filter(filters::attribute::build)),
+        kind(&["topology-affinity-filter"], Filter(filters::topology::build)),
+        kind(&["topology-stamp-handler"], Observer(topology_stamp::build)),
+        kind(&["endpoint-pin-screener"], Screener(pin::build)),
         kind(&["header-based-testing-filter"], Filter(testing_header::build)),
         kind(&[UTILIZATION_DETECTOR], Detector(saturation::build_utilization)),
         kind(&["concurrency-detector"], Detector(saturation::build_concurrency)),
@@ -152,6 +165,7 @@ mod prelude {
     pub use super::Inputs;
     pub use crate::{core::scheduler::*, support::yaml::Fields};
 
+    pub const ANY_NUMBER: RangeInclusive<f64> = f64::MIN..=f64::MAX;
     pub const SHARE: RangeInclusive<f64> = 0.0..=1.0;
     pub const NOT_NEGATIVE: RangeInclusive<f64> = 0.0..=f64::MAX;
     pub const POSITIVE: RangeInclusive<f64> = f64::MIN_POSITIVE..=f64::MAX;

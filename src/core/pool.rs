@@ -1,6 +1,7 @@
 //! The endpoints and what was last read from each. Writers publish whole snapshots, so a reader
 //! never waits.
 
+mod attributes;
 mod models;
 mod numbered;
 mod reading;
@@ -20,10 +21,11 @@ use std::{
 };
 
 use arc_swap::{ArcSwap, ArcSwapOption, Guard};
+pub use attributes::{Measure, Measures, Node};
 pub use models::{Model, ModelList};
 pub use numbered::FIRST_NUMBERED_PORT;
 use parking_lot::Mutex;
-pub use reading::{LoraSlots, Rank, Reading, Snapshot};
+pub use reading::{LoraSlots, NIXL_FAILURES, Rank, Reading, Snapshot};
 pub use rules::{Rewrite, Rules};
 
 use super::signal::Signal;
@@ -49,9 +51,14 @@ pub struct Target {
     pub name: String,
     pub namespace: String,
     pub address: SocketAddr,
+    pub node: Node,
 }
 
 impl Target {
+    pub fn new(name: String, namespace: String, address: SocketAddr) -> Self {
+        Self { name, namespace, address, node: Node::default() }
+    }
+
     /// The pod's name. A pod has one endpoint for each of its ranks.
     pub fn pod(&self) -> &str {
         self.name.rsplit_once("-rank-").map_or(&self.name, |(pod, _)| pod)
@@ -77,6 +84,7 @@ pub struct Endpoint {
     pub id: EndpointId,
     pub target: Target,
     pub labels: ArcSwap<Labels>,
+    pub measures: Measures,
     /// The number of our requests on the endpoint. Only the scheduler writes it.
     pub in_flight: AtomicU32,
     /// Picks by target model. They live here so that their series end with the endpoint.
@@ -108,6 +116,7 @@ impl Endpoint {
             id: EndpointId(NEXT_ID.fetch_add(1, Relaxed)),
             target,
             labels: ArcSwap::default(),
+            measures: Measures::default(),
             in_flight: AtomicU32::new(0),
             picks: Mutex::default(),
             gauges_wanted: Signal::default(),

@@ -13,6 +13,7 @@ mod hold;
 mod journal;
 mod load;
 mod policy;
+mod prefill_first;
 mod preview;
 mod profile;
 mod ranks;
@@ -293,6 +294,7 @@ impl Scheduler {
         assignment.helpers = parts.collect();
         assignment.fallbacks = selection.fallbacks;
         assignment.cache_source = selection.cache_source;
+        assignment.profile = selection.reasoning.first().map(|why| Arc::clone(&why.profile));
         assignment.reasoning = selection.reasoning;
         assignment.scores = selection.scores;
         assignment.best_matches = selection.best_matches;

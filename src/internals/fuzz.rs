@@ -15,7 +15,7 @@ use crate::config::{self, Config, PolicyChoice};
 use crate::core::{
     index::{ExactIndex, ExactSpec, hash_blocks},
     payload::{Api, Framing, Rename, ReplyReader, Request},
-    pool::Pool,
+    pool::{Measure, Pool},
     scheduler::Subset,
 };
 use crate::extproc;
@@ -105,6 +105,17 @@ fn scrape(page: &[u8]) {
     let page = String::from_utf8_lossy(page);
     let spec = MetricSpec::parse("jobs{state=queued}");
     let renames = Renames { waiting: spec.clone(), cache_info: spec, ..Renames::default() };
+    let spec = MetricSpec::parse("jobs{state=queued}").flatten().expect("it is valid");
+    let custom_metrics =
+        vec![scrape::CustomMetric { key: "jobs".into(), spec, is_optional: false }];
+    let engines =
+        vec![("vllm".into(), scrape::CustomEngine { custom_metrics, ..Default::default() })];
+    let extraction = scrape::Extraction { engines, reads_gpu: true, ..Default::default() };
+    let (pool, before) = (Pool::numbered(1), Instant::now());
+    extraction.measure(&page, &pool.members()[0], Duration::ZERO);
+    let measured = |measure| pool.members()[0].measures.get(&measure, before);
+    assert!(measured(Measure::Custom("jobs".into())).is_none_or(f64::is_finite));
+    assert!(measured(Measure::GpuUtilization).is_none_or(|share| (0.0..=1.0).contains(&share)));
     for page in [&*page, &scrape::recover_samples(&page)] {
         if let Some((_, reading)) = renames.apply(page, scrape::read_page(page)) {
             assert!(reading.kv_usage.is_none_or(|share| (0.0..=1.0).contains(&share)));

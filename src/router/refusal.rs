@@ -68,7 +68,7 @@ fn explain(rejection: Rejection) -> Explanation {
         Rejection::Unassigned(EmptySubset) => (UNAVAILABLE, "no_endpoints", none,
             "no model server is available: the gateway's subset hint matches no endpoint"),
         Rejection::Unassigned(ScreenedOut) => (UNAVAILABLE, "no_endpoints", none,
-            "no model server is available: no complete revision matches the request"),
+            "no model server is available: no complete revision matches the request, or its pin names no endpoint"),
         Rejection::Unassigned(Halted) => (UNAVAILABLE, "no_endpoints", none,
             "no model server is available: the engines are asleep"),
         Rejection::Unassigned(ModelDown) => (UNAVAILABLE, "no_endpoints", none,

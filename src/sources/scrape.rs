@@ -1,9 +1,11 @@
 //! Polls each endpoint's metrics and port, and publishes what it finds to the pool.
 
 mod engines;
+mod exporter;
 mod exposition;
 mod fetch;
 mod filter;
+mod measures;
 mod models;
 mod pace;
 mod pasted;
@@ -14,12 +16,14 @@ mod tests;
 
 use std::{
     mem,
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::{Arc, Once, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
 pub use engines::{CustomEngine, Engine, Extraction, MetricSpec, Renames, engine_names, read_page};
+pub use exporter::{Exporter, follow_exporters};
 pub use fetch::{Access, Fetcher, MAX_PAGE_BYTES, ScrapeError};
+pub use measures::CustomMetric;
 pub use models::ListSource;
 use models::Lister;
 #[cfg(any(test, feature = "internals"))]
@@ -109,8 +113,15 @@ async fn poll(
     answered: &watch::Sender<bool>,
 ) {
     let pace = Pace::new(settings.interval);
-    let own_names = settings.renames.names();
+    let mut own_names = settings.renames.names();
+    own_names.extend(settings.extraction.measured_names());
+    let lacks = Once::new();
     let read = |page: &str| {
+        let lifetime = pace.longest() + settings.staleness;
+        if let Some(name) = settings.extraction.measure(page, endpoint, lifetime) {
+            router.metrics.scrapes.unrecognised.fetch_add(1, Relaxed);
+            lacks.call_once(|| warn!(endpoint = endpoint.target.name, "its metrics lack {name}"));
+        }
         settings.renames.apply(page, settings.extraction.read(page, &endpoint.labels.load()))
     };
     let tick_by = |time| sleep_until((origin + pace.round_down(time)).into());

@@ -115,7 +115,15 @@ class Handler(BaseHTTPRequestHandler):
 class Fake(ThreadingHTTPServer):
     request_queue_size = 1024
 
-    def __init__(self, metrics=None, answer=answer_with_usage, host="127.0.0.1", port=0, tls=None, models=None):
+    def __init__(
+        self,
+        metrics=None,
+        answer=answer_with_usage,
+        host="127.0.0.1",
+        port=0,
+        tls=None,
+        models=None,
+    ):
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         super().__init__((host, port), Handler)
         if tls:

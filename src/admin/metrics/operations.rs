@@ -1,6 +1,6 @@
 //! The in-flight gauges for autoscalers, and the families for ejections, scrapes, reloads and logs.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::{Era, alpha, endpoint_labels};
 use crate::core::scheduler::{Account, Overview};
@@ -51,10 +51,21 @@ pub(super) fn write_scrape_errors(page: &mut Page, era: Era, metrics: &Metrics) 
     let source = ("source_type", "metrics-data-source");
     let extractor = ("extractor_type", "core-metrics-extractor");
 
-    alpha(page, prefix, "datalayer_poll_errors_total", "Scrapes that brought no page.")
-        .add(&[source], Value::from(&metrics.scrapes.unfetched));
-    alpha(page, prefix, "datalayer_extract_errors_total", "Scraped pages with no known metric.")
-        .add(&[source, extractor], Value::from(&metrics.scrapes.unrecognised));
+    let dcgm = [("source_type", "dcgm-data-source"), ("extractor_type", "dcgm-extractor")];
+    let if_any = |count: &AtomicU64| (count.load(Relaxed) > 0).then(|| Value::from(count));
+
+    let unfetched =
+        alpha(page, prefix, "datalayer_poll_errors_total", "Scrapes that brought no page.");
+    unfetched.add(&[source], Value::from(&metrics.scrapes.unfetched));
+    unfetched.add(&dcgm[..1], if_any(&metrics.dcgm.unfetched));
+    let unread = alpha(
+        page,
+        prefix,
+        "datalayer_extract_errors_total",
+        "Scraped pages with no known metric.",
+    );
+    unread.add(&[source, extractor], Value::from(&metrics.scrapes.unrecognised));
+    unread.add(&dcgm, if_any(&metrics.dcgm.unrecognised));
 }
 
 pub(super) fn write_ejections(page: &mut Page, router: &Router, endpoints: &[Overview]) {

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Instant};
 
 use super::{Era, alpha};
-use crate::core::pool::Reading;
+use crate::core::pool::{NIXL_FAILURES, Reading};
 use crate::router::Router;
 use crate::telemetry::{Page, Value};
 
@@ -46,6 +46,15 @@ pub(super) fn write(page: &mut Page, era: Era, name: &str, router: &Router, now:
     for (member, snapshot) in members.iter().zip(&snapshots) {
         let waiting = snapshot.reading.waiting.map(|count| Value::Gauge(count as f64));
         queues.add(&[pool, (label, &member.target.name)], waiting);
+    }
+
+    for (kind, failure) in NIXL_FAILURES.iter().enumerate().filter(|_| era == Era::New) {
+        let series = format!("per_endpoint_{}", failure.series);
+        let counters = alpha(page, prefix, &series, "The count that each endpoint last reported.");
+        for (member, snapshot) in members.iter().zip(&snapshots) {
+            let count = snapshot.reading.nixl_failures[kind].map(Value::Counter);
+            counters.add(&[pool, (label, &member.target.name)], count);
+        }
     }
 }
 

@@ -64,6 +64,7 @@ pub fn build(parameters: &mut Fields, _: &mut dyn Inputs) -> Arc<dyn Filter> {
 }
 
 fn read_gating(fields: &mut Fields, scope: Option<Selector>, revision_key: &str) -> Option<Gating> {
+    fields.no_effect("disableCoordination", "usher draws a revision anew for each request");
     fields.require("mode");
     let modes = [("sum", Some("sum")), ("max-role", Some("max-role")), ("disabled", None)];
     let mode = fields.choice("mode", &modes).flatten();

@@ -1,4 +1,6 @@
 pub mod active_request;
+pub mod attribute;
+pub mod attribute_weight;
 pub mod context_length;
 pub mod cost;
 pub mod header_label;
@@ -9,3 +11,4 @@ pub mod no_hit_lru;
 pub mod prefix_cache;
 pub mod queue;
 pub mod token_load;
+pub mod topology;

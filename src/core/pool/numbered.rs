@@ -10,7 +10,7 @@ pub const FIRST_NUMBERED_PORT: u16 = 8000;
 impl Discovered {
     pub fn numbered(index: usize) -> Self {
         let address = SocketAddr::from(([127, 0, 0, 1], FIRST_NUMBERED_PORT + index as u16));
-        let target = Target { name: address.to_string(), namespace: "default".into(), address };
+        let target = Target::new(address.to_string(), "default".into(), address);
         Self { target, labels: Labels::new() }
     }
 

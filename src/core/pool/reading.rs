@@ -44,12 +44,29 @@ pub struct Reading {
     /// The base model that its series are labelled with.
     #[serde(skip)]
     pub model: Option<String>,
+    /// The engine's count of each of [`NIXL_FAILURES`].
+    #[serde(skip)]
+    pub nixl_failures: [Option<u64>; 3],
     pub lora: Option<LoraSlots>,
     /// In order of id, if the port has several that a request can name. The other fields are then
     /// their total.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub ranks: Vec<Rank>,
 }
+
+/// A way in which KV transfers between endpoints fail.
+pub struct NixlFailure {
+    /// Its name as an endpoint attribute.
+    pub key: &'static str,
+    /// Its name among usher's metrics.
+    pub series: &'static str,
+}
+
+pub const NIXL_FAILURES: [NixlFailure; 3] = [
+    NixlFailure { key: "NixlFailedTransfers", series: "nixl_failed_transfers_total" },
+    NixlFailure { key: "NixlFailedNotifications", series: "nixl_failed_notifications_total" },
+    NixlFailure { key: "NixlKVExpiredRequests", series: "nixl_kv_expired_requests_total" },
+];
 
 impl Reading {
     pub fn uses_host_tier(&self) -> bool {

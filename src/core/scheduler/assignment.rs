@@ -36,6 +36,8 @@ pub struct Assignment {
     pub scores: Scores,
     /// The best match in each index; empty unless this replica chose the endpoint.
     pub best_matches: Vec<BestMatch>,
+    /// The profile that chose the destination, if one of this replica did.
+    pub profile: Option<Arc<str>>,
     pub stage: Stage,
     /// The stages that this endpoint hands to others. They count until the first token.
     pub helpers: Vec<Assignment>,
@@ -155,6 +157,7 @@ impl Scheduler {
             fallbacks: Vec::new(),
             cache_source: None,
             reasoning: Vec::new(),
+            profile: None,
             scores: Scores::new(),
             best_matches: Vec::new(),
             stage,
@@ -219,6 +222,7 @@ impl Scheduler {
         let Assignment { rank, stage, features, charge, dispatched_at, .. } = &*assignment;
         let place = self.place_at(position, *rank, features);
         let mut moved = self.assign(place, *stage, features, charge.flow.clone(), *dispatched_at);
+        moved.profile = assignment.profile.take();
         moved.helpers = mem::take(&mut assignment.helpers);
         self.watch(&mut moved);
         let now = moved.dispatched_at;

@@ -171,7 +171,14 @@ impl Scheduler {
     ) -> Result<T, Unassigned> {
         let PickRequest { features, headers, subset, .. } = request;
         let profile = features.policy.handler.main_profile(&features.policy.profiles, *headers)?;
-        let ctx = PluginContext { features, headers: *headers, profile, now, gated_since: None };
+        let ctx = PluginContext {
+            features,
+            headers: *headers,
+            profile,
+            now,
+            gated_since: None,
+            peer: None,
+        };
         let (mut random, mut matched) = (self.random.fork(), Vec::new());
         let candidates = self.candidates(ctx, *subset, servers, &mut matched, &mut random);
         Ok(choose(ctx, candidates, &mut random))

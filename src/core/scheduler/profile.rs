@@ -106,6 +106,8 @@ pub struct Handler {
     pub headers: Vec<String>,
     /// The stages that the destination hands to other endpoints, in order.
     pub helper_stages: Vec<HelperStage>,
+    /// Whether the prefill's endpoint is picked before the destination, which may then follow it.
+    pub prefills_first: bool,
     /// If set, requests go to this port of the chosen pod instead of the chosen rank's port.
     pub primary_port: Option<u16>,
 }

@@ -32,6 +32,8 @@ pub struct PluginContext<'a> {
     pub now: Instant,
     /// When it began to wait, if a session gate decides when it goes.
     pub gated_since: Option<Instant>,
+    /// The endpoint for the other of the prefill and the decode, if that was picked first.
+    pub peer: Option<&'a Endpoint>,
 }
 
 /// The gateway's report of the endpoint that served, or the reason that there is none.

@@ -1,6 +1,6 @@
 //! Chooses among the candidates: for each stage, the healthiest that its profile accepts.
 
-use std::{mem, net::SocketAddr};
+use std::{mem, net::SocketAddr, sync::Arc};
 
 use fastrand::Rng;
 
@@ -11,6 +11,7 @@ use super::{
 use crate::core::{
     flow_control::{Reach, Wait},
     health::{HealthTier, Probe},
+    pool::Endpoint,
 };
 
 /// A request is not made a probe if it has this many more tokens cached elsewhere.
@@ -50,6 +51,8 @@ pub(super) struct Selector<'a> {
     pub gate: Option<Gate>,
     /// Set if it is a large request among sessions.
     pub holding: Option<Holding<'a>>,
+    /// The endpoint that the next pick may want to be near.
+    pub peer: Option<Arc<Endpoint>>,
     /// The result, which is filled in as the profiles run.
     pub selection: Selection,
 }
@@ -71,6 +74,7 @@ impl<'a> Selector<'a> {
             keeps_scores: false,
             gate,
             holding: None,
+            peer: None,
             selection,
         }
     }
@@ -129,6 +133,7 @@ impl<'a> Selector<'a> {
         if self.holding.is_some() && !wants_only_a_hit(headers) {
             self.keep_fitting(&mut all)?;
         }
+        let mut early_prefill = self.choose_prefill_first(helper_stages, &others)?;
         let (main, fallbacks) =
             self.choose_destination(all, &kept).ok_or(Unassigned::FilteredOut)?;
         if features.has_body && main.state.health.is_halted() {
@@ -141,8 +146,13 @@ impl<'a> Selector<'a> {
         let mut participants = vec![(main, profile.stage)];
         let goes_alone = main.state.health.must_try_alone(self.ctx.now);
         for helper_stage in helper_stages.iter().filter(|_| !goes_alone) {
-            let chosen = self.choose_helpers(helper_stage, &participants, &others)?;
             let stage = policy.profiles[helper_stage.profile].stage;
+            self.peer = (stage == Stage::Prefill).then(|| Arc::clone(&main.state.endpoint));
+            let early = early_prefill.take_if(|_| stage == Stage::Prefill);
+            let chosen = match early.and_then(|early| self.confirm(early, &participants)) {
+                Some(helper) => vec![helper],
+                None => self.choose_helpers(helper_stage, &participants, &others)?,
+            };
             participants.extend(chosen.into_iter().map(|helper| (helper, stage)));
         }
         let mut sources = policy.cache_sources.iter();
@@ -197,7 +207,7 @@ impl<'a> Selector<'a> {
 
     /// Chooses a stage's helpers among the endpoints in use. With none, the destination does the
     /// work itself. `participants` has the destination, then the helpers so far.
-    fn choose_helpers<'c>(
+    pub(super) fn choose_helpers<'c>(
         &mut self,
         helper_stage: &HelperStage,
         participants: &[Participant],
@@ -230,7 +240,7 @@ impl<'a> Selector<'a> {
         profile: &'a Profile,
         all: &mut Vec<Candidate<'c>>,
     ) -> Option<(Vec<Candidate<'c>>, HealthTier)> {
-        let ctx = PluginContext { profile, ..self.ctx };
+        let ctx = PluginContext { profile, peer: self.peer.as_deref(), ..self.ctx };
         let tiers = all.iter().map(|candidate| candidate.tier);
         let (best, worst) = tiers.clone().min().zip(tiers.max())?;
         let mut last = worst;
@@ -284,7 +294,8 @@ impl<'a> Selector<'a> {
             let mut rest = up_to(all, tier.max(HealthTier::Degraded));
             let is_new = |c: &Candidate| chosen.iter().all(|taken| taken.position != c.position);
             rest.retain(|c| is_fit_alternative(c, tier) && is_new(c));
-            let (ctx, random) = (self.ctx, &mut *self.random);
+            let ctx = PluginContext { peer: self.peer.as_deref(), ..self.ctx };
+            let random = &mut *self.random;
             if rest.is_empty() || ctx.profile.rank(ctx, &mut rest, random, &mut |_, _| {}).is_err()
             {
                 return;

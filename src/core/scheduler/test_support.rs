@@ -207,7 +207,14 @@ impl Fixture {
         let (features, _) = self.prepare(prompt);
         let profile = &self.policy.profiles[0];
         let (headers, now) = (&self.headers, self.now);
-        let ctx = PluginContext { features: &features, headers, profile, now, gated_since: None };
+        let ctx = PluginContext {
+            features: &features,
+            headers,
+            profile,
+            now,
+            gated_since: None,
+            peer: None,
+        };
         let (mut random, mut matched) = (Rng::with_seed(1), Vec::new());
         let servers = self.scheduler.servers_of(&features, now);
         let mut candidates =

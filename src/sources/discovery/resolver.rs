@@ -40,7 +40,7 @@ impl Listed {
                 Some(name) if addresses.len() == 1 => name.clone(),
                 Some(name) => format!("{name}-{}", address.ip()),
             };
-            let target = Target { name, namespace: self.namespace.clone(), address };
+            let target = Target::new(name, self.namespace.clone(), address);
             Discovered { target, labels: self.labels.clone() }
         })
     }

@@ -6,7 +6,7 @@ use kube::{ResourceExt as _, api::DynamicObject};
 use serde::{Deserialize, de::DeserializeOwned};
 use tracing::warn;
 
-use crate::core::pool::{Discovered, Labels, Target};
+use crate::core::pool::{Discovered, Labels, Node, Target};
 
 pub const POOL_GROUP: &str = "inference.networking.k8s.io";
 
@@ -55,6 +55,8 @@ struct Port {
 struct PodStatus {
     #[serde(rename = "podIP")]
     ip: Option<IpAddr>,
+    #[serde(rename = "hostIP")]
+    host_ip: Option<String>,
     #[serde(default)]
     conditions: Vec<Condition>,
 }
@@ -77,9 +79,13 @@ impl PodQuery {
 
     /// A ready pod has one endpoint for each active port, named by that port's index in the pool.
     pub(super) fn endpoints_of(&self, pod: &DynamicObject) -> Option<Vec<Discovered>> {
-        let PodStatus { ip, conditions } = part_of(pod, "status")?;
+        let PodStatus { ip, host_ip, conditions } = part_of(pod, "status")?;
         let is_ready = conditions.iter().any(|c| c.r#type == "Ready" && c.status == "True");
         let ip = ip.filter(|_| is_ready)?;
+        let node = Node {
+            name: pod.data["spec"]["nodeName"].as_str().map(String::from),
+            address: host_ip.and_then(|text| text.parse().ok()),
+        };
         let listed = ACTIVE_PORTS.iter().find_map(|&key| pod.annotations().get(key));
         let is_active = |port| {
             listed.is_none_or(|list| list.split(',').any(|item| item.trim().parse() == Ok(port)))
@@ -89,6 +95,7 @@ impl PodQuery {
                 name: format!("{}-rank-{rank}", pod.name_any()),
                 namespace: pod.namespace().unwrap_or_default(),
                 address: SocketAddr::new(ip, port),
+                node: node.clone(),
             },
             labels: pod.labels().clone(),
         };
@@ -110,6 +117,17 @@ mod tests {
         let query = PodQuery { selector: String::new(), ports: vec![8000, 8001] };
         let found = query.endpoints_of(&serde_json::from_value(pod).unwrap()).unwrap_or_default();
         found.iter().map(|e| format!("{} {}", e.target.name, e.target.address)).collect()
+    }
+
+    #[test]
+    fn an_endpoint_knows_its_node() {
+        let ready = json!([{"type": "Ready", "status": "True"}]);
+        let status = json!({"podIP": "192.0.2.1", "hostIP": "192.0.2.9", "conditions": ready});
+        let pod = json!({"metadata": {"name": "p"}, "spec": {"nodeName": "n"}, "status": status});
+        let query = PodQuery { selector: String::new(), ports: vec![8000] };
+        let found = query.endpoints_of(&serde_json::from_value(pod).unwrap()).unwrap();
+        let expected = Node { name: Some("n".into()), address: "192.0.2.9".parse().ok() };
+        assert_eq!(found[0].target.node, expected);
     }
 
     #[test]

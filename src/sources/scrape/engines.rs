@@ -25,6 +25,8 @@ pub enum Engine {
     Tgi,
     LlamaCpp,
     Gufo,
+    Atom,
+    TokenSpeed,
     /// Read by names that the user gave.
     Configured,
 }
@@ -40,6 +42,8 @@ impl Engine {
             Self::Tgi => "tgi",
             Self::LlamaCpp => "llama.cpp",
             Self::Gufo => "gufo",
+            Self::Atom => "atom",
+            Self::TokenSpeed => "tokenspeed",
             Self::Configured => "configured",
         }
     }

@@ -1,6 +1,6 @@
 //! How to scrape: what the flags say, and what a config overrides.
 
-use std::{fmt, path::PathBuf, time::Duration};
+use std::{fmt, net::SocketAddr, path::PathBuf, time::Duration};
 
 use http::{Uri, uri::PathAndQuery};
 
@@ -26,7 +26,7 @@ pub struct Settings {
     pub renames: Renames,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Overrides {
     pub interval: Option<Duration>,
     pub scheme: Option<&'static str>,
@@ -72,6 +72,10 @@ impl Settings {
         if self.port != 0 && (!self.port_needs_one_rank || ranks() <= 1) {
             address.set_port(self.port);
         }
+        self.url_at(address)
+    }
+
+    pub(super) fn url_at(&self, address: SocketAddr) -> Uri {
         let url = Uri::builder().scheme(&*self.scheme).authority(address.to_string());
         url.path_and_query(self.path.clone()).build().unwrap_or_default()
     }

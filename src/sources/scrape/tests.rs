@@ -88,7 +88,7 @@ async fn r04_a_thousand_endpoints_come_and_go_and_leave_no_task_index_or_series(
     let tasks_before = tasks();
 
     for number in 0..1000 {
-        let target = Target { name: format!("pod-{number}"), namespace: String::new(), address };
+        let target = Target::new(format!("pod-{number}"), String::new(), address);
         pool.replace([Discovered { target, labels: Default::default() }]);
         let features = RequestFeatures::hashed(router.policy(), &[], |_, _| vec![number]);
         let in_flight = router

@@ -53,6 +53,12 @@ impl<'a> Fields<'a> {
         self.effective.join(", ")
     }
 
+    /// Adds a setting that follows from another part of the document, so that a change there
+    /// counts as a change here.
+    pub fn derive(&mut self, key: &str, value: impl Display) {
+        self.default(key, value);
+    }
+
     pub fn has(&mut self, key: &'static str) -> bool {
         self.get(key).is_some()
     }

@@ -54,6 +54,16 @@ impl Report {
         read().filter(|_| self.0.borrow()[before..].iter().all(|p| p.severity != Severity::Error))
     }
 
+    /// What `read` gives, with its errors turned into warnings.
+    pub fn only_warning<T>(&self, read: impl FnOnce() -> T) -> T {
+        let before = self.0.borrow().len();
+        let value = read();
+        for problem in &mut self.0.borrow_mut()[before..] {
+            problem.severity = problem.severity.min(Severity::Warning);
+        }
+        value
+    }
+
     pub fn has_errors(&self) -> bool {
         self.count(Severity::Error) > 0
     }

@@ -1,12 +1,15 @@
 //! Engines whose metric names the user gives.
 
 use super::{
-    Engine,
+    Engine, engine_names,
     family::{Families, Family},
     mappings, read_page,
 };
 use crate::core::pool::{Labels, Reading};
-use crate::sources::scrape::exposition::{Sample, sample_lines, split_name};
+use crate::sources::scrape::{
+    CustomMetric,
+    exposition::{Sample, sample_lines, split_name},
+};
 
 const ENGINE_LABELS: [&str; 2] =
     ["llm-d.ai/engine-type", "inference.networking.k8s.io/engine-type"];
@@ -19,6 +22,8 @@ pub struct MetricSpec {
 }
 
 impl MetricSpec {
+    pub const SYNTAX: &str = "a metric, as name or name{label=value}";
+
     /// The inner `None` is an empty spec, which turns the metric off. Quotes are optional, and some
     /// charts put a pair around the whole.
     pub fn parse(text: &str) -> Option<Option<Self>> {
@@ -36,7 +41,15 @@ impl MetricSpec {
         Some((!name.is_empty()).then(|| Self { name: name.into(), labels }))
     }
 
-    fn is_named(&self, name: &str) -> bool {
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn selects(&self, sample: &Sample) -> bool {
+        self.labels.iter().all(|(key, value)| sample.label(key) == **value)
+    }
+
+    pub fn is_named(&self, name: &str) -> bool {
         let alike = |byte: u8| if byte == b':' { b'_' } else { byte };
         name.len() == self.name.len() && name.bytes().map(alike).eq(self.name.bytes().map(alike))
     }
@@ -53,6 +66,7 @@ pub struct CustomEngine {
     pub block_count: Option<MetricSpec>,
     pub block_size_label: Option<String>,
     pub block_count_label: Option<String>,
+    pub custom_metrics: Vec<CustomMetric>,
 }
 
 impl CustomEngine {
@@ -105,16 +119,31 @@ pub struct Extraction {
     pub label: Option<String>,
     pub default_engine: Option<String>,
     pub engines: Vec<(String, CustomEngine)>,
+    /// Whether the page has DCGM's figures.
+    pub reads_gpu: bool,
 }
 
 impl Extraction {
+    /// The engine that an endpoint's labels name.
+    pub fn labelled<'a>(&self, labels: &'a Labels) -> Option<&'a String> {
+        let keys = [self.label.as_deref().unwrap_or(ENGINE_LABELS[0]), ENGINE_LABELS[1]];
+        keys.iter().find_map(|&key| labels.get(key).filter(|name| !name.is_empty()))
+    }
+
+    /// The entry for an endpoint's label or, if that names no engine at all, the default one.
+    pub fn engine_of(&self, labels: &Labels) -> Option<&CustomEngine> {
+        let names = || engine_names().chain(self.engines.iter().map(|(name, _)| &**name));
+        let labelled = self.labelled(labels).filter(|name| names().any(|known| known == *name));
+        let name = labelled.or(self.default_engine.as_ref()).map_or("vllm", |name| name);
+        self.engines.iter().find(|(known, _)| known == name).map(|(_, engine)| engine)
+    }
+
     pub fn read(&self, page: &str, labels: &Labels) -> Option<(Engine, Reading)> {
         let read_as = |name: &str| {
             let (_, engine) = self.engines.iter().find(|(known, _)| known == name)?;
             Some((Engine::Configured, engine.read(page)))
         };
-        let keys = [self.label.as_deref().unwrap_or(ENGINE_LABELS[0]), ENGINE_LABELS[1]];
-        let labelled = keys.iter().find_map(|&key| labels.get(key).filter(|name| !name.is_empty()));
+        let labelled = self.labelled(labels);
         let has_values = |(_, reading): &(Engine, Reading)| *reading != Reading::default();
         match read_as(labelled.or(self.default_engine.as_ref()).map_or("vllm", |name| name)) {
             Some(found) if has_values(&found) => Some(completed(found, read_page(page))),

@@ -11,8 +11,8 @@ const MAX_ADAPTERS: usize = 1024;
 const MAX_ADAPTER_NAME_BYTES: usize = 1024;
 
 /// Where a page has the names of several, the earlier one wins.
-pub(super) const ALL: [Mapping; 7] =
-    [VLLM, SGLANG, TRTLLM_SERVE, TRITON_TRTLLM, TRITON, TGI, LLAMA_CPP];
+pub(super) const ALL: [Mapping; 9] =
+    [VLLM, SGLANG, TRTLLM_SERVE, TRITON_TRTLLM, TRITON, TGI, LLAMA_CPP, ATOM, TOKENSPEED];
 
 pub(super) const VLLM: Mapping = Mapping {
     engine: Engine::Vllm,
@@ -40,6 +40,9 @@ pub(super) const VLLM: Mapping = Mapping {
         "prompt_tokens_cached_by_source_total",
         "nixl_bytes_transferred_count",
         "simple_kv_offload_info",
+        VLLM_NIXL_FAILURES[0],
+        VLLM_NIXL_FAILURES[1],
+        VLLM_NIXL_FAILURES[2],
     ],
     ranking: Some(Ranking { label: "engine", counts_from_port: true }),
     read: |page| {
@@ -71,6 +74,7 @@ pub(super) const VLLM: Mapping = Mapping {
             prefix_queries: page.first_of(&queries).sum(),
             block_tokens: config("block_size").max(),
             is_prefix_caching_off: !uncached.is_empty(),
+            nixl_failures: VLLM_NIXL_FAILURES.map(|name| page.get(name).sum()),
             lora: adapters(&page.get("lora_requests_info")),
             ..Reading::default()
         }
@@ -80,6 +84,12 @@ pub(super) const VLLM: Mapping = Mapping {
 fn model_of(series: &Family) -> Option<String> {
     series.common_label("model_name").filter(|name| name.len() <= MAX_ADAPTER_NAME_BYTES)
 }
+/// In the order of [`NIXL_FAILURES`](crate::core::pool::NIXL_FAILURES).
+const VLLM_NIXL_FAILURES: [&str; 3] = [
+    "nixl_num_failed_transfers_total",
+    "nixl_num_failed_notifications_total",
+    "nixl_num_kv_expired_reqs_total",
+];
 
 fn vllm_halt(page: &Families) -> Option<&'static str> {
     if page.get("engine_sleep_state").with("sleep_state", "awake").has_zero() {
@@ -295,6 +305,37 @@ const LLAMA_CPP: Mapping = Mapping {
             prefix_queries: hits.zip(misses).map(|(hits, misses)| hits.saturating_add(misses)),
             ..Reading::default()
         }
+    },
+};
+
+const ATOM: Mapping = Mapping {
+    engine: Engine::Atom,
+    prefix: "atom",
+    names: &["requests_waiting", "requests_running", "kv_cache_usage_ratio", "cache_config_info"],
+    ranking: None,
+    read: |page| {
+        let config = |label| page.get("cache_config_info").valued_by(label).max();
+        Reading {
+            waiting: page.get("requests_waiting").sum(),
+            running: page.get("requests_running").sum(),
+            kv_usage: page.get("kv_cache_usage_ratio").mean_share(),
+            capacity_tokens: product(config("num_gpu_blocks"), config("block_size")),
+            block_tokens: config("block_size"),
+            ..Reading::default()
+        }
+    },
+};
+
+const TOKENSPEED: Mapping = Mapping {
+    engine: Engine::TokenSpeed,
+    prefix: "tokenspeed",
+    names: &["num_requests_waiting", "num_requests_running", "kv_cache_usage_perc"],
+    ranking: None,
+    read: |page| Reading {
+        waiting: page.get("num_requests_waiting").sum(),
+        running: page.get("num_requests_running").sum(),
+        kv_usage: page.get("kv_cache_usage_perc").mean_share(),
+        ..Reading::default()
     },
 };
 

@@ -37,6 +37,16 @@ fn old_vllm_names_count_only_without_the_new() {
 }
 
 #[test]
+fn atom_and_tokenspeed_are_read_by_the_names_that_router_has_for_them() {
+    let atom = "atom:requests_waiting 1\natom:requests_running 2\natom:kv_cache_usage_ratio 0.5\n\
+                atom:cache_config_info{block_size=\"16\",num_gpu_blocks=\"10\"} 1";
+    assert_eq!(summary(atom), "atom 1 2 0.50 160 - -");
+    let tokenspeed = "tokenspeed:num_requests_waiting 3\ntokenspeed:num_requests_running 4\n\
+                      tokenspeed:kv_cache_usage_perc 0.25";
+    assert_eq!(summary(tokenspeed), "tokenspeed 3 4 0.25 - - -");
+}
+
+#[test]
 fn nonsense_is_unknown() {
     for value in ["NaN", "-1", "+Inf", "many"] {
         let page = format!(
