@@ -9,6 +9,7 @@ mod exporters;
 mod flow_control;
 mod handler;
 mod kinds;
+mod max_detector;
 mod models;
 mod producers;
 mod profile;

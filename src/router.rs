@@ -44,8 +44,8 @@ use crate::core::{
     index::{Adapters, ExactIndex, Extent},
     pool::{Endpoint, Pool},
     scheduler::{
-        Assignment, Journal, Outcome, Overview, PluginInfo, Policy, RequestFeatures, Saturation,
-        Scheduler, Settings, Stage, Unassigned,
+        Assignment, Detector, Journal, Outcome, Overview, PluginInfo, Policy, RequestFeatures,
+        Saturation, Scheduler, Settings, Stage, Unassigned,
     },
     signal::Signal,
 };
@@ -116,7 +116,12 @@ impl Router {
             let now = Instant::now();
             metrics.record_step(point, step, now - std::mem::replace(&mut step_started, now));
         };
-        let assignment = self.scheduler().dispatch(request.pick_request(hold), now, &mut timer);
+        let mut scheduler = self.scheduler();
+        if features.policy.queueing.is_some() {
+            scheduler.pool_rules = self.pool.rules.load_full();
+        }
+        let assignment = scheduler.dispatch(request.pick_request(hold), now, &mut timer);
+        drop(scheduler);
         if let Err(must_wait @ Unassigned::MustWait(_)) = assignment {
             return Err(must_wait);
         }
@@ -158,6 +163,15 @@ impl Router {
 
     pub fn saturation(&self, policy: &Arc<Policy>, now: Instant) -> Saturation {
         self.scheduler().saturation(policy, now)
+    }
+
+    pub fn saturation_by(
+        &self,
+        detector: &dyn Detector,
+        policy: &Arc<Policy>,
+        now: Instant,
+    ) -> Saturation {
+        self.scheduler().saturation_by(detector, policy, now)
     }
 
     /// The limit on one endpoint's blocks in the exact index, which stores two keys per block.

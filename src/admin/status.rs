@@ -136,7 +136,7 @@ fn flow_control(router: &Router) -> Option<Value> {
         let most = rules.band(priority).limits.requests;
         json!({"priority": priority, "requests": load.requests, "bytes": load.bytes, "max_requests": most})
     });
-    Some(json!({"ceiling": rules.ceiling, "queues": Vec::from_iter(queues)}))
+    Some(json!({"ceiling": rules.ceilings.highest(), "queues": Vec::from_iter(queues)}))
 }
 
 fn hold(router: &Router, now: Instant) -> Value {

@@ -6,7 +6,7 @@ use super::{
     Config,
     declarations::{Class, Declaration, Declarations},
     flow_control::FlowControl,
-    handler,
+    handler, max_detector,
     producers::{Produced, Producers},
     profile,
 };
@@ -28,8 +28,11 @@ pub fn assemble(
     let mut profiles = profile::read(document, &declared);
     let names: Vec<_> = profiles.iter().map(|profile| &*profile.name).collect();
     let handler = handler::read(&mut declared, &names, document.line_of("schedulingProfiles"));
-    profile::note_unused(&profiles, &handler, detector, &declared);
+    let detector_parts = max_detector::read(&mut declared, detector);
+    let judges = |position| position == detector || detector_parts.contains_key(&position);
+    profile::note_unused(&profiles, &handler, judges, &declared);
     profile::add_defaults(&mut profiles, &mut declared);
+    profile::apply_fail_open(&mut profiles, detector, judges, &mut declared);
 
     let mut producers = Producers::read(&mut declared);
     let mut build = |declaration: &mut Declaration| {
@@ -44,6 +47,7 @@ pub fn assemble(
     if let Some(previous) = previous.filter(|old| has_same_data(old, &indexes, &loads)) {
         steps.iter_mut().flatten().for_each(|step| keep_if_unchanged(step, previous));
     }
+    max_detector::build(&declared, detector, &detector_parts, &mut steps);
 
     let (mut admitters, mut screeners, mut cache_sources) = (Vec::new(), Vec::new(), Vec::new());
     let mut session_gate = None;
@@ -62,11 +66,7 @@ pub fn assemble(
         indexes,
         loads,
         backlog_index,
-        detector: match steps[detector].as_ref().map(|step| (step, &*step.plugin))? {
-            (step, Plugin::Detector(plugin)) => step.with(plugin.clone()),
-            (step, Plugin::SessionGate(plugin)) => step.with(plugin.clone() as _),
-            _ => return None,
-        },
+        detector: steps[detector].as_ref()?.as_detector()?,
         queueing: queueing.map(Arc::new),
         identity_headers,
         session_gate,

@@ -41,6 +41,11 @@ impl Declaration<'_> {
 
     pub fn is_detector(&self) -> bool {
         matches!(self.role(), Some(Role::Detector(_) | Role::SessionGate(_)))
+            || self.is(kinds::MAX_DETECTOR)
+    }
+
+    pub fn is_absent(&self) -> bool {
+        matches!(self.class, Class::Absent)
     }
 
     pub fn role(&self) -> Option<Role> {

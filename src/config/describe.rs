@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 
 use super::{Config, kinds};
 use crate::core::{
-    flow_control::{BandRules, Fairness, Limits, Ordering, Rules},
+    flow_control::{BandRules, Ceilings, Fairness, Limits, Ordering, Rules, ServiceRule, Strategy},
     index::{Extent, IndexSpec},
     plugins::THUNDER_AGENT,
     scheduler::{Handler, LoadSpec, OutputEstimate, PluginInfo, Step},
@@ -48,6 +48,12 @@ impl fmt::Display for Config {
             row("picker", step(&profile.picker))?;
         }
         row("saturation", step(&policy.detector))?;
+        policy
+            .detector
+            .plugin
+            .parts()
+            .iter()
+            .try_for_each(|part| row("detector", step(&part.detector)))?;
         if let Some(rules) = &policy.queueing {
             row("queue", queue(rules))?;
             for (priority, rules) in rules.bands.iter().rev() {
@@ -91,7 +97,12 @@ fn handler(Handler { kind, headers, primary_port, .. }: &Handler) -> String {
 
 fn queue(rules: &Rules) -> String {
     let empty = rules.no_endpoint_ttl.map(|ttl| format!("; with no endpoints, {}", expiry(ttl)));
-    let (ceiling, limits) = (rules.ceiling, limits(rules.limits));
+    let ceiling = match &rules.ceilings {
+        Ceilings::Static(ceiling) => ceiling.to_string(),
+        Ceilings::Holdback(holdback) => holdback.to_string(),
+        Ceilings::Reflective => "1, and lower priorities are slowed before".into(),
+    };
+    let limits = limits(rules.limits);
     format!("from a saturation of {ceiling}; {limits} in all{}", empty.unwrap_or_default())
 }
 
@@ -99,6 +110,9 @@ fn band(rules: &BandRules) -> String {
     let fairness = match rules.fairness {
         Fairness::Global => kinds::GLOBAL,
         Fairness::RoundRobin => kinds::ROUND_ROBIN,
+        Fairness::ProgramAware(ServiceRule { strategy: Strategy::MostTurns { .. }, .. }) => {
+            &format!("{} by turns", kinds::PROGRAM_AWARE)
+        }
         Fairness::ProgramAware(_) => kinds::PROGRAM_AWARE,
         Fairness::Sessions => THUNDER_AGENT,
     };

@@ -38,9 +38,23 @@ pub const FCFS: &str = "fcfs-ordering-policy";
 pub const EDF: &str = "edf-ordering-policy";
 pub const SLO_DEADLINE: &str = "slo-deadline-ordering-policy";
 pub const STATIC_LIMIT: &str = "static-usage-limit-policy";
-pub const POLICIES: [&str; 7] =
-    [GLOBAL, ROUND_ROBIN, PROGRAM_AWARE, FCFS, EDF, SLO_DEADLINE, STATIC_LIMIT];
+pub const HOLDBACK: &str = "priority-holdback-policy";
+pub const REFLECTIVE: &str = "soft-reflective-ceiling-policy";
+pub const STRICT_BANDS: &str = "strict-band-selection-policy";
+pub const POLICIES: [&str; 10] = [
+    GLOBAL,
+    ROUND_ROBIN,
+    PROGRAM_AWARE,
+    FCFS,
+    EDF,
+    SLO_DEADLINE,
+    STATIC_LIMIT,
+    HOLDBACK,
+    REFLECTIVE,
+    STRICT_BANDS,
+];
 
+pub const MAX_DETECTOR: &str = "max-saturation-detector";
 pub const AGENT_IDENTITY: &str = "agent-identity";
 
 /// Each type's current name, then its older ones.
@@ -51,6 +65,7 @@ pub const SUPPORT: &[&[&str]] = &[
     &[BY_HEADER],
     &[DATA_PARALLEL],
     &[HEADERS, "prefill-header-handler"],
+    &[MAX_DETECTOR],
     &[AGENT_IDENTITY],
     &[PREFIX],
     &[PRECISE],

@@ -6,7 +6,7 @@ use super::{
     handler,
 };
 use crate::core::{
-    plugins::{COST_SCORER, MAX_SCORE_PICKER, Role},
+    plugins::{CONCURRENCY_DETECTOR, COST_SCORER, MAX_SCORE_PICKER, Role},
     scheduler::{Plugin, Profile, Stage, Step},
 };
 use crate::support::yaml::Fields;
@@ -68,10 +68,11 @@ pub fn read(document: &mut Fields, declared: &Declarations) -> Vec<Draft> {
     drafts
 }
 
+/// `judges` tells the detectors that measure the pool's saturation.
 pub fn note_unused(
     drafts: &[Draft],
     handler: &handler::Draft,
-    detector: usize,
+    judges: impl Fn(usize) -> bool,
     declared: &Declarations,
 ) {
     for (position, unused) in declared.all.iter().enumerate() {
@@ -80,7 +81,7 @@ pub fn note_unused(
         let reason = match unused.role() {
             Some(Role::Decider(_)) if !handler.asks(position) => ": no profile handler asks it",
             _ if is_member => continue,
-            Some(Role::Detector(_)) if position != detector => {
+            Some(Role::Detector(_)) if !judges(position) => {
                 ": neither saturationDetector nor a profile names it"
             }
             Some(Role::Picker(_)) => continue,
@@ -144,6 +145,35 @@ impl Draft {
 pub fn add_defaults(drafts: &mut [Draft], declared: &mut Declarations) {
     let declares_policy = declared.all.iter().any(takes_part_in_choice);
     drafts.iter_mut().for_each(|draft| draft.add_defaults(declared, declares_policy));
+}
+
+/// Router v1.0.0 makes the saturation detector a filter in every profile, and that filter fails
+/// open by default. A config without `failOpen` may be older, so it keeps the older meaning.
+pub fn apply_fail_open(
+    drafts: &mut [Draft],
+    detector: usize,
+    judges: impl Fn(usize) -> bool,
+    declared: &mut Declarations,
+) {
+    let limiters = declared.all.iter_mut().enumerate().filter(|(_, d)| d.is(CONCURRENCY_DETECTOR));
+    for (position, Declaration { name, line, parameters, .. }) in limiters {
+        let has_it = |draft: &Draft| draft.members.iter().any(|&(member, _)| member == position);
+        match (parameters.has("failOpen"), drafts.iter().any(has_it)) {
+            _ if declared.queues && judges(position) => {
+                parameters.no_effect("failOpen", "requests wait while their endpoints are full");
+            }
+            (true, _) if position == detector => {
+                let lacking = drafts.iter_mut().filter(|draft| !has_it(draft));
+                lacking.for_each(|draft| draft.members.push((position, 1.0)));
+            }
+            (true, false) => parameters.no_effect("failOpen", "no profile names the detector"),
+            (false, true) => declared.report.note(
+                *line,
+                format!("{name} leaves no endpoint if all are full; add failOpen: true for Router v1.0.0's default"),
+            ),
+            _ => {}
+        }
+    }
 }
 
 /// `steps` has the built plugins, by their positions among the declarations.

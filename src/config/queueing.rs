@@ -7,16 +7,19 @@ use super::{
     kinds::*,
 };
 use crate::core::{
-    flow_control::{BandRules, Fairness, Limits, Ordering, Rules, ServiceRule},
+    flow_control::{
+        BandRules, Ceilings, Fairness, Holdback, Limits, Ordering, Rules, ServiceRule, Strategy,
+    },
     plugins::THUNDER_AGENT,
 };
 use crate::support::{text, yaml::Fields};
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 enum Plugin {
     Fairness(Fairness),
     Ordering(Ordering),
-    Ceiling(f64),
+    Ceilings(Ceilings),
+    StrictBands,
 }
 
 struct Reader<'a, 'd> {
@@ -34,7 +37,7 @@ pub fn read(block: &mut Fields, declared: &mut Declarations, is_older_api: bool)
     if block.flag("enableEviction") == Some(true) {
         block.error("enableEviction", "is refused: usher never ends a request that is running");
     }
-    block.no_effect("bandSelectionPolicyPluginRef", "the highest priority always goes first");
+    reader.band_selection(block);
 
     let (ttl, requests) = if is_older_api { (0, None) } else { (60, Some(5000)) };
     let base = BandRules {
@@ -59,7 +62,7 @@ pub fn read(block: &mut Fields, declared: &mut Declarations, is_older_api: bool)
     let rules = Rules {
         limits: read_limits(block, ["maxRequests", "maxBytes"], Limits::default()),
         no_endpoint_ttl: read_ttl(block, "noEndpointRequestTTL"),
-        ceiling: reader.ceiling(block),
+        ceilings: reader.ceilings(block),
         bands,
         usual_band,
         negative_band,
@@ -86,10 +89,21 @@ impl Reader<'_, '_> {
         }
     }
 
-    fn ceiling(&mut self, block: &mut Fields) -> f64 {
-        let of = |plugin| if let Plugin::Ceiling(ceiling) = plugin { Some(ceiling) } else { None };
+    /// Strict order is the only one, here and upstream.
+    fn band_selection(&mut self, block: &mut Fields) {
+        let key = "bandSelectionPolicyPluginRef";
+        let Some(name) = block.text(key) else { return };
+        let is_strict = |plugin| matches!(plugin, Plugin::StrictBands).then_some(());
+        let found = self.declared.position(&name).and_then(|at| self.take(at, is_strict));
+        if found.is_none() && name != STRICT_BANDS {
+            block.no_effect(key, "the highest priority always goes first");
+        }
+    }
+
+    fn ceilings(&mut self, block: &mut Fields) -> Ceilings {
+        let of = |plugin| if let Plugin::Ceilings(found) = plugin { Some(found) } else { None };
         let named = self.named(block, "usageLimitPolicyPluginRef", "a usage limit policy", of);
-        named.or_else(|| self.take(self.declared.position(STATIC_LIMIT)?, of)).unwrap_or(1.0)
+        named.or_else(|| self.take(self.declared.position(STATIC_LIMIT)?, of)).unwrap_or_default()
     }
 
     fn named<T>(
@@ -115,7 +129,7 @@ impl Reader<'_, '_> {
     fn take<T>(&mut self, position: usize, of: impl Fn(Plugin) -> Option<T>) -> Option<T> {
         let (plugin, is_used) = self.plugins.get_mut(&position)?;
         *is_used = true;
-        of(*plugin)
+        of(plugin.clone())
     }
 
     fn note_unused(&self) {
@@ -124,7 +138,7 @@ impl Reader<'_, '_> {
             if unused.is(THUNDER_AGENT) {
                 let message = format!("{} keeps nothing waiting: no band names it", unused.name);
                 self.declared.report.note(unused.line, message);
-            } else if !unused.is(GLOBAL) && !unused.is(FCFS) {
+            } else if ![GLOBAL, FCFS, STRICT_BANDS].iter().any(|default| unused.is(default)) {
                 let message =
                     format!("{} has no effect: flowControl does not name it", unused.name);
                 self.declared.report.note(unused.line, message);
@@ -146,18 +160,42 @@ fn read_plugin(declaration: &mut Declaration) -> Option<Plugin> {
         FCFS => Plugin::Ordering(Ordering::Arrival),
         EDF => Plugin::Ordering(Ordering::Expiry),
         SLO_DEADLINE => Plugin::Ordering(Ordering::SloDeadline),
-        STATIC_LIMIT => Plugin::Ceiling(parameters.number_or("threshold", 0.0..=f64::MAX, 1.0)),
+        STATIC_LIMIT => Plugin::Ceilings(Ceilings::Static(parameters.number_or(
+            "threshold",
+            0.0..=f64::MAX,
+            1.0,
+        ))),
+        HOLDBACK => Plugin::Ceilings(Ceilings::Holdback(Holdback::read(parameters))),
+        REFLECTIVE => Plugin::Ceilings(Ceilings::Reflective),
+        STRICT_BANDS => Plugin::StrictBands,
         _ => return None,
     })
 }
 
 fn read_service_rule(parameters: &mut Fields) -> ServiceRule {
-    parameters.choice("strategy", &[("las", ())]);
+    let strategies = [("las", false), ("turn-priority", true)];
+    let is_by_turns = parameters.choice("strategy", &strategies) == Some(true);
+    let of_other_strategy: &[_] = match is_by_turns {
+        true => &["lasWeightService", "lasWeightHeadWait", "lasHalfLifeSeconds"],
+        false => &["turnPriorityTimeWeight", "turnPriorityInactivitySeconds"],
+    };
+    for key in of_other_strategy {
+        parameters.no_effect(key, "it belongs to the other strategy");
+    }
     parameters.no_effect("evictionSweepSeconds", "a program is forgotten at exactly its lifetime");
     let mut number = |key, default| parameters.number_or(key, 0.0..=1e9, default);
+    let strategy = match is_by_turns {
+        true => Strategy::MostTurns {
+            turns_per_second: number("turnPriorityTimeWeight", 0.05),
+            inactivity: Duration::from_secs_f64(number("turnPriorityInactivitySeconds", 120.0)),
+        },
+        false => Strategy::LeastService {
+            service_weight: number("lasWeightService", 0.8),
+            wait_weight: number("lasWeightHeadWait", 0.2),
+        },
+    };
     ServiceRule {
-        service_weight: number("lasWeightService", 0.8),
-        wait_weight: number("lasWeightHeadWait", 0.2),
+        strategy,
         half_life: Duration::from_secs_f64(number("lasHalfLifeSeconds", 60.0)),
         memory: Duration::from_secs_f64(number("evictionTtlSeconds", 3600.0)),
     }

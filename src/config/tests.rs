@@ -1,4 +1,5 @@
 mod attributes;
+mod queue;
 mod router_v1;
 mod upstream;
 

@@ -1,6 +1,5 @@
 //! Upstream's plugins that usher does not have, each with the nearest thing that works.
 
-const CEILINGS: &[&str] = &["priority-holdback-policy", "soft-reflective-ceiling-policy"];
 const EVICTION: &[&str] =
     &["sheddable-eviction-filter", "priority-then-time-eviction-order-policy"];
 
@@ -16,7 +15,6 @@ const LATENCY: &[&str] = &[
 
 const ADVICE: &[(&[&str], &str)] = &[
     (LATENCY, "pass --policy=usher, which learns each endpoint's speed without a predictor"),
-    (CEILINGS, "use static-usage-limit-policy; higher priorities always go first"),
     (EVICTION, "remove it; usher never ends a request that is running"),
     (
         &[
@@ -49,7 +47,7 @@ const ADVICE: &[(&[&str], &str)] = &[
 
 /// These do nothing upstream either, until flow control is turned on.
 pub fn is_queue_policy(kind: &str) -> bool {
-    CEILINGS.contains(&kind) || EVICTION.contains(&kind)
+    EVICTION.contains(&kind)
 }
 
 pub fn is_latency(kind: &str) -> bool {

@@ -4,6 +4,7 @@
 //! each has an endpoint with room. One that has none does not hold up those that can go elsewhere.
 
 mod band;
+mod ceilings;
 mod programs;
 mod rules;
 #[cfg(test)]
@@ -17,8 +18,9 @@ use std::{
 };
 
 use band::Band;
+pub use ceilings::{Ceiling, Ceilings, Holdback};
 pub use programs::Programs;
-pub use rules::{BandRules, Fairness, Limits, Ordering, Rules, ServiceRule};
+pub use rules::{BandRules, Fairness, Limits, Ordering, Rules, ServiceRule, Strategy};
 pub use wait::{FullReaches, Gated, Hold, HoldTerms, Reach, Wait};
 
 /// A held request is offered this often even if it is not first, since it may have become warm.
@@ -99,6 +101,8 @@ pub struct Queue<T> {
     /// When held requests are to be offered again, and which those are.
     hold_checks: BTreeSet<(Instant, QueueKey)>,
     awaiting_check: BTreeSet<QueueKey>,
+    /// The earliest time at which a request that is being paced may go.
+    paced_until: Option<Instant>,
 }
 
 impl<T> Queue<T> {
@@ -112,6 +116,7 @@ impl<T> Queue<T> {
             own_expiries: BTreeSet::new(),
             hold_checks: BTreeSet::new(),
             awaiting_check: BTreeSet::new(),
+            paced_until: None,
         }
     }
 
@@ -211,6 +216,7 @@ impl<T> Queue<T> {
         now: Instant,
         mut offer: impl FnMut(&mut Item<T>, Option<&FullReaches>) -> Result<R, Wait>,
     ) -> Option<(Item<T>, Result<R, Dropped>)> {
+        self.paced_until.take_if(|at| *at <= now);
         while let Some(&(_, key)) = self.hold_checks.first().filter(|&&(at, _)| at <= now) {
             self.hold_checks.pop_first();
             self.awaiting_check.remove(&key);
@@ -250,6 +256,9 @@ impl<T> Queue<T> {
             full.0.insert(wait.reach()?);
             band.set_reach(number, wait.reach());
             band.note_wait(number, wait);
+            if let Wait::Paced { until, .. } = wait {
+                self.paced_until = Some(self.paced_until.map_or(until, |at| at.min(until)));
+            }
             let intervals = 1 + self.load.requests / REQUESTS_PER_INTERVAL;
             let check = wait.next_check(now + HOLD_CHECK_INTERVAL * intervals as u32);
             if let Some(at) = check.filter(|_| self.awaiting_check.insert(key)) {
@@ -265,7 +274,9 @@ impl<T> Queue<T> {
 
     /// When [`Self::settle`] is next due, if nothing happens before.
     pub fn next_expiry(&self) -> Option<Instant> {
-        self.first_to_expire().iter().chain(self.hold_checks.first()).map(|&(at, _)| at).min()
+        let due = self.first_to_expire().into_iter().chain(self.hold_checks.first().copied());
+        let paced = self.paced_until.filter(|_| self.load.requests > 0);
+        due.map(|(at, _)| at).chain(paced).min()
     }
 
     /// The earliest expiry and its request. TTLs restart when an empty pool gains an endpoint.

@@ -9,6 +9,7 @@ mod cache_source;
 mod deciders;
 mod filters;
 mod label_query;
+mod max_saturation;
 mod models_responder;
 mod pickers;
 mod rollout;
@@ -21,6 +22,7 @@ mod topology;
 mod topology_stamp;
 
 pub use attributes::{Attributes, DCGM_EXTRACTOR, METRICS_EXTRACTOR};
+pub use max_saturation::MaxSaturation;
 use prelude::*;
 pub use topology::{TOPOLOGY_EXTRACTOR, TopologyLabels};
 
@@ -31,6 +33,7 @@ pub const MAX_SCORE_PICKER: &str = "max-score-picker";
 pub const MODELS_RESPONDER: &str = "models-responder";
 pub const PREFIX_DECIDER: &str = "prefix-based-pd-decider";
 pub const THUNDER_AGENT: &str = "thunder-agent";
+pub const CONCURRENCY_DETECTOR: &str = "concurrency-detector";
 pub const UTILIZATION_DETECTOR: &str = "utilization-detector";
 
 /// Builds a plugin from its parameters in the config.
@@ -131,7 +134,7 @@ pub const CATALOGUE: &[Kind] = {
         kind(&["endpoint-pin-screener"], Screener(pin::build)),
         kind(&["header-based-testing-filter"], Filter(testing_header::build)),
         kind(&[UTILIZATION_DETECTOR], Detector(saturation::build_utilization)),
-        kind(&["concurrency-detector"], Detector(saturation::build_concurrency)),
+        kind(&[CONCURRENCY_DETECTOR], Detector(saturation::build_concurrency)),
         kind(&[THUNDER_AGENT], SessionGate(thunder_agent::build)),
         kind(&["probabilistic-admitter"], Admitter(saturation::build_admitter)),
         kind(&["disaggregatedset-rollout-screener"], Screener(rollout::build)),

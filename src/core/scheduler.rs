@@ -70,7 +70,7 @@ use crate::core::{
     flow_control::{Flow, HoldTerms, Reach, Wait},
     health::Retries,
     index::{BYTES_PER_BLOCK, ExactIndex, IndexId, IndexSpec, ModelRatios},
-    pool::{Endpoint, EndpointId, Members},
+    pool::{Endpoint, EndpointId, Members, Rules},
 };
 
 /// The half-life of learned statistics. Without decay, one bad spell could starve an endpoint.
@@ -142,6 +142,8 @@ pub enum Unassigned {
 pub struct Scheduler {
     /// The log of this replica's request events, for the other replicas.
     pub journal: Option<Arc<Journal>>,
+    /// The pool's rules, for the priorities of its objectives. Only flow control needs them.
+    pub pool_rules: Arc<Rules>,
     assignments_made: u64,
     members: Members,
     endpoints: Vec<EndpointState>,
@@ -168,6 +170,7 @@ impl Scheduler {
     pub fn new(settings: Settings, seed: u64, now: Instant) -> Self {
         Self {
             journal: None,
+            pool_rules: Arc::default(),
             assignments_made: 0,
             members: Members::default(),
             endpoints: Vec::new(),
@@ -239,7 +242,9 @@ impl Scheduler {
         let servers = self.servers_of(features, now);
         let generation = self.generation;
         let has_subset = subset.is_some() || !matches!(servers, Servers::All(_));
-        let gate = rules.map(|rules| Gate { ceiling: rules.ceiling, generation, has_subset });
+        let objectives = self.pool_rules.priorities.values().copied();
+        let ceiling = rules.map(|rules| rules.ceiling(flow.priority, objectives));
+        let gate = ceiling.map(|ceiling| Gate { ceiling, generation, has_subset });
         if matches!(servers, Servers::Unknown) {
             return Err(Unassigned::UnknownModel);
         }
@@ -287,6 +292,9 @@ impl Scheduler {
         let mut parts = selection.parts.into_iter().map(|(place, stage)| {
             if features.has_body {
                 self.endpoints[place.position].health.note_pick(true, at);
+            }
+            if selection.is_paced {
+                self.endpoints[place.position].paced_at = Some(now);
             }
             self.assign(place, stage, features, Some(flow.clone()), now)
         });

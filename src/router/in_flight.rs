@@ -132,8 +132,9 @@ impl InFlightGuard {
 
 impl Drop for InFlightGuard {
     fn drop(&mut self) {
-        if let (Some(id), Outcome::Ran { output_tokens, .. }) = (&self.program, self.outcome) {
-            self.router.flow_control.programs.lock().note_output(id, output_tokens, Instant::now());
+        if let Some(id) = &self.program {
+            let tokens = self.outcome.output_tokens();
+            self.router.flow_control.programs.lock().note_end(id, tokens, Instant::now());
         }
         match self.assignment.take() {
             Some(assignment) if self.is_unobserved => self.router.keep_unobserved(assignment),

@@ -9,6 +9,7 @@ use super::{Era, alpha, requests::model_labels};
 use crate::core::{
     flow_control::{Limits, Load},
     pool::{DECODING_ROLES, PREFILLING_ROLES},
+    scheduler::Stage,
 };
 use crate::router::Router;
 use crate::telemetry::{Page, RequestSeries, Value, page::escaped_len};
@@ -68,12 +69,23 @@ pub(super) fn write_load(page: &mut Page, era: Era, pool: &str, router: &Router,
         return;
     }
 
-    if policy.detector.plugin.needs_live_gauges() {
+    let parts = policy.detector.plugin.parts();
+    for part in parts {
+        let found = router.saturation_by(&*part.detector.plugin, &policy, now);
+        for (stage, value) in [(Stage::Prefill, found.prefill), (Stage::Decode, found.decode)] {
+            let labels = [("detector", &*part.detector.info.name), ("stage", stage.name())];
+            alpha(page, prefix, "detector_saturation", "What each of the combined detectors says.")
+                .add(&labels, value.filter(|_| part.counts_in(stage)).map(Value::Gauge));
+        }
+    }
+    let alone = parts.is_empty().then_some(&policy.detector);
+    let detectors = parts.iter().map(|part| &part.detector).chain(alone);
+    for detector in detectors.filter(|detector| detector.plugin.needs_live_gauges()) {
         let members = router.pool.members();
         let stages = [("prefill", PREFILLING_ROLES, false), ("decode", DECODING_ROLES, true)];
         let help = "Endpoints that are judged without their metrics.";
         let mut add = |stage, stale: usize| {
-            let labels = [("detector", &*policy.detector.info.name), ("stage", stage)];
+            let labels = [("detector", &*detector.info.name), ("stage", stage)];
             alpha(page, prefix, "stale_endpoints", help).add(&labels, Value::Gauge(stale as f64));
         };
         for (stage, roles, or_none) in stages {
@@ -119,7 +131,7 @@ fn write_programs(page: &mut Page, router: &Router, now: Instant) {
         alpha(page, prefix, "avg_wait_time_milliseconds", "Each program's mean wait in the queue.")
             .add(&labels, Value::Gauge(wait));
         alpha(page, prefix, "attained_service_tokens", "Each program's recent tokens.")
-            .add(&labels, Value::Gauge(program.service_tokens));
+            .add(&labels, program.service_tokens.map(Value::Gauge));
     }
     let index = if squares > 0.0 { sum * sum / (programs.len() as f64 * squares) } else { 1.0 };
     alpha(page, prefix, "jains_fairness_index", "1 if all programs wait equally long.")

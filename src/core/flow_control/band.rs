@@ -4,12 +4,11 @@ use std::{
     collections::{BTreeMap, BTreeSet, btree_map::Entry},
     ops::Bound::{Excluded, Unbounded},
     sync::Arc,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use super::{
-    BandRules, Fairness, FullReaches, Gated, Item, Load, Ordering, Programs, Reach, ServiceRule,
-    Wait,
+    BandRules, Fairness, FullReaches, Gated, Item, Load, Ordering, Programs, Reach, Strategy, Wait,
 };
 
 /// A request's sort key, lowest first: whether it lacks a deadline, that or its arrival, its number.
@@ -148,7 +147,14 @@ impl<T> Band<T> {
                 let later = self.queues.range::<str, _>((Excluded(&*self.last_served), Unbounded));
                 later.chain(&self.queues).find_map(head)
             }
-            Fairness::ProgramAware(rule) => self.least_served(rule, full, programs, now),
+            Fairness::ProgramAware(rule) => match rule.strategy {
+                Strategy::LeastService { service_weight, wait_weight } => {
+                    self.least_served([service_weight, wait_weight], full, programs, now)
+                }
+                Strategy::MostTurns { turns_per_second, inactivity } => {
+                    self.deepest(turns_per_second, inactivity, full, programs, now)
+                }
+            },
             Fairness::Sessions => self.queues.iter().filter_map(head).min_by_key(|&rank| {
                 // Those that need no room go first: the admitted, and those whose wait is over.
                 let gated = self.items.get(&rank.2).and_then(|queued| queued.gated);
@@ -165,10 +171,30 @@ impl<T> Band<T> {
         }
     }
 
+    /// The head of the tenant with the most turns, where its wait counts as turns too.
+    fn deepest(
+        &self,
+        turns_per_second: f64,
+        inactivity: Duration,
+        full: &FullReaches,
+        programs: &Programs,
+        now: Instant,
+    ) -> Option<Rank> {
+        let scored = self.queues.iter().filter_map(|(tenant, queue)| {
+            let head = queue.head(full)?;
+            let arrived_at = self.items.get(&head.2)?.item.enqueued_at;
+            let turns = f64::from(programs.turns_of(tenant, inactivity, arrived_at));
+            Some((turns + turns_per_second * (now - arrived_at).as_secs_f64(), head))
+        });
+        let best =
+            scored.max_by(|(a, first), (b, second)| a.total_cmp(b).then(second.2.cmp(&first.2)));
+        best.map(|(_, head)| head)
+    }
+
     /// The head of the tenant that scores best on low service and long wait, each scaled to its range.
     fn least_served(
         &self,
-        rule: ServiceRule,
+        weights: [f64; 2],
         full: &FullReaches,
         programs: &Programs,
         now: Instant,
@@ -179,10 +205,10 @@ impl<T> Band<T> {
             Some((head, [-programs.service_of(tenant, now), wait.as_secs_f64()]))
         };
         let (heads, all_terms): (Vec<_>, Vec<_>) = self.queues.iter().filter_map(terms).unzip();
-        let scales = [(0, rule.service_weight), (1, rule.wait_weight)].map(|(term, weight)| {
+        let scales = [0, 1].map(|term| {
             let values = all_terms.iter().map(|terms| terms[term]);
             let range = values.clone().fold(f64::MIN, f64::max) - values.fold(f64::MAX, f64::min);
-            if range > 0.0 { weight / range } else { 0.0 }
+            if range > 0.0 { weights[term] / range } else { 0.0 }
         });
         let score = |terms: &[f64; 2]| terms[0] * scales[0] + terms[1] * scales[1];
         let best =

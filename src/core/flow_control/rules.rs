@@ -2,13 +2,12 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use super::Load;
+use super::{Ceiling, Ceilings, Load};
 
 #[derive(Clone, Debug, Default)]
 pub struct Rules {
     pub limits: Limits,
-    /// Requests wait while saturation is this high.
-    pub ceiling: f64,
+    pub ceilings: Ceilings,
     /// The TTL that replaces each band's own while the pool is empty.
     pub no_endpoint_ttl: Option<Duration>,
     pub bands: BTreeMap<i32, BandRules>,
@@ -21,6 +20,11 @@ impl Rules {
     pub fn band(&self, priority: i32) -> &BandRules {
         let unlisted = if priority < 0 { &self.negative_band } else { &self.usual_band };
         self.bands.get(&priority).unwrap_or(unlisted)
+    }
+
+    /// As upstream, the priorities that exist are 0 and those of the bands and the `objectives`.
+    pub fn ceiling(&self, priority: i32, objectives: impl Iterator<Item = i32>) -> Ceiling {
+        self.ceilings.of(priority, objectives.chain(self.bands.keys().copied()).chain([0]))
     }
 }
 
@@ -60,11 +64,25 @@ pub enum Fairness {
 
 #[derive(Clone, Copy, Debug)]
 pub struct ServiceRule {
-    pub service_weight: f64,
-    pub wait_weight: f64,
+    pub strategy: Strategy,
     /// The half-life of past service. Zero turns decay off, as a zero `memory` turns expiry off.
     pub half_life: Duration,
     pub memory: Duration,
+}
+
+/// Which program goes next.
+#[derive(Clone, Copy, Debug)]
+pub enum Strategy {
+    LeastService {
+        service_weight: f64,
+        wait_weight: f64,
+    },
+    /// The deepest, whose prefix is likeliest to be cached. One that has been idle for longer than
+    /// `inactivity` counts as new, unless that is zero.
+    MostTurns {
+        turns_per_second: f64,
+        inactivity: Duration,
+    },
 }
 
 /// The policy that chooses which of a tenant's requests goes next.

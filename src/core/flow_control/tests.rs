@@ -86,7 +86,8 @@ fn the_least_served_program_goes_first_until_service_fades() {
     };
     serve(&mut fixture, "a", 100);
     serve(&mut fixture, "b", 200);
-    fixture.programs.note_output("a", 100, fixture.now);
+    fixture.programs.note_end("a", 100, fixture.now);
+    fixture.programs.note_end("b", 0, fixture.now);
     fixture.push_all("a1 b1 c1");
     assert_eq!(fixture.drain(), "c1 b1 a1");
 
@@ -94,6 +95,34 @@ fn the_least_served_program_goes_first_until_service_fades() {
     assert_eq!(fixture.programs.service_of("a", fixture.now).round(), 150.0);
     fixture.now += 3600 * SECOND;
     assert_eq!(fixture.programs.reports(fixture.now).count(), 0);
+}
+
+#[test]
+fn the_deepest_program_goes_first_unless_it_was_idle_or_another_has_long_waited() {
+    let plugin = "{name: p, type: program-aware-fairness, parameters: {strategy: turn-priority}}";
+    let rules = rules(plugin, "defaultPriorityBand: {fairnessPolicyRef: p}");
+    let Fairness::ProgramAware(rule) = rules.band(0).fairness else { panic!() };
+    let mut fixture = Fixture::new(rules);
+    // The last turn of b is still running.
+    for (id, has_ended) in [("a", true), ("a", true), ("a", true), ("b", true), ("b", false)] {
+        fixture.programs.note_dispatch(&id.into(), rule, 1, SECOND, fixture.now);
+        if has_ended {
+            fixture.programs.note_end(id, 1, fixture.now);
+        }
+    }
+    fixture.push_all("d1 c1 b1 a1");
+    assert_eq!(fixture.drain(), "a1 b1 d1 c1");
+
+    fixture.push_all("c2");
+    fixture.now += 50 * SECOND;
+    fixture.push_all("b2 a2");
+    // A request's own wait does not make its program idle.
+    fixture.now += 100 * SECOND;
+    assert_eq!(fixture.drain(), "a2 c2 b2");
+
+    fixture.push_all("c3 a3 b3");
+    assert_eq!(fixture.drain(), "b3 c3 a3");
+    assert!(fixture.programs.reports(fixture.now).all(|report| report.service_tokens.is_none()));
 }
 
 #[test]

@@ -37,6 +37,8 @@ pub enum Wait {
     Held(Hold),
     /// A session gate has no room for its session.
     Gated(Gated),
+    /// There is room, but its priority is being slowed.
+    Paced { reach: Reach, until: Instant },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,6 +63,7 @@ impl Wait {
     pub(super) fn reach(self) -> Option<Reach> {
         match self {
             Self::NoRoom(reach) => reach,
+            Self::Paced { reach, .. } => Some(reach),
             Self::Held(Hold { reach, .. }) | Self::Gated(Gated { reach, .. }) => Some(reach),
         }
     }
@@ -68,7 +71,7 @@ impl Wait {
     /// When to offer the request again even if it is not first, given the usual time for that.
     pub(super) fn next_check(self, usual: Instant) -> Option<Instant> {
         match self {
-            Self::NoRoom(_) => None,
+            Self::NoRoom(_) | Self::Paced { .. } => None,
             Self::Held(hold) => Some(hold.until.min(usual)),
             Self::Gated(gated) => Some(gated.until.map_or(usual, |until| until.min(usual))),
         }

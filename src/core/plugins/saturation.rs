@@ -10,12 +10,24 @@ struct Utilization {
     queue_limit: f64,
     kv_limit: f64,
     staleness: Duration,
+    when_stale: WhenStale,
     headroom: f64,
+}
+
+/// How an endpoint is judged while its metrics are stale.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum WhenStale {
+    ByOwnCount,
+    Saturated,
+    Ignored,
 }
 
 pub fn build_utilization(parameters: &mut Fields, _: &mut dyn Inputs) -> Arc<dyn Detector> {
     let limits = Utilization::read(parameters);
+    let policies = [("saturated", WhenStale::Saturated), ("ignore", WhenStale::Ignored)];
+    parameters.no_effect("inFlightLoadProducerName", "every producer counts the same requests");
     Arc::new(Utilization {
+        when_stale: parameters.choice("stalenessPolicy", &policies).unwrap_or(limits.when_stale),
         staleness: parameters.duration("metricsStalenessThreshold").unwrap_or(limits.staleness),
         headroom: parameters.number_or("headroom", NOT_NEGATIVE, 0.0),
         ..limits
@@ -28,8 +40,13 @@ impl Utilization {
             queue_limit: parameters.number_or("queueDepthThreshold", POSITIVE, 5.0),
             kv_limit: parameters.number_or("kvCacheUtilThreshold", f64::MIN_POSITIVE..=1.0, 0.8),
             staleness: Duration::from_millis(200),
+            when_stale: WhenStale::ByOwnCount,
             headroom: 0.0,
         }
+    }
+
+    fn is_stale(&self, ctx: PluginContext, candidate: &Candidate) -> bool {
+        candidate.reading_within(self.staleness, ctx).is_none()
     }
 
     /// The endpoint's utilization: 1 at either limit. An unknown queue is replaced by our count.
@@ -48,7 +65,15 @@ impl Observer for Utilization {}
 
 impl Detector for Utilization {
     fn saturation_of(&self, ctx: PluginContext, candidate: &Candidate, with_headroom: bool) -> f64 {
-        self.of(ctx, candidate) / (1.0 + self.headroom * f64::from(with_headroom))
+        match self.when_stale {
+            WhenStale::Saturated if self.is_stale(ctx, candidate) => 1.0,
+            WhenStale::Ignored if self.is_stale(ctx, candidate) => 0.0,
+            _ => self.of(ctx, candidate) / (1.0 + self.headroom * f64::from(with_headroom)),
+        }
+    }
+
+    fn ignores(&self, ctx: PluginContext, candidate: &Candidate) -> bool {
+        self.when_stale == WhenStale::Ignored && self.is_stale(ctx, candidate)
     }
 }
 
@@ -63,8 +88,7 @@ impl Filter for Utilization {
 
     fn filter(&self, ctx: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {
         prefer(candidates, |candidate| {
-            candidate.reading_within(self.staleness, ctx).is_some()
-                && self.saturation_of(ctx, candidate, true) < 1.0
+            !self.is_stale(ctx, candidate) && self.saturation_of(ctx, candidate, true) < 1.0
         });
     }
 }
@@ -98,6 +122,8 @@ struct Concurrency {
     /// The limits per endpoint. One that the mode does not use is infinite.
     request_limit: f64,
     token_limit: f64,
+    /// Whether the filter keeps all endpoints if all are full.
+    fails_open: bool,
     headroom: f64,
 }
 
@@ -113,6 +139,7 @@ pub fn build_concurrency(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Ar
         request_limit: limit("maxConcurrency", 100.0, by_requests),
         token_limit: limit("maxTokenConcurrency", 1e6, by_tokens),
         headroom: parameters.number_or("headroom", NOT_NEGATIVE, 0.0),
+        fails_open: parameters.flag("failOpen") == Some(true),
         load: inputs.load(parameters),
     })
 }
@@ -130,12 +157,15 @@ impl Detector for Concurrency {
 
 impl Filter for Concurrency {
     fn narrowing(&self) -> Narrowing {
-        Narrowing::Load
+        if self.fails_open { Narrowing::Preference } else { Narrowing::Load }
     }
 
     fn filter(&self, ctx: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {
-        if ctx.features.has_body {
-            candidates.retain(|candidate| self.saturation_of(ctx, candidate, true) < 1.0);
+        let has_room = |candidate: &Candidate| self.saturation_of(ctx, candidate, true) < 1.0;
+        match (ctx.features.has_body, self.fails_open) {
+            (false, _) => {}
+            (true, true) => prefer(candidates, has_room),
+            (true, false) => candidates.retain(has_room),
         }
     }
 }
@@ -179,6 +209,42 @@ mod tests {
         assert!(!is_shed(&mut fixture, -1));
         fixture.occupy(&[1]);
         assert!(is_shed(&mut fixture, -1));
+    }
+
+    #[test]
+    fn a_stale_endpoint_can_count_as_full_or_be_left_out() {
+        for (policy, expected) in
+            [("saturated", [true, false, true]), ("ignore", [false, false, true])]
+        {
+            let plugin = format!(
+                "{{type: utilization-detector, parameters: {{stalenessPolicy: {policy}}}}}"
+            );
+            let mut fixture = Fixture::reading(&plugin, [waiting(0), waiting(100)]);
+            fixture.now += Duration::from_millis(201);
+            let found = [None, Some(4), Some(5)].map(|queue| {
+                queue.into_iter().for_each(|queue| fixture.report(0, waiting(queue)));
+                is_shed(&mut fixture, -1)
+            });
+            assert_eq!(found, expected, "{policy}");
+        }
+    }
+
+    #[test]
+    fn fail_open_decides_what_a_full_pool_does_even_if_no_profile_names_the_detector() {
+        for (fails_open, expected) in [(true, None), (false, Some(Unassigned::FilteredOut))] {
+            let parameters = format!("{{maxConcurrency: 1, failOpen: {fails_open}}}");
+            let mut fixture = Fixture::new(
+                &format!(
+                    "[{{name: d, type: concurrency-detector, parameters: {parameters}}}]\n\
+                     saturationDetector: {{pluginRef: d}}"
+                ),
+                2,
+            );
+            fixture.occupy(&[1, 0]);
+            assert_eq!(fixture.kept(prompt(1, 0, 0)), [1]);
+            fixture.occupy(&[0, 1]);
+            assert_eq!(fixture.try_send(prompt(1, 0, 0)).err(), expected);
+        }
     }
 
     #[test]

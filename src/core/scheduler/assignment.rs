@@ -92,6 +92,10 @@ pub enum Outcome {
 }
 
 impl Outcome {
+    pub fn output_tokens(self) -> u32 {
+        if let Self::Ran { output_tokens, .. } = self { output_tokens } else { 0 }
+    }
+
     pub const fn ran(output_tokens: u32) -> Self {
         Self::Ran { input_tokens: None, output_tokens, cached_tokens: None }
     }

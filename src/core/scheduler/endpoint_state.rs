@@ -3,6 +3,7 @@
 use std::{
     mem,
     sync::{Arc, atomic::Ordering::Relaxed},
+    time::Instant,
 };
 
 use super::{load::Load, speed::Speed};
@@ -22,6 +23,8 @@ pub struct EndpointState {
     /// Those in each rank's cache.
     pub histories: Vec<Histories>,
     pub health: EndpointHealth,
+    /// When it last got a request of a priority that is being slowed.
+    pub paced_at: Option<Instant>,
     /// This field and the next three are copied from the endpoint by [`Self::sync_with_scrapes`].
     pub snapshot: Arc<Snapshot>,
     pub models: Option<Arc<ModelList>>,
@@ -39,6 +42,7 @@ impl EndpointState {
             index: EndpointIndex::default(),
             histories: Vec::new(),
             health: EndpointHealth::new(Arc::clone(&endpoint)),
+            paced_at: None,
             snapshot: Arc::default(),
             restarts: endpoint.restarts.load(Relaxed),
             models: None,

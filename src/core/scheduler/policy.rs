@@ -37,6 +37,16 @@ impl<P: ?Sized> Step<P> {
     }
 }
 
+impl Step<Plugin> {
+    pub fn as_detector(&self) -> Option<Step<dyn Detector>> {
+        match &*self.plugin {
+            Plugin::Detector(plugin) => Some(self.with(plugin.clone())),
+            Plugin::SessionGate(plugin) => Some(self.with(plugin.clone() as _)),
+            _ => None,
+        }
+    }
+}
+
 #[derive(Debug)]
 pub struct Policy {
     pub parsers: Parsers,

@@ -6,7 +6,9 @@ use std::{borrow::Cow, fmt::Debug, sync::Arc, time::Instant};
 
 use fastrand::Rng;
 
-use super::{Assignment, Candidate, Outcome, Participant, Profile, RequestFeatures, SessionGate};
+use super::{
+    Assignment, Candidate, Outcome, Participant, Profile, RequestFeatures, SessionGate, Stage, Step,
+};
 use crate::core::pool::Endpoint;
 
 /// A request's headers, by name.
@@ -135,12 +137,44 @@ pub trait Detector: Filter {
     /// Returns 1 or more if the endpoint is at its limit, or `with_headroom` at that much more.
     fn saturation_of(&self, ctx: PluginContext, candidate: &Candidate, with_headroom: bool) -> f64;
 
+    /// Whether the endpoint is to count neither as room nor as load, unless all are like it.
+    fn ignores(&self, _: PluginContext, _: &Candidate) -> bool {
+        false
+    }
+
     /// The mean saturation of the candidates.
     fn saturation(&self, ctx: PluginContext, candidates: &[Candidate]) -> f64 {
-        let sum: f64 = candidates.iter().map(|c| self.saturation_of(ctx, c, false)).sum();
-        // Rounded, so that shares which add up to exactly 1 are not a hair below it.
-        (sum / candidates.len() as f64 * 1e9).round() / 1e9
+        let judged = candidates.iter().filter(|c| !self.ignores(ctx, c));
+        mean_of(judged.map(|c| self.saturation_of(ctx, c, false))).unwrap_or(0.0)
     }
+
+    /// The same, of the endpoints that run one stage.
+    fn saturation_in(&self, _: Stage, ctx: PluginContext, candidates: &[Candidate]) -> f64 {
+        self.saturation(ctx, candidates)
+    }
+
+    /// The detectors that it combines.
+    fn parts(&self) -> &[DetectorPart] {
+        &[]
+    }
+}
+
+#[derive(Debug)]
+pub struct DetectorPart {
+    pub detector: Step<dyn Detector>,
+    pub only_for: Option<Stage>,
+}
+
+impl DetectorPart {
+    pub fn counts_in(&self, stage: Stage) -> bool {
+        stage == Stage::Whole || self.only_for.is_none_or(|only| only == stage)
+    }
+}
+
+/// Rounded, so that shares which add up to exactly 1 are not a hair below it.
+pub(super) fn mean_of(shares: impl Iterator<Item = f64>) -> Option<f64> {
+    let (sum, count) = shares.fold((0.0, 0.0), |(sum, count), share| (sum + share, count + 1.0));
+    (count > 0.0).then(|| (sum / count * 1e9_f64).round() / 1e9)
 }
 
 pub trait Admitter: Observer {

@@ -3,8 +3,8 @@
 use std::{sync::Arc, time::Instant};
 
 use super::{
-    Candidate, NoHeaders, PluginContext, Policy, RequestFeatures, Scheduler, Servers, Service,
-    select::in_use,
+    Candidate, Detector, NoHeaders, PluginContext, Policy, RequestFeatures, Scheduler, Servers,
+    Service, Stage, select::in_use,
 };
 use crate::core::{
     health::HealthTier,
@@ -22,6 +22,15 @@ pub struct Saturation {
 
 impl Scheduler {
     pub fn saturation(&mut self, policy: &Arc<Policy>, now: Instant) -> Saturation {
+        self.saturation_by(&*policy.detector.plugin, policy, now)
+    }
+
+    pub fn saturation_by(
+        &mut self,
+        detector: &dyn Detector,
+        policy: &Arc<Policy>,
+        now: Instant,
+    ) -> Saturation {
         self.sync_with_scrapes(now);
         let features = &RequestFeatures::empty(Arc::clone(policy), true);
         let profile = &policy.profiles[0];
@@ -44,11 +53,11 @@ impl Scheduler {
             kept.is_empty()
         });
         // One model's spare room is of no use to another, so the fullest model counts.
-        let of = |candidates: &[Candidate]| {
+        let of = |stage, candidates: &[Candidate]| {
             let of_model = |group| {
                 let mut own = candidates.to_vec();
                 own.retain(|c| c.state.health.is_in(group) || c.state.models.is_none());
-                (!own.is_empty()).then(|| policy.detector.plugin.saturation(ctx, &in_use(&own)))
+                (!own.is_empty()).then(|| detector.saturation_in(stage, ctx, &in_use(&own)))
             };
             self.model_groups().filter_map(of_model).reduce(f64::max)
         };
@@ -58,11 +67,12 @@ impl Scheduler {
         let mut prefillers = with_role(PREFILLING_ROLES, false);
         // If no prefill endpoint is in use, the decode endpoints do the prefill.
         prefillers.retain(|candidate| !has_helper_stages || candidate.is_in_use());
-        let (prefill, decode) = (of(&prefillers), of(&with_role(DECODING_ROLES, true)));
+        let prefill = of(Stage::Prefill, &prefillers);
+        let decode = of(Stage::Decode, &with_role(DECODING_ROLES, true));
         let effective = match (prefill, decode) {
             _ if is_screened_out => None,
             (_, None) if has_helper_stages => None,
-            (None, None) => of(&all),
+            (None, None) => of(Stage::Whole, &all),
             _ => prefill.into_iter().chain(decode).reduce(f64::max),
         };
         Saturation { prefill, decode, effective }

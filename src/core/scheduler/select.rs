@@ -26,6 +26,8 @@ pub(super) struct Selection {
     pub reasoning: Vec<Reasoning>,
     pub scores: Scores,
     pub best_matches: Vec<BestMatch>,
+    /// Whether the request's priority is being slowed, so that the next such request must wait.
+    pub is_paced: bool,
 }
 
 /// The most blocks of a prompt that any candidate holds, in one index.

@@ -265,6 +265,24 @@ impl<'a> Fields<'a> {
         labels
     }
 
+    /// A mapping whose values are lists.
+    pub fn lists(&mut self, key: &'static str) -> BTreeMap<String, Vec<String>> {
+        let mut child = self.child(key);
+        child.ignore_the_rest();
+        let mut lists = BTreeMap::new();
+        for Entry { key: name, node, .. } in child.entries {
+            let Value::List(items) = &node.value else {
+                self.report.error(node.line, format!("{key} must hold lists"));
+                continue;
+            };
+            lists.insert(name.clone(), items.iter().filter_map(|n| self.scalar(key, n)).collect());
+        }
+        if !lists.is_empty() {
+            self.effective.push(format!("{key}={lists:?}"));
+        }
+        lists
+    }
+
     fn scalar(&self, key: &str, node: &Node) -> Option<String> {
         match &node.value {
             Value::Scalar(text) => return Some(text.clone()),

@@ -76,10 +76,8 @@ impl<T> Picker<T> {
     }
 
     pub fn finish(&mut self, assignment: Assignment, outcome: Outcome, now: Instant) {
-        if let Some((flow, Outcome::Ran { output_tokens, .. })) =
-            assignment.flow().zip(Some(outcome))
-        {
-            self.programs.note_output(&flow.fairness_id, output_tokens, now);
+        if let Some(flow) = assignment.flow() {
+            self.programs.note_end(&flow.fairness_id, outcome.output_tokens(), now);
         }
         self.scheduler.finish(assignment, outcome, now);
     }
@@ -99,7 +97,9 @@ impl<T> Picker<T> {
 
     fn decide(&mut self, item: Item<Waiter<T>>, verdict: Verdict, now: Instant) {
         let Item { flow, enqueued_at, payload: (features, _, request), .. } = item;
-        if let Fairness::ProgramAware(rule) = self.queue.rules().band(flow.priority).fairness {
+        if let Fairness::ProgramAware(rule) = self.queue.rules().band(flow.priority).fairness
+            && verdict.is_ok()
+        {
             let (id, tokens) = (&flow.fairness_id, features.prompt_tokens);
             self.programs.note_dispatch(id, rule, tokens, now - enqueued_at, now);
         }
