@@ -8,6 +8,7 @@ mod ports;
 mod reload;
 mod server;
 mod subscriptions;
+mod syncing;
 mod workers;
 
 use std::{
@@ -22,6 +23,7 @@ use health::Health;
 use ports::Ports;
 use reload::{Applier, Source};
 use server::Server;
+use syncing::Syncing;
 use tokio::{
     sync::watch,
     task::JoinHandle,
@@ -86,7 +88,8 @@ impl App {
         for flag in flags.pool.idle_flags(is_in_cluster) {
             warn!("{flag} has no effect: the endpoints come from elsewhere");
         }
-        let store = flags.sharing.store(&flags.pool)?;
+        let syncing = Syncing::of(flags, &config);
+        let store = flags.sharing.store(&flags.pool, syncing.syncer())?;
         ensure!(
             !flags.listen.shadow || store.is_none() && lease.is_none(),
             "a --shadow must change nothing, so it takes neither --shared-state nor --ha-enable-leader-election"
@@ -108,7 +111,8 @@ impl App {
         let unnamed = |server| Listed::unnamed(server, &flags.pool.namespace());
         let (list, lists) = watch::channel(flags.pool.servers().into_iter().map(unnamed).collect());
         let file_lists = Some(list).filter(|_| !has_listed_endpoints && !is_in_cluster);
-        let mut applier = Applier::new(router.clone(), flags.scrape.settings(), file_lists);
+        let mut applier =
+            Applier::new(router.clone(), flags.scrape.settings(), file_lists, syncing);
         applier.apply(config)?;
         tasks.push(vital::spawn("the config's reloading", applier.follow(source)));
         tasks.push(vital::spawn("the watch on the pool", router.clone().follow_pool()));

@@ -14,8 +14,10 @@ mod models;
 mod producers;
 mod profile;
 mod queueing;
+mod redis_syncer;
 mod request_handler;
 mod router_types;
+mod sessions;
 #[cfg(test)]
 mod tests;
 mod unsupported;
@@ -24,6 +26,7 @@ use std::sync::Arc;
 
 use declarations::Declarations;
 pub use flow_control::FeatureGate;
+pub use redis_syncer::RedisSyncer;
 
 use crate::core::scheduler::Policy;
 use crate::router::tokenizer::TokenizerSpec;
@@ -86,6 +89,7 @@ pub struct Config {
     pub endpoints_file: Option<EndpointsFile>,
     pub tokenizer: Option<TokenizerSpec>,
     pub events: Option<kv_events::Settings>,
+    pub syncer: Option<RedisSyncer>,
 }
 
 impl Config {
@@ -115,8 +119,10 @@ impl Config {
         let queues = flow_control::read_gates(&mut document, &feature_gates);
         let mut declared = Declarations::read(&mut document, choice, queues);
         let flow_control = flow_control::read(&mut document, &mut declared, is_older_api);
+        sessions::check(&mut declared);
         let parsers = request_handler::read(&mut document, &declared);
-        let (scraping, exporters, endpoints_file) = data_layer::read(&mut document, &mut declared);
+        let (scraping, exporters, endpoints_file, syncer) =
+            data_layer::read(&mut document, &mut declared);
         declared.attributes = attributes::read(&mut declared, scraping.as_ref(), &exporters);
         let model_lists = models::read(&mut declared);
         let assembled =
@@ -127,6 +133,7 @@ impl Config {
             model_lists,
             exporters,
             endpoints_file,
+            syncer,
             ..assembled?
         })
     }

@@ -18,6 +18,7 @@ mod response;
 mod shadow;
 pub mod tokenizer;
 mod unobserved;
+mod usage_report;
 
 use std::{
     sync::{Arc, atomic::AtomicBool},

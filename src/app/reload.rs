@@ -9,7 +9,7 @@ use anyhow::{Context as _, anyhow, bail};
 use tokio::{sync::watch, time::sleep};
 use tracing::{error, info, warn};
 
-use super::{flags::ConfigFlags, subscriptions::Subscriptions};
+use super::{flags::ConfigFlags, subscriptions::Subscriptions, syncing::Syncing};
 use crate::config::{self, Config, Overrides};
 use crate::core::scheduler::Policy;
 use crate::router::{Router, tokenizer::Tokenizer};
@@ -82,6 +82,7 @@ pub struct Applier {
     exporters: (Vec<scrape::Exporter>, Task),
     listing: (Option<EndpointsFile>, Task),
     subscriptions: Subscriptions,
+    syncing: Syncing,
 }
 
 impl Applier {
@@ -89,13 +90,15 @@ impl Applier {
         router: Arc<Router>,
         scrape_flags: scrape::Settings,
         lists: Option<watch::Sender<Vec<Listed>>>,
+        syncing: Syncing,
     ) -> Self {
         let (scraping, exporters, listing, subscriptions) = Default::default();
-        Self { router, scrape_flags, lists, scraping, exporters, listing, subscriptions }
+        Self { router, scrape_flags, lists, scraping, exporters, listing, subscriptions, syncing }
     }
 
     /// Puts `config` into force. Changes nothing if it fails.
     pub fn apply(&mut self, config: Config) -> anyhow::Result<()> {
+        self.syncing.check(&config)?;
         let settings = config.scraping.map(|overrides| self.scrape_flags.clone().with(overrides));
         let for_lists = |overrides| self.scrape_flags.clone().for_model_lists(overrides);
         let list_settings = config.model_lists.clone().map(for_lists);

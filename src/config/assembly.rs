@@ -50,12 +50,13 @@ pub fn assemble(
     max_detector::build(&declared, detector, &detector_parts, &mut steps);
 
     let (mut admitters, mut screeners, mut cache_sources) = (Vec::new(), Vec::new(), Vec::new());
-    let mut session_gate = None;
+    let (mut session_gate, mut usage_reporters) = (None, Vec::new());
     for step in steps.iter().flatten() {
         match &*step.plugin {
             Plugin::Admitter(plugin) => admitters.push(step.with(plugin.clone())),
             Plugin::Screener(plugin) => screeners.push(step.with(plugin.clone())),
             Plugin::CacheSource(plugin) => cache_sources.push(step.with(plugin.clone())),
+            Plugin::UsageReporter(plugin) => usage_reporters.push(step.with(plugin.clone())),
             Plugin::SessionGate(plugin) => session_gate = Some(plugin.clone()),
             _ => {}
         }
@@ -73,6 +74,7 @@ pub fn assemble(
         admitters,
         screeners,
         cache_sources,
+        usage_reporters,
         profiles: profile::finish(&profiles, &handler, &declared, &steps)?,
         handler: handler.finish(&steps),
         plugins: steps.into_iter().flatten().collect(),
@@ -86,6 +88,7 @@ pub fn assemble(
         model_lists: None,
         exporters: Vec::new(),
         endpoints_file: None,
+        syncer: None,
     })
 }
 

@@ -7,6 +7,7 @@ use super::{
     declarations::{Declaration, Declarations},
     exporters,
     kinds::*,
+    redis_syncer::{self, RedisSyncer},
 };
 use crate::sources::{
     discovery::file::EndpointsFile,
@@ -19,21 +20,19 @@ use crate::support::{
 
 const SOURCES: &[&str] = &[SOURCE, DCGM_SOURCE, MODELS_SOURCE, NOTIFICATIONS, OBJECT_NOTIFICATIONS];
 
-pub const SHARED_BY_FLAG: &str = "replicas share their state if --shared-state is given";
+pub const SHARED_BY_FLAG: &str =
+    "replicas share all of their load with redis-syncer or --shared-state, and none without";
 
 pub fn read(
     document: &mut Fields,
     declared: &mut Declarations,
-) -> (Option<Overrides>, Vec<Exporter>, Option<EndpointsFile>) {
+) -> (Option<Overrides>, Vec<Exporter>, Option<EndpointsFile>, Option<RedisSyncer>) {
     let key = if document.has("dataLayer") { "dataLayer" } else { "data" };
     let mut block = document.child(key);
-    for key in
-        ["peerDiscovery", "crossReplica", "crossReplicaSyncerPluginRef", "crossReplicaSyncInterval"]
-    {
-        block.no_effect(key, SHARED_BY_FLAG);
-    }
+    block.no_effect("peerDiscovery", SHARED_BY_FLAG);
+    let syncer = redis_syncer::read(&mut block, declared);
     let (scraping, exporters) = read_scraping(&mut block, declared);
-    (scraping, exporters, read_discovery(&mut block, declared))
+    (scraping, exporters, read_discovery(&mut block, declared), syncer)
 }
 
 /// One entry of `sources`, as positions among the declarations.
@@ -117,7 +116,7 @@ fn read_discovery(block: &mut Fields, declared: &mut Declarations) -> Option<End
 
 /// Checks every plugin of one type, and returns the first that `is_chosen`. The others have no
 /// effect, unless they are `used` elsewhere.
-fn read_one<T>(
+pub fn read_one<T>(
     declared: &mut Declarations,
     kind: &str,
     used: &[usize],

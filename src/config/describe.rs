@@ -62,6 +62,8 @@ impl fmt::Display for Config {
             row("band", format!("others from 0 up: {}", band(&rules.usual_band)))?;
             row("band", format!("others below 0: {}", band(&rules.negative_band)))?;
         }
+        policy.usage_reporters.iter().try_for_each(|reporter| row("reporter", step(reporter)))?;
+        self.syncer.iter().try_for_each(|syncer| row("sharing", syncer.to_string()))?;
         if !policy.identity_headers.is_empty() {
             row("tenant", format!("the fairness id, or else {:?}", policy.identity_headers))?;
         }

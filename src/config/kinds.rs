@@ -56,6 +56,8 @@ pub const POLICIES: [&str; 10] = [
 
 pub const MAX_DETECTOR: &str = "max-saturation-detector";
 pub const AGENT_IDENTITY: &str = "agent-identity";
+pub const SESSION_STATE: &str = "session-state-producer";
+pub const REDIS_SYNCER: &str = "redis-syncer";
 
 /// Each type's current name, then its older ones.
 pub const SUPPORT: &[&[&str]] = &[
@@ -67,6 +69,8 @@ pub const SUPPORT: &[&[&str]] = &[
     &[HEADERS, "prefill-header-handler"],
     &[MAX_DETECTOR],
     &[AGENT_IDENTITY],
+    &[SESSION_STATE],
+    &[REDIS_SYNCER],
     &[PREFIX],
     &[PRECISE],
     &[LOAD],

@@ -29,11 +29,6 @@ const ADVICE: &[(&[&str], &str)] = &[
         "passthrough-parser routes those requests by load",
     ),
     (
-        &["session-id-producer"],
-        "session-affinity-scorer with the strategy session_id reads session headers itself",
-    ),
-    (&["request-attribute-reporter"], "remove it; the token histograms record usage"),
-    (
         &[
             "decision-tree-filter",
             "low-queue-filter",

@@ -4,6 +4,7 @@
 //! from `scheduler/roles.rs`, and `Observer`. Declare its module, give it a line in
 //! [`CATALOGUE`], and list it in `docs/plugins.md`, which a test checks.
 
+mod attribute_reporter;
 mod attributes;
 mod cache_source;
 mod deciders;
@@ -17,6 +18,7 @@ mod saturation;
 mod scorers;
 mod served_verifier;
 mod session;
+mod session_id;
 mod thunder_agent;
 mod topology;
 mod topology_stamp;
@@ -32,6 +34,11 @@ pub const PRECISE_SCORER: &str = "precise-prefix-cache-scorer";
 pub const MAX_SCORE_PICKER: &str = "max-score-picker";
 pub const MODELS_RESPONDER: &str = "models-responder";
 pub const PREFIX_DECIDER: &str = "prefix-based-pd-decider";
+pub const SESSION_SCORER: &str = "session-affinity-scorer";
+pub const SESSION_FILTER: &str = "session-affinity-filter";
+pub const SESSION_ID_PRODUCER: &str = "session-id-producer";
+/// The name by which a config asks for what that producer finds.
+pub const SESSION_ID_ATTRIBUTE: &str = "SessionIDDataKey";
 pub const THUNDER_AGENT: &str = "thunder-agent";
 pub const CONCURRENCY_DETECTOR: &str = "concurrency-detector";
 pub const UTILIZATION_DETECTOR: &str = "utilization-detector";
@@ -51,6 +58,8 @@ pub enum Role {
     Decider(Build<dyn Decider>),
     CacheSource(Build<dyn CacheSource>),
     SessionGate(Build<dyn SessionGate>),
+    SessionNamer(Build<dyn SessionNamer>),
+    UsageReporter(Build<dyn UsageReporter>),
     Observer(Build<dyn Observer>),
     /// A filter that expresses a preference, which usher's own policy replaces.
     AffinityFilter(Build<dyn Filter>),
@@ -72,6 +81,8 @@ impl Role {
             Self::Decider(build) => Plugin::Decider(build(parameters, inputs)),
             Self::CacheSource(build) => Plugin::CacheSource(build(parameters, inputs)),
             Self::SessionGate(build) => Plugin::SessionGate(build(parameters, inputs)),
+            Self::SessionNamer(build) => Plugin::SessionNamer(build(parameters, inputs)),
+            Self::UsageReporter(build) => Plugin::UsageReporter(build(parameters, inputs)),
             Self::Observer(build) => Plugin::Observer(build(parameters, inputs)),
             Self::Screener(build) => Plugin::Screener(build(parameters, inputs)),
         }
@@ -118,9 +129,10 @@ pub const CATALOGUE: &[Kind] = {
         kind(&["endpoint-attribute-scorer"], Scorer(scorers::attribute::build)),
         kind(&["endpoint-attribute-weight-scorer"], Scorer(attribute_weight::build)),
         kind(&["topology-affinity-scorer"], Scorer(scorers::topology::build)),
-        kind(&["session-affinity-scorer"], Scorer(session::build_scorer)),
+        kind(&[SESSION_SCORER], Scorer(session::build_scorer)),
         kind(&["context-length-aware"], FilterAndScorer(context_length::build)),
-        kind(&["session-affinity-filter"], Filter(session::build_filter)),
+        kind(&[SESSION_FILTER], Filter(session::build_filter)),
+        kind(&[SESSION_ID_PRODUCER], SessionNamer(session_id::build)),
         kind(&["prefix-cache-affinity-filter"], AffinityFilter(prefix_affinity::build)),
         kind(&["decode-filter"], Filter(labels::build_decode)),
         kind(&["prefill-filter"], Filter(labels::build_prefill)),
@@ -146,6 +158,7 @@ pub const CATALOGUE: &[Kind] = {
         kind(&[MAX_SCORE_PICKER], Picker(pickers::build_max_score)),
         kind(&["weighted-random-picker"], Picker(pickers::build_weighted_random)),
         kind(&["random-picker"], Picker(pickers::build_random)),
+        kind(&["request-attribute-reporter"], UsageReporter(attribute_reporter::build)),
         kind(&["destination-endpoint-served-verifier"], Observer(served_verifier::build)),
     ]
 };

@@ -1,11 +1,13 @@
 //! What the gateway and the picker tell each other in metadata, which no client can set.
 
+use std::collections::BTreeMap;
+
 use envoy_types::pb::{
     envoy::{config::core::v3::Metadata, service::ext_proc::v3::ProcessingRequest},
     google::protobuf::{Struct, Value, value::Kind},
 };
 
-use crate::core::scheduler::{Scores, Subset};
+use crate::core::scheduler::{Reported, Scores, Subset};
 use crate::router::headers::{DESTINATION, SERVED, SUBSET};
 
 const LOAD_BALANCER: &str = "envoy.lb";
@@ -59,6 +61,14 @@ pub fn destination(address: String, scores: &Scores) -> Struct {
         fields.push((SCORES.into(), Kind::StructValue(structure(scores))));
     }
     structure([(LOAD_BALANCER.into(), Kind::StructValue(structure(fields)))])
+}
+
+pub fn reported(all: Vec<Reported>) -> Struct {
+    let mut namespaces = BTreeMap::<_, Vec<_>>::new();
+    for Reported { namespace, name, value } in all {
+        namespaces.entry(namespace).or_default().push((name, Kind::NumberValue(value as f64)));
+    }
+    structure(namespaces.into_iter().map(|(name, all)| (name, Kind::StructValue(structure(all)))))
 }
 
 fn structure(fields: impl IntoIterator<Item = (String, Kind)>) -> Struct {

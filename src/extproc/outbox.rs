@@ -10,8 +10,8 @@ use envoy_types::pb::{
         },
         service::ext_proc::v3::{
             BodyMutation, BodyResponse, CommonResponse, HeaderMutation, HeadersResponse,
-            ImmediateResponse, ProcessingResponse, TrailersResponse, body_mutation::Mutation,
-            processing_response::Response,
+            ImmediateResponse, ProcessingResponse, StreamedBodyResponse, TrailersResponse,
+            body_mutation::Mutation, processing_response::Response,
         },
         r#type::v3::HttpStatus,
     },
@@ -90,6 +90,20 @@ impl Outbox {
         }
     }
 
+    /// Gives the last message dynamic metadata, which a bare chunk has no place for.
+    pub fn attach(&mut self, metadata: Struct) {
+        let message = match self.0.pop_back() {
+            Some(Outbound::Other(message)) => *message,
+            Some(Outbound::Chunk(side, Chunk { mut body, end_of_stream })) => {
+                let tail = body.split_off(body.len().saturating_sub(CHUNK_BYTES / 2));
+                self.stream_body(side, body, false);
+                whole_chunk(side, tail, end_of_stream)
+            }
+            None => whole_chunk(Side::Response, Bytes::new(), false),
+        };
+        self.push(ProcessingResponse { dynamic_metadata: Some(metadata), ..message });
+    }
+
     pub fn answer_trailers(&mut self, side: Side) {
         self.push(reply(match side {
             Side::Request => Response::RequestTrailers(TrailersResponse::default()),
@@ -148,9 +162,46 @@ fn reply(response: Response) -> ProcessingResponse {
     ProcessingResponse { response: Some(response), ..Default::default() }
 }
 
+fn whole_chunk(side: Side, body: Bytes, end_of_stream: bool) -> ProcessingResponse {
+    let chunk = StreamedBodyResponse { body: body.into(), end_of_stream, ..Default::default() };
+    let body_mutation = Some(BodyMutation { mutation: Some(Mutation::StreamedResponse(chunk)) });
+    reply(body_response(side, Some(CommonResponse { body_mutation, ..Default::default() })))
+}
+
 fn body_response(side: Side, response: Option<CommonResponse>) -> Response {
     match side {
         Side::Request => Response::RequestBody(BodyResponse { response }),
         Side::Response => Response::ResponseBody(BodyResponse { response }),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use prost::Message as _;
+
+    use super::*;
+
+    #[test]
+    fn metadata_goes_with_the_end_of_a_chunk_of_any_size() {
+        for (size, is_last) in [(0, false), (0, true), (9, false), (200_000, true)] {
+            let (mut outbox, body) =
+                (Outbox::default(), Bytes::from_iter((0..size).map(|n| n as u8)));
+            outbox.stream_body(Side::Response, body.clone(), is_last);
+            outbox.attach(Struct::default());
+            let (mut sent, mut marks) = (Vec::new(), Vec::new());
+            while let Some(message) = outbox.pop() {
+                let mut wire = Vec::new();
+                message.encode(&mut wire);
+                assert!(wire.len() < 64 << 10);
+                let message = ProcessingResponse::decode(&*wire).unwrap();
+                let Some(Response::ResponseBody(answer)) = message.response else { panic!() };
+                let mutation = answer.response.unwrap().body_mutation.unwrap().mutation;
+                let Some(Mutation::StreamedResponse(chunk)) = mutation else { panic!() };
+                sent.extend(chunk.body);
+                marks.push((message.dynamic_metadata.is_some(), chunk.end_of_stream));
+            }
+            assert_eq!((sent, marks.pop()), (body.to_vec(), Some((true, is_last))));
+            assert!(marks.iter().all(|&mark| mark == (false, false)));
+        }
     }
 }

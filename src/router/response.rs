@@ -7,11 +7,11 @@ use std::{
 
 use tracing::{debug, warn};
 
-use super::{Claim, InFlightGuard, RequestSummary, headers::Headers};
+use super::{Claim, InFlightGuard, RequestSummary, headers::Headers, usage_report::UsageReport};
 use crate::core::{
     health::Fault,
     payload::{Framing, Rename, ReplyReader, Usage},
-    scheduler::{Assignment, Outcome},
+    scheduler::{Assignment, Outcome, Reported},
 };
 use crate::support::log::Throttle;
 use crate::telemetry::{Ending, ErrorCode, OpenDecision, RequestSeries};
@@ -34,6 +34,8 @@ pub struct ResponseTracker {
     status: Option<u16>,
     framing: Option<Framing>,
     reader: Option<ReplyReader>,
+    /// `None` if no plugin reports usage to the gateway.
+    usage_report: Option<UsageReport>,
     /// The buffer budget for the unfinished line that the reader keeps.
     claim: Claim,
     decision: OpenDecision,
@@ -67,7 +69,10 @@ impl ResponseTracker {
                 *series.rewrites.lock().entry(Arc::clone(rule)).or_default() += 1;
             }
         }
+        let features = &in_flight.assignment().features;
+        let reports_usage = features.has_body && !features.policy.usage_reporters.is_empty();
         Self {
+            usage_report: reports_usage.then(UsageReport::default),
             in_flight,
             series,
             summary,
@@ -207,6 +212,18 @@ impl ResponseTracker {
             }
         }
         replacement
+    }
+
+    pub fn reports_usage(&self) -> bool {
+        self.usage_report.is_some()
+    }
+
+    /// What is to go to the gateway with the chunk that was just read.
+    pub fn report_usage(&mut self, is_last: bool, now: Instant) -> Vec<Reported> {
+        let (Some(report), Some(reader)) = (&mut self.usage_report, &self.reader) else {
+            return Vec::new();
+        };
+        report.update(&self.in_flight.assignment().features.policy, reader, is_last, now)
     }
 
     /// Ends the request after its whole reply has passed. Dropping `self` records it.

@@ -45,6 +45,7 @@ pub fn start(
     let run = async move || {
         let _ = has_loaded.wait_for(|&has_loaded| has_loaded).await;
         let peers = RefCell::new(Peers::new(Arc::clone(&router), fastrand::u64(..), store.size));
+        peers.borrow_mut().state_ttl = store.state_ttl;
         let metrics = &router.metrics.sharing;
         let caught_up = &CancellationToken::new();
         let link = Link { store: &store, journal: &journal, peers: &peers, metrics, caught_up };

@@ -85,6 +85,40 @@ def test_high_priority_overtakes_low_and_a_first_pod_takes_what_waits(space, fak
     assert usher.metric("llm_d_epp_flow_control_requests_total", outcome="Dispatched") == 4
 
 
+def test_holdback_keeps_room_for_the_priorities_that_objectives_name(space, fake, gateway):
+    server = fake(answer=hold)
+    space.pool(server.port)
+    space.pod("a", "127.0.0.1")
+    space.attach("InferenceObjective", "high", priority=10)
+    text = config(
+        ("priority-holdback-policy", {"minCeiling": 0.5}),
+        (
+            "max-saturation-detector",
+            {"detectors": ["concurrency-detector", "utilization-detector"]},
+        ),
+        ("concurrency-detector", {"maxConcurrency": 2}),
+        ("utilization-detector", {"queueDepthThreshold": 100}),
+        featureGates=["flowControl"],
+        flowControl={
+            "saturationDetector": {"pluginRef": "max-saturation-detector"},
+            "usageLimitPolicyPluginRef": "priority-holdback-policy",
+        },
+    )
+    arguments = space.install_chart(metrics={"auth": False}, config=text)
+    usher = gateway(None, *arguments, env=space.environment("llm-usher"))
+    await_health(usher.picker)
+
+    usher.open(chat(user="first"))
+    waiting = enqueue(usher, "usual")
+    parts = "llm_d_epp_flow_control_detector_saturation"
+    assert usher.metric(parts, detector="concurrency-detector", stage="decode") == 0.5
+    assert usher.metric(parts, detector="utilization-detector", stage="decode") < 0.1
+    usher.open(chat(user="high"), headers={"x-gateway-inference-objective": "high"})
+    server.release.set()
+    assert waiting.getresponse().status == 200
+    assert order_seen(server) == "high usual"
+
+
 def test_the_queue_outlasts_a_reload_but_not_its_client(fake, gateway, tmp_path):
     server = fake()
     usher = gateway([server], "--config-file", swap_in(tmp_path, gated()))

@@ -2,9 +2,10 @@
 
 use std::{fmt, path::PathBuf};
 
-use anyhow::ensure;
+use anyhow::{Context as _, anyhow, ensure};
 
 use super::{PoolFlags, values};
+use crate::config::RedisSyncer;
 use crate::sources::replicas::{Credentials, Store};
 
 const PASSWORD_VARIABLE: &str = "USHER_SHARED_STATE_PASSWORD";
@@ -27,18 +28,46 @@ pub struct SharingFlags {
 }
 
 impl SharingFlags {
-    pub fn store(&self, pool: &PoolFlags) -> anyhow::Result<Option<Store>> {
-        let Some(url) = self.shared_state.as_deref().filter(|url| !url.is_empty()) else {
-            return Ok(None);
+    pub fn url(&self) -> Option<&str> {
+        self.shared_state.as_deref().filter(|url| !url.is_empty())
+    }
+
+    /// The store that the flags name, or else the config's `syncer`.
+    pub fn store(
+        &self,
+        pool: &PoolFlags,
+        syncer: Option<&RedisSyncer>,
+    ) -> anyhow::Result<Option<Store>> {
+        let open = |url: &str, credentials| {
+            ensure!(
+                self.shared_state_size >= 64 << 10,
+                "--shared-state-size must be at least 64KiB"
+            );
+            let key = format!("usher:{}/{}", pool.namespace(), pool.name());
+            Store::new(url, credentials, key, self.shared_state_size as u64)
         };
-        ensure!(self.shared_state_size >= 64 << 10, "--shared-state-size must be at least 64KiB");
+        if let Some(url) = self.url() {
+            let credentials = Credentials {
+                password: std::env::var(PASSWORD_VARIABLE).ok(),
+                password_file: self.shared_state_password_file.clone(),
+                ca_file: self.shared_state_ca_file.clone(),
+            };
+            return open(url, credentials).map(Some);
+        }
+        let Some(syncer) = syncer else { return Ok(None) };
+        // The error of `var` would show a value that is not UTF-8.
+        let read = |name: &String| {
+            std::env::var(name)
+                .map_err(|_| anyhow!("redis-syncer's passwordEnv names {name:?}, which is not set"))
+        };
         let credentials = Credentials {
-            password: std::env::var(PASSWORD_VARIABLE).ok(),
-            password_file: self.shared_state_password_file.clone(),
-            ca_file: self.shared_state_ca_file.clone(),
+            password: syncer.password_variable.as_ref().map(read).transpose()?,
+            password_file: syncer.password_file.clone(),
+            ca_file: None,
         };
-        let key = format!("usher:{}/{}", pool.namespace(), pool.name());
-        Store::new(url, credentials, key, self.shared_state_size as u64).map(Some)
+        let mut store = open(&syncer.url(), credentials).context("cannot use redis-syncer")?;
+        store.state_ttl = syncer.state_ttl.unwrap_or_default();
+        Ok(Some(store))
     }
 }
 

@@ -29,7 +29,7 @@ fn unsound_ceilings_are_refused() {
         ("domain: explicit", "ceilings is required"),
         ("domain: explicit, ceilings: {0: 1}, minCeiling: 0", "does not go with"),
         ("domain: explicit, ceilings: {high: 1}", "whole numbers"),
-        ("domain: explicit, ceilings: {0: .nan}", "from 0 to 1"),
+        ("domain: explicit, ceilings: {0: NaN}", "from 0 to 1"),
         ("domain: explicit, ceilings: {9: 0.9, 10: 0.5}", "higher for a lower priority"),
     ];
     assert_each_is_refused("priority-holdback-policy", "", "usageLimitPolicyPluginRef: it", &cases);
@@ -90,5 +90,84 @@ fn upstreams_samples_for_flow_control_load() {
             assert!(described.unwrap().contains(expected), "{file}");
             assert!(problems.iter().all(|line| line.contains("--policy")), "{problems:?}");
         }
+    }
+}
+
+#[test]
+fn session_producers_say_when_nothing_reads_them() {
+    let affinity = |source: &str| {
+        format!(
+            "{{type: session-id-producer, parameters: {{cookieName: c}}}}, {{type: session-affinity-scorer, \
+             parameters: {{strategy: session_id, sessionIdConfig: {{sources: [{{{source}}}]}}}}}}"
+        )
+    };
+    let named = "attribute: SessionIDDataKey, producer: session-id-producer";
+    assert_eq!(problems_of(&affinity(named), ""), "");
+    for (plugins, expected) in [
+        (&*affinity("header: h"), "note: session-id-producer has no effect"),
+        (&affinity("attribute: SessionIDDataKey"), "note: attribute has no effect: producer must"),
+        (&affinity("attribute: agent-identity"), "note: attribute has no effect: it needs"),
+        (&affinity("attribute: agent-identity, header: h"), "error: header or attribute"),
+        ("{type: session-id-producer}", "error: headerName or cookieName"),
+        ("{type: session-state-producer}", "error: session-state-producer needs"),
+        (
+            "{type: agent-identity}, {type: session-state-producer}",
+            "no plugin reads what it records",
+        ),
+    ] {
+        let problems = problems_of(plugins, "");
+        assert!(problems.contains(expected), "{expected}: {problems}");
+    }
+}
+
+#[test]
+fn a_bad_expression_is_found_when_it_is_loaded() {
+    let of = |expression: &str| {
+        format!("attributes: [{{key: {{name: n}}, expression: '{expression}'}}]")
+    };
+    let cases = [
+        ("", "attributes is required"),
+        ("attributes: [{expression: '1'}]", "name is required"),
+        (&of(""), "expression is required"),
+        (&of("usage."), "not valid CEL"),
+        (&of("request.size"), "\"request\", which is unknown"),
+        (&of("cost(usage)"), "\"cost\", which is unknown"),
+        (&of(&format!("{}1{}", "[".repeat(2000), "]".repeat(2000))), "not valid CEL"),
+        (&of(&format!("{}1", "1+".repeat(2000))), "not valid CEL"),
+        (&of(&"1".repeat(4097)), "longer than 4096"),
+    ];
+    assert_each_is_refused("request-attribute-reporter", "", "", &cases);
+    let long = format!("{}true{} ? 1 : 2", "[1,2,3,4,5,6].all(x, ".repeat(9), ")".repeat(9));
+    for expression in ["usage.prompt_tokens * 2", "usage.prompt_token", "true", &long] {
+        let plugin =
+            format!("{{type: request-attribute-reporter, parameters: {{{}}}}}", of(expression));
+        assert!(problems_of(&plugin, "").contains("warning: expression fails"), "{expression}");
+    }
+}
+
+#[test]
+fn the_syncer_that_is_named_gives_the_server() {
+    let plugins = "plugins: [{name: a, type: redis-syncer}, \
+                   {name: b, type: redis-syncer, parameters: {address: '[::1]:7000', db: 3}}]";
+    for (block, url) in [
+        ("", "redis://localhost:6379/0"),
+        ("crossReplica: {syncerPluginRef: b, syncInterval: 1s}", "redis://[::1]:7000/3"),
+        ("crossReplicaSyncerPluginRef: b, crossReplicaPublishTimeout: 1s", "redis://[::1]:7000/3"),
+    ] {
+        let (described, _) = check_body(&format!("{plugins}\ndataLayer: {{{block}}}"));
+        assert!(described.unwrap().contains(url), "{block}");
+    }
+    let cases = [
+        ("address: 'redis://u:secret@h:1'", "must be HOST:PORT"),
+        ("address: 'u:secret@h:1'", "must be HOST:PORT"),
+        ("password: secret", "use passwordEnv"),
+        ("passwordEnv: A, passwordFile: b", "cannot both"),
+        ("db: -1", "db must be"),
+        ("stateTTL: 0s", "stateTTL must be"),
+    ];
+    assert_each_is_refused("redis-syncer", "", "", &cases);
+    for (parameters, _) in cases {
+        let plugin = format!("{{type: redis-syncer, parameters: {{{parameters}}}}}");
+        assert!(!problems_of(&plugin, "").contains("secret"));
     }
 }

@@ -13,14 +13,6 @@ const PENDING: &[&str] = &[
     "latency-scorer",
     "slo-headroom-tier-filter",
     "latency-slo-admitter",
-    "max-saturation-detector",
-    "strict-band-selection-policy",
-    "priority-holdback-policy",
-    "soft-reflective-ceiling-policy",
-    "session-id-producer",
-    "session-state-producer",
-    "request-attribute-reporter",
-    "redis-syncer",
     "mm-embeddings-cache-producer",
     "mm-embeddings-cache-scorer",
     "burst-prefix-cache-producer",
@@ -50,7 +42,15 @@ fn least_for(kind: &str) -> (&'static str, &'static str) {
         "header-label-affinity-scorer" => ("headerName: h, labelKey: l", ""),
         "k8s-notification-source" => ("version: v1, kind: Pod", ""),
         "label-producer" => ("labels: [{label: l, attributeKey: k}]", ""),
-        "thunder-agent" => ("", "{type: agent-identity}"),
+        "max-saturation-detector" => {
+            ("detectors: [concurrency-detector]", "{type: concurrency-detector}")
+        }
+        "priority-holdback-policy" => ("minCeiling: 0.5", ""),
+        "request-attribute-reporter" => {
+            ("attributes: [{key: {name: n}, expression: usage.total_tokens}]", "")
+        }
+        "session-id-producer" => ("cookieName: c", ""),
+        "session-state-producer" | "thunder-agent" => ("", "{type: agent-identity}"),
         "topology-affinity-filter" | "topology-affinity-scorer" | "topology-stamp-handler" => {
             ("", "{type: topology-extractor}")
         }

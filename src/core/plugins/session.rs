@@ -2,6 +2,7 @@
 //! id that usher remembers.
 
 use std::{
+    borrow::Cow,
     num::NonZeroUsize,
     time::{Duration, Instant},
 };
@@ -11,7 +12,7 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use twox_hash::XxHash3_64;
 
-use super::prelude::*;
+use super::{SESSION_ID_ATTRIBUTE, prelude::*};
 use crate::core::pool::{EndpointId, Target};
 
 /// Clients choose the ids, so only their hashes are kept, and only this many.
@@ -31,8 +32,18 @@ enum Strategy {
 }
 
 #[derive(Debug)]
+enum IdSource {
+    Header(String),
+    AgentIdentity,
+    /// It is found by name for each request, since a reload may replace it and keep the bindings.
+    Producer(String),
+    /// An attribute that no plugin produces.
+    Absent,
+}
+
+#[derive(Debug)]
 struct Bindings {
-    headers: Vec<String>,
+    sources: Vec<IdSource>,
     lifetime: Duration,
     bound: Mutex<LruCache<u64, (EndpointId, Instant)>>,
 }
@@ -62,25 +73,55 @@ fn read_strategy(parameters: &mut Fields) -> Strategy {
 }
 
 fn read_bindings(config: &mut Fields) -> Bindings {
-    let mut headers = config.sections("sources", |source| {
-        if source.has("attribute") | source.has("producer") {
-            source.error("attribute", "needs a producer that usher lacks; name a header instead");
-            return None;
-        }
-        source.required_text("header")
-    });
-    if headers.is_empty() {
-        headers.push("x-session-id".into());
+    let mut sources = config.sections("sources", IdSource::read);
+    if sources.is_empty() {
+        sources.push(IdSource::Header("x-session-id".into()));
     }
     config.no_effect("evictionSweepSeconds", "a session expires at exactly its lifetime");
     let seconds = config.number("evictionTtlSeconds", 0.0..=1e9).filter(|&s| s > 0.0);
     let lifetime = Duration::from_secs_f64(seconds.unwrap_or(300.0));
-    Bindings { headers, lifetime, bound: Mutex::new(LruCache::sparse(MAX_SESSIONS)) }
+    Bindings { sources, lifetime, bound: Mutex::new(LruCache::sparse(MAX_SESSIONS)) }
+}
+
+impl IdSource {
+    fn read(source: &mut Fields) -> Option<Self> {
+        let [header, attribute, producer] =
+            ["header", "attribute", "producer"].map(|key| source.text(key));
+        Some(match (header, attribute.as_deref(), producer) {
+            (Some(header), None, _) => Self::Header(header.trim().into()),
+            (None, Some("agent-identity"), None) => Self::AgentIdentity,
+            (None, Some(SESSION_ID_ATTRIBUTE), Some(producer)) => Self::Producer(producer),
+            (None, Some(_), _) => Self::Absent,
+            _ => {
+                source.error("header", "or attribute is required, and not both");
+                return None;
+            }
+        })
+    }
+
+    fn id<'a>(
+        &self,
+        PluginContext { features, headers, .. }: PluginContext<'a>,
+    ) -> Option<Cow<'a, str>> {
+        match self {
+            Self::Header(name) => headers.header(name),
+            Self::AgentIdentity => {
+                let names = features.policy.identity_headers.iter();
+                names.filter_map(|name| headers.header(name)).find(|id| !id.trim().is_empty())
+            }
+            Self::Producer(name) => {
+                let step = features.policy.plugins.iter().find(|step| *step.info.name == **name)?;
+                let Plugin::SessionNamer(producer) = &*step.plugin else { return None };
+                producer.session_id(headers)
+            }
+            Self::Absent => None,
+        }
+    }
 }
 
 impl Bindings {
     fn key(&self, ctx: PluginContext) -> Option<u64> {
-        let mut ids = self.headers.iter().filter_map(|name| ctx.headers.header(name.trim()));
+        let mut ids = self.sources.iter().filter_map(|source| source.id(ctx));
         Some(XxHash3_64::oneshot(ids.find(|id| !id.trim().is_empty())?.trim().as_bytes()))
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{
     Admitter, CacheSource, Detector, Filter, Handler, LoadSpec, Observer, Plugin, Profile,
-    SessionGate, Stage,
+    SessionGate, Stage, UsageReporter,
 };
 use crate::core::{
     flow_control,
@@ -64,6 +64,7 @@ pub struct Policy {
     pub admitters: Vec<Step<dyn Admitter>>,
     pub screeners: Vec<Step<dyn Filter>>,
     pub cache_sources: Vec<Step<dyn CacheSource>>,
+    pub usage_reporters: Vec<Step<dyn UsageReporter>>,
     pub handler: Handler,
     /// The scheduling profiles. There is at least one.
     pub profiles: Vec<Profile>,

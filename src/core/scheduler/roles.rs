@@ -9,7 +9,7 @@ use fastrand::Rng;
 use super::{
     Assignment, Candidate, Outcome, Participant, Profile, RequestFeatures, SessionGate, Stage, Step,
 };
-use crate::core::pool::Endpoint;
+use crate::core::{payload::Usage, pool::Endpoint};
 
 /// A request's headers, by name.
 pub trait HeaderLookup {
@@ -198,6 +198,23 @@ pub trait CacheSource: Observer {
     ) -> Option<Candidate<'c>>;
 }
 
+pub trait SessionNamer: Observer {
+    fn session_id<'h>(&self, headers: &'h dyn HeaderLookup) -> Option<Cow<'h, str>>;
+}
+
+/// A number for the gateway's dynamic metadata.
+#[derive(Debug)]
+pub struct Reported {
+    pub namespace: String,
+    pub name: String,
+    pub value: i64,
+}
+
+pub trait UsageReporter: Observer {
+    /// What to tell the gateway of a reply, or why that could not be computed.
+    fn report(&self, usage: Usage) -> Vec<Result<Reported, String>>;
+}
+
 /// A plugin that has been built, in its role.
 #[derive(Debug)]
 pub enum Plugin {
@@ -212,6 +229,8 @@ pub enum Plugin {
     Decider(Arc<dyn Decider>),
     CacheSource(Arc<dyn CacheSource>),
     SessionGate(Arc<dyn SessionGate>),
+    SessionNamer(Arc<dyn SessionNamer>),
+    UsageReporter(Arc<dyn UsageReporter>),
     Observer(Arc<dyn Observer>),
 }
 
@@ -227,6 +246,8 @@ impl Plugin {
             Self::Decider(plugin) => &**plugin,
             Self::CacheSource(plugin) => &**plugin,
             Self::SessionGate(plugin) => &**plugin,
+            Self::SessionNamer(plugin) => &**plugin,
+            Self::UsageReporter(plugin) => &**plugin,
             Self::Observer(plugin) => &**plugin,
         }
     }

@@ -17,6 +17,7 @@ use super::{Exchange, Upload};
 use crate::extproc::{
     ResponseMode,
     codec::{Chunk, Side, headers_of},
+    metadata,
     outbox::Changes,
 };
 use crate::router::{
@@ -56,6 +57,9 @@ impl Exchange {
                 observer
                     .reply_headers(assignment, served, &mut |name, value| changes.set(name, value));
             }
+            if tracker.reports_usage() && self.modes.response == ResponseMode::None {
+                note_unseen_usage(now);
+            }
             if tracker.restores_model() && self.modes.response.has_chunks() && !is_whole_reply {
                 changes.remove("content-length");
             }
@@ -91,6 +95,7 @@ impl Exchange {
             changes.body = replacement;
             self.outbox.answer_body(Side::Response, changes);
         }
+        self.report_usage(is_last, now);
         if is_last {
             self.end_reply(now);
         }
@@ -107,7 +112,17 @@ impl Exchange {
             }
         }
         self.outbox.answer_trailers(Side::Response);
+        self.report_usage(true, now);
         self.end_reply(now);
+    }
+
+    fn report_usage(&mut self, is_last: bool, now: Instant) {
+        if let Some(tracker) = self.tracker.as_mut().filter(|tracker| tracker.reports_usage()) {
+            let reported = tracker.report_usage(is_last, now);
+            if !reported.is_empty() {
+                self.outbox.attach(metadata::reported(reported));
+            }
+        }
     }
 
     pub(super) fn end_reply(&mut self, now: Instant) {
@@ -148,6 +163,15 @@ fn note_skipped_reply_headers(now: Instant) {
     if SKIPPED.allows(now) {
         error!(
             "response_header_mode is SKIP, so failed replies count as successes; set it to SEND"
+        );
+    }
+}
+
+fn note_unseen_usage(now: Instant) {
+    static UNSEEN: Throttle = Throttle::new();
+    if UNSEEN.allows(now) {
+        warn!(
+            "request-attribute-reporter has no effect: response_body_mode is NONE, which hides the usage"
         );
     }
 }

@@ -58,6 +58,8 @@ pub struct Peers {
     all: HashMap<u64, Peer>,
     /// The last entry that was read.
     pub(super) cursor: EntryId,
+    /// Lengthens [`SILENCE`].
+    pub(super) state_ttl: Duration,
 }
 
 /// When an entry was written.
@@ -71,7 +73,14 @@ pub struct Moment {
 impl Peers {
     pub fn new(router: Arc<Router>, own_id: u64, stream_bytes: u64) -> Self {
         let prefix_history = PrefixHistory::new(stream_bytes);
-        Self { router, own_id, prefix_history, all: HashMap::default(), cursor: EntryId::default() }
+        Self {
+            router,
+            own_id,
+            prefix_history,
+            all: HashMap::default(),
+            cursor: EntryId::default(),
+            state_ttl: Duration::ZERO,
+        }
     }
 
     pub fn encode(&self, page: Page, is_late: bool) -> Vec<Vec<u8>> {
@@ -117,7 +126,10 @@ impl Peers {
     /// Stops counting the requests of the replicas that have fallen silent.
     pub fn expire(&mut self, now: Instant) {
         let silence = |peer: &Peer| now.saturating_duration_since(peer.heard_at);
-        let silent = self.all.values_mut().filter(|peer| silence(peer) > SILENCE);
+        let silent = self
+            .all
+            .values_mut()
+            .filter(|peer| silence(peer) > self.state_ttl.clamp(SILENCE, MEMORY));
         let ended: Vec<_> =
             silent.flat_map(|peer| mem::take(&mut peer.counted).into_values()).collect();
         self.all.retain(|_, peer| silence(peer) <= MEMORY);

@@ -47,6 +47,8 @@ pub struct Store {
     ca: Option<Vec<u8>>,
     pub key: String,
     pub size: u64,
+    /// How long a silent replica's requests count, if that is longer than usual.
+    pub state_ttl: Duration,
 }
 
 pub struct Credentials {
@@ -76,7 +78,14 @@ impl Store {
         let settings = info.redis_settings().clone().set_skip_set_lib_name();
         let info = with_password(info.set_redis_settings(settings), password)
             .set_tcp_settings(TcpSettings::default().set_nodelay(true));
-        let store = Self { info, password_file, ca: ca_file.map(read_ca).transpose()?, key, size };
+        let store = Self {
+            info,
+            password_file,
+            ca: ca_file.map(read_ca).transpose()?,
+            key,
+            size,
+            state_ttl: Duration::ZERO,
+        };
         store.client()?;
         Ok(store)
     }
@@ -97,7 +106,7 @@ impl Store {
         let read = |path: &PathBuf| {
             let password = text::read_file(path, 64 << 10).map(|text| text.trim().to_owned());
             password.with_context(|| {
-                format!("cannot read --shared-state-password-file {}", path.display())
+                format!("cannot read the shared state's password file {}", path.display())
             })
         };
         let info =

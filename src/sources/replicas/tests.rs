@@ -137,6 +137,19 @@ fn a_lost_finish_is_mended_by_a_heartbeat_and_a_dead_replicas_load_expires() {
 }
 
 #[test]
+fn a_longer_state_ttl_keeps_a_silent_replicas_load_longer() {
+    let (mut a, mut b, mut stream) = (Replica::new(1, 1), Replica::new(2, 1), Stream::new());
+    let _lasts = a.send("one");
+    a.sync(&mut stream, false);
+    b.sync(&mut stream, false);
+    for (ttl, seconds, load) in [(1, 2, 1), (10, 9, 1), (10, 11, 0)] {
+        b.peers.state_ttl = Duration::from_secs(ttl);
+        b.peers.expire(b.now + Duration::from_secs(seconds));
+        assert_eq!(b.load(), load);
+    }
+}
+
+#[test]
 fn requests_that_outlast_a_silence_count_again_at_the_next_heartbeat() {
     let (mut a, mut b, mut stream) = (Replica::new(1, 1), Replica::new(2, 1), Stream::new());
     let (ends, mut lasts, _waits) = (a.send("one"), a.send("two"), a.send("three"));

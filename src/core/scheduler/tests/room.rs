@@ -232,11 +232,12 @@ fn a_reflective_ceiling_slows_the_lower_priority_and_leaves_no_room_unused() {
     gateway.arrive(1, 0b10);
     assert_eq!(gateway.held()[..2], [16, 1]);
     let intervals = [17, 18, 19, 20].map(|count| {
-        let due = gateway.queue.next_expiry().unwrap();
-        let interval = due - std::mem::replace(&mut gateway.fixture.now, due);
-        gateway.settle();
-        assert_eq!(gateway.held()[0], count);
-        interval.as_millis()
+        let since = gateway.fixture.now;
+        while gateway.held()[0] < count {
+            gateway.fixture.now = gateway.queue.next_expiry().unwrap();
+            gateway.settle();
+        }
+        (gateway.fixture.now - since).as_millis()
     });
     assert_eq!(intervals, [4, 6, 9, 19]);
 }
