@@ -76,6 +76,6 @@ class Envoy(Process):
         super().__init__(
             os.environ["USHER_ENVOY"],
             *("--config-yaml", json.dumps(config.whole), "--concurrency", workers),
-            *("--disable-hot-restart", "--log-level", "warn"),
+            *("--disable-hot-restart", "--log-level", "warn", "--file-flush-interval-msec", 100),
         )
         self.until(lambda: is_listening(self.port), "Envoy's listener")
