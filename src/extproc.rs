@@ -33,7 +33,7 @@ use tonic::{
     server::{Grpc, StreamingService},
 };
 
-use crate::router::{Budget, Parsed, Refusal, Router};
+use crate::router::{Budget, ParseJob, Parsed, Refusal, Router};
 use crate::telemetry::StreamTimer;
 
 /// Room for the fields around a `BUFFERED` body.
@@ -47,6 +47,7 @@ pub struct Settings {
     pub budget: Arc<Budget>,
     pub max_message_bytes: Option<usize>,
     pub honours_subset: bool,
+    pub requests_usage: bool,
     pub stalled_reply_timeout: Option<Duration>,
     /// usher only watches, through Envoy's `observability_mode`, and answers nothing.
     pub is_shadow: bool,
@@ -105,9 +106,15 @@ impl Driver {
         self.idle_timeout = None;
         self.activity.note_message(self.exchange.is_streaming());
         match self.exchange.handle(message, now) {
-            Some(job) if !job.is_quick() => self.parse_job = Some(job.run_slowly().boxed()),
-            Some(job) => self.exchange.handle_parsed(job.run(), Instant::now()),
+            Some(job) => self.start(job),
             None => self.exchange.count_work(now.elapsed()),
+        }
+    }
+
+    fn start(&mut self, job: ParseJob) {
+        match job.is_quick() {
+            true => self.exchange.handle_parsed(job.run(), Instant::now()),
+            false => self.parse_job = Some(job.run_slowly().boxed()),
         }
     }
 
@@ -147,6 +154,10 @@ impl Stream for Driver {
                 this.exchange.handle_parsed(parsed, Instant::now());
                 continue;
             }
+            if this.exchange.takes_no_messages() {
+                ready!(this.exchange.poll_queue(cx, Instant::now));
+                continue;
+            }
             let Some(inbound) = &mut this.inbound else {
                 if !this.exchange.outlasts_half_close() {
                     return this.end();
@@ -167,7 +178,9 @@ impl Stream for Driver {
                 Poll::Pending if this.exchange.poll_queue(cx, Instant::now).is_ready() => {}
                 Poll::Pending => {
                     ready!(this.poll_idle_timeout(cx));
-                    this.exchange.handle_idle_timeout(Instant::now());
+                    if let Some(job) = this.exchange.handle_idle_timeout(Instant::now()) {
+                        this.start(job);
+                    }
                 }
             }
         }

@@ -4,6 +4,7 @@
 //! Picking and counting happen under one short lock, so a pick is counted before the next one
 //! reads. Scrapes and ordinary tokens never take that lock.
 
+mod body;
 mod budget;
 mod flow_control;
 pub mod headers;
@@ -26,13 +27,14 @@ use std::{
 };
 
 use arc_swap::{ArcSwap, ArcSwapOption};
-pub use budget::{Budget, Claim};
+pub use body::BodyPlan;
+pub use budget::{Budget, Claim, FREE_BYTES};
 use flow_control::FlowController;
 pub use flow_control::{Admission, Rejection, Ticket, Verdict};
 pub use holds::HeldRequest;
 pub use in_flight::InFlightGuard;
 use parking_lot::{Mutex, MutexGuard};
-pub use parse::{ParseJob, Parsed, RequestSummary, unread_features};
+pub use parse::{Edits, ParseJob, Parsed, RequestSummary, read_headers_alone, unread_features};
 pub use refusal::Refusal;
 pub use request::RouteRequest;
 pub use response::ResponseTracker;

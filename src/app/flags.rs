@@ -139,7 +139,7 @@ pub struct RoutingFlags {
     /// Ignore the gateway's subset hints
     #[arg(long, go_bool = false)]
     disable_endpoint_subset_filter: bool,
-    /// Refuse larger bodies on the APIs that usher reads
+    /// Refuse larger bodies on the main APIs, and read no more than this of any other
     #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = values::size)]
     max_request_body: usize,
     /// The most that all open bodies may hold together; never less than --max-request-body
@@ -177,6 +177,10 @@ pub struct RoutingFlags {
     /// [default: 0; 2 in `usher up`]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(..=32))]
     pub fallback_endpoints: Option<u8>,
+    /// Ask the engine for the usage of streams whose client does not, and take it out of the reply
+    /// [default: false; true in `usher up`]
+    #[arg(long, go_bool = false, default_value = None)]
+    pub request_usage: Option<bool>,
     /// The longest that a request counts as load when its gateway shows usher no reply
     #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = values::interval)]
     pub plugin_state_staleness_threshold: Duration,
@@ -212,6 +216,7 @@ impl RoutingFlags {
             max_message_bytes: self.grpc_max_recv_msg_size.filter(|&bytes| bytes > 0),
             stalled_reply_timeout: self.stalled_reply_timeout.filter(|_| !is_shadow),
             honours_subset: !self.disable_endpoint_subset_filter,
+            requests_usage: self.request_usage.unwrap_or(false),
             is_shadow,
         }
     }

@@ -70,6 +70,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         warn!("this Envoy is too old for fallback lists, so no request is retried");
     }
     let alternatives = routing.fallback_endpoints.unwrap_or(DEFAULT_ALTERNATIVES);
+    routing.request_usage.get_or_insert(true);
     routing.fallback_endpoints = Some(if takes_lists { alternatives } else { 0 });
 
     let mut flags = ServeFlags { config, routing, scrape, log, ..ServeFlags::default() };

@@ -23,6 +23,7 @@ impl fmt::Display for Config {
             (policy.parsers.openai, kinds::OPENAI),
             (policy.parsers.anthropic, kinds::ANTHROPIC),
             (policy.parsers.vllm_http, kinds::VLLM_HTTP),
+            (policy.parsers.sglang_http, kinds::SGLANG_HTTP),
             (policy.parsers.passthrough, kinds::PASSTHROUGH),
         ];
         let parsers: Vec<_> =

@@ -29,6 +29,7 @@ pub const FILE_DISCOVERY: &str = "file-discovery";
 pub const OPENAI: &str = "openai-parser";
 pub const ANTHROPIC: &str = "anthropic-parser";
 pub const VLLM_HTTP: &str = "vllmhttp-parser";
+pub const SGLANG_HTTP: &str = "sglanghttp-parser";
 pub const PASSTHROUGH: &str = "passthrough-parser";
 
 pub const GLOBAL: &str = "global-strict-fairness-policy";
@@ -90,5 +91,6 @@ pub const SUPPORT: &[&[&str]] = &[
     &[OPENAI],
     &[ANTHROPIC],
     &[VLLM_HTTP],
+    &[SGLANG_HTTP],
     &[PASSTHROUGH],
 ];

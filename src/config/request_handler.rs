@@ -7,7 +7,7 @@ use super::{
 use crate::core::payload::Parsers;
 use crate::support::yaml::Fields;
 
-const PARSERS: [&str; 4] = [OPENAI, ANTHROPIC, VLLM_HTTP, PASSTHROUGH];
+const PARSERS: [&str; 5] = [OPENAI, ANTHROPIC, VLLM_HTTP, SGLANG_HTTP, PASSTHROUGH];
 
 pub fn read(document: &mut Fields, declared: &Declarations) -> Parsers {
     let mut handler = document.child("requestHandler");
@@ -30,10 +30,10 @@ pub fn read(document: &mut Fields, declared: &Declarations) -> Parsers {
         references.push(document.child("parser"));
     } else {
         for Declaration { name, line, .. } in declared.all.iter().filter(|d| is_parser(d)) {
-            let reason = "without requestHandler.parsers, all four run";
+            let reason = "without requestHandler.parsers, every API is read";
             declared.report.note(*line, format!("{name} has no effect: {reason}"));
         }
-        return Parsers::ALL;
+        return Parsers::DEFAULT;
     }
 
     let mut parsers = Parsers::default();
@@ -51,6 +51,7 @@ pub fn read(document: &mut Fields, declared: &Declarations) -> Parsers {
         parsers.openai |= parser.is(OPENAI);
         parsers.anthropic |= parser.is(ANTHROPIC);
         parsers.vllm_http |= parser.is(VLLM_HTTP);
+        parsers.sglang_http |= parser.is(SGLANG_HTTP);
         parsers.passthrough |= parser.is(PASSTHROUGH);
     }
     parsers

@@ -24,10 +24,7 @@ const ADVICE: &[(&[&str], &str)] = &[
         ],
         "use prefix-cache-scorer, whose index covers media and counts each pick at once",
     ),
-    (
-        &["vllmgrpc-parser", "vertexai-parser", "sglanghttp-parser"],
-        "passthrough-parser routes those requests by load",
-    ),
+    (&["vllmgrpc-parser", "vertexai-parser"], "passthrough-parser routes those requests by load"),
     (
         &[
             "decision-tree-filter",

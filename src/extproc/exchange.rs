@@ -4,6 +4,8 @@
 //! independent: request chunks can follow the response's headers.
 
 mod download;
+mod forward;
+mod lookout;
 mod progress;
 mod routing;
 mod shadow;
@@ -18,6 +20,7 @@ use std::{
 use envoy_types::pb::envoy::service::ext_proc::v3::{
     ProcessingRequest, processing_request::Request,
 };
+use forward::BodyEnd;
 use tracing::{debug, error};
 use upload::Upload;
 
@@ -149,11 +152,11 @@ impl Exchange {
 
     /// How long the stream may now be silent before `handle_idle_timeout` is due.
     pub fn idle_timeout(&self) -> Option<Duration> {
-        match self.upload {
-            Upload::Collecting { .. } if self.modes.is_guess => Some(GUESSED_MODE_TIMEOUT),
-            Upload::Collecting { .. } if !self.upload_claim.is_empty() => {
-                Some(UPLOAD_CHECK_INTERVAL)
-            }
+        let is_reading = matches!(self.upload, Upload::Collecting { .. } | Upload::Looking(_));
+        match &self.upload {
+            Upload::Looking(lookout) if lookout.patience().is_some() => lookout.patience(),
+            _ if is_reading && self.modes.is_guess => Some(GUESSED_MODE_TIMEOUT),
+            _ if is_reading && !self.upload_claim.is_empty() => Some(UPLOAD_CHECK_INTERVAL),
             // Keep-alives start the wait anew, so it is cut short, to end between two of them.
             _ => {
                 self.stalled_reply_timeout().map(|timeout| (timeout / 4).min(REPLY_CHECK_INTERVAL))
@@ -166,7 +169,13 @@ impl Exchange {
         self.tracker.as_ref()?.silent_since().map(|_| timeout)
     }
 
-    pub fn handle_idle_timeout(&mut self, now: Instant) {
+    /// Like `handle`, this may return a job.
+    pub fn handle_idle_timeout(&mut self, now: Instant) -> Option<ParseJob> {
+        if let Upload::Looking(lookout) = &self.upload {
+            let is_over = lookout.patience().is_some() || self.modes.is_guess;
+            let is_over = is_over || self.is_upload_stalled(now);
+            return is_over.then(|| self.stop_looking(BodyEnd::Open, None))?;
+        }
         if let Some((timeout, tracker)) = self.stalled_reply_timeout().zip(self.tracker.as_mut()) {
             if tracker.silent_since().is_some_and(|since| now >= since + timeout) {
                 tracker.fail(Fault::Silent, now);
@@ -180,6 +189,7 @@ impl Exchange {
                 false => self.refuse(&Refusal::Stalled, &RequestSummary::default(), now),
             }
         }
+        None
     }
 
     /// Refuses the request, since a gateway in another mode waits for us while we wait for a body.
@@ -210,6 +220,12 @@ impl Exchange {
     /// agentgateway, that close means that the client has left.
     pub fn outlasts_half_close(&self) -> bool {
         self.is_bare_gateway && matches!(self.upload, Upload::Queued(_))
+    }
+
+    /// True while a request waits in the queue with more of its body to come. That stays with the
+    /// gateway, since usher has no room for it.
+    pub fn takes_no_messages(&self) -> bool {
+        matches!(&self.upload, Upload::Queued(queued) if queued.1.held.is_open())
     }
 
     pub fn handle_close(&mut self, now: Instant) {

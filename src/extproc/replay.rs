@@ -35,7 +35,7 @@ pub fn replay<'a>(
 }
 
 impl Settings {
-    /// The defaults, with one limit for each body and for all of them together.
+    /// Those of `usher up`, with one limit for each body and for all of them together.
     pub(super) fn with_limit(bytes: usize) -> Self {
         Self {
             assumed_modes: Default::default(),
@@ -43,6 +43,7 @@ impl Settings {
             budget: Budget::new(bytes),
             max_message_bytes: None,
             honours_subset: true,
+            requests_usage: true,
             stalled_reply_timeout: None,
             is_shadow: false,
         }

@@ -14,7 +14,9 @@ use crate::cmd::lab::Trace;
 use crate::config::{self, Config, PolicyChoice};
 use crate::core::{
     index::{ExactIndex, ExactSpec, hash_blocks},
-    payload::{Api, Framing, Rename, ReplyReader, Request},
+    payload::{
+        Api, Coding, Format, Framing, ModelSearch, Rename, ReplyReader, Request, UsageRemoval,
+    },
     pool::{Measure, Pool},
     scheduler::Subset,
 };
@@ -34,8 +36,9 @@ use crate::telemetry::Metrics;
 
 pub type Target = fn(&[u8]);
 
-pub const TARGETS: [(&str, Target); 10] = [
+pub const TARGETS: [(&str, Target); 11] = [
     ("request", request),
+    ("upload", upload),
     ("reply", reply),
     ("scrape", scrape),
     ("config", config),
@@ -60,7 +63,9 @@ fn request(body: &[u8]) {
                 return assert!(!is_json || message.starts_with("more than 256"), "{message}");
             }
         };
-        assert!(is_json, "serde_json refuses it");
+        let has = |text: &[u8]| memchr::memmem::find(body, text).is_some();
+        let is_for_python = has(b"NaN") || has(b"Infinity") || has(b"\xED");
+        assert!(is_json || is_for_python, "serde_json refuses it");
         let blocks = hash_blocks(&request.prompt, &request.model, &request.cache_salt, 64, 100);
         assert!(blocks.len() <= request.prompt.tokens().div_ceil(64) as usize);
 
@@ -74,12 +79,43 @@ fn request(body: &[u8]) {
     }
 }
 
+/// The first byte is a chunk size. A search ends alike for any size, a rewritten form has its new
+/// model, and unpacking keeps to its limit.
+fn upload(input: &[u8]) {
+    let Some((&size, body)) = input.split_first() else { return };
+    for format in [Format::Text, Format::Multipart { boundary: "b".into() }, Format::UrlEncoded] {
+        let scan = |body: &[u8], is_whole| {
+            let form = Request::scan_form(Api::OtherPrompt, &format, body, is_whole);
+            form.unwrap_or_else(|| Request::scan_start(Api::OtherPrompt, body))
+        };
+        let search = || ModelSearch::new(format.clone(), false);
+        let mut in_steps = search();
+        for end in (0..=body.len()).step_by(usize::from(size) + 1) {
+            assert_eq!(in_steps.is_over(&body[..end]), search().is_over(&body[..end]));
+            scan(&body[..end], false);
+        }
+        let (request, mut edited) = (scan(body, true), body.to_vec());
+        request.set_model(&mut edited, "new é");
+        match request.takes_model() {
+            true => assert_eq!(scan(&edited, true).model, "new é"),
+            false => assert_eq!(edited, body),
+        }
+    }
+    let compressions = [Coding::Gzip, Coding::Deflate, Coding::Zstd, Coding::Brotli];
+    for coding in compressions.into_iter().chain(Coding::of_text(body)) {
+        assert!(coding.unpack(body, |bytes| bytes <= 1 << 16).bytes.len() <= 1 << 16);
+    }
+}
+
 /// The first byte is a chunk size. Any size gives the same bytes and findings as no cut at all.
 fn reply(input: &[u8]) {
     let Some((&size, body)) = input.split_first() else { return };
-    let read = |framing, target: Option<&str>, size: usize| {
+    let read = |framing, target: Option<&str>, removes_usage: bool, size: usize| {
         let mut reader =
             ReplyReader::new(framing, target.map(|name| Rename::new("original", name)));
+        if removes_usage {
+            reader.remove_usage(UsageRemoval::default());
+        }
         let mut sent = Vec::new();
         for (chunk, is_last) in body.chunks(size).map(|c| (c, false)).chain([(&[][..], true)]) {
             sent.extend(reader.feed(chunk, is_last).unwrap_or_else(|| chunk.into()));
@@ -87,14 +123,14 @@ fn reply(input: &[u8]) {
         (sent, reader.usage(), reader.has_output(), reader.has_last_event())
     };
     for framing in [Framing::Events, Framing::Document] {
-        for target in [None, Some("m")] {
+        for (target, removes_usage) in [(None, false), (Some("m"), false), (Some("m"), true)] {
             assert_eq!(
-                read(framing, target, usize::from(size) + 1),
-                read(framing, target, usize::MAX)
+                read(framing, target, removes_usage, usize::from(size) + 1),
+                read(framing, target, removes_usage, usize::MAX)
             );
         }
         let absent = "a name that is too long for any fuzzer to come upon by chance 4f9d27c1";
-        assert_eq!(read(framing, Some(&absent.repeat(100)), usize::from(size) + 1).0, body);
+        assert_eq!(read(framing, Some(&absent.repeat(100)), false, usize::from(size) + 1).0, body);
     }
 }
 

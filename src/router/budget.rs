@@ -6,7 +6,7 @@ use std::sync::{
 };
 
 /// The bytes that a stream may always hold, so that large requests cannot starve small ones.
-pub(super) const FREE_BYTES: usize = 64 << 10;
+pub const FREE_BYTES: usize = 64 << 10;
 
 #[derive(Debug)]
 pub struct Budget {

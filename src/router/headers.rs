@@ -16,6 +16,8 @@ pub const SERVED: &str = "x-gateway-destination-endpoint-served";
 pub const DROPPED_REASON: &str = "x-llm-d-request-dropped-reason";
 pub const QUEUE_DURATION: &str = "x-llm-d-flow-queue-duration-ms";
 pub const REQUEST_ID: &str = "x-request-id";
+/// Each can say that a request's body is compressed. The second is SGLang's.
+pub const COMPRESSION: [&str; 2] = ["content-encoding", "x-body-compressed"];
 
 // The newer name comes first, and wins even when it is empty.
 const MODEL_REWRITE: [&str; 2] = ["x-llm-d-model-name-rewrite", "x-gateway-model-name-rewrite"];
@@ -222,9 +224,21 @@ impl Headers {
         Framing::of_content_type(&self.get("content-type")?)
     }
 
-    pub fn is_compressed(&self) -> bool {
-        let is_plain = |coding: &str| coding.is_empty() || coding.eq_ignore_ascii_case("identity");
-        self.get("content-encoding").is_some_and(|coding| !is_plain(&coding))
+    fn is_compressed(&self) -> bool {
+        self.coding_in("content-encoding").is_some()
+    }
+
+    pub fn request_compression(&self) -> Option<Cow<'_, str>> {
+        COMPRESSION.iter().find_map(|name| self.coding_in(name))
+    }
+
+    fn coding_in(&self, name: &str) -> Option<Cow<'_, str>> {
+        self.get(name)
+            .filter(|coding| !coding.is_empty() && !coding.eq_ignore_ascii_case("identity"))
+    }
+
+    pub fn content_length(&self) -> Option<usize> {
+        self.get("content-length")?.parse().ok()
     }
 }
 

@@ -5,11 +5,14 @@ use std::sync::Arc;
 use tokio::sync::Semaphore;
 use twox_hash::XxHash3_64;
 
-use super::{Claim, Refusal, Router, budget::FREE_BYTES, headers::Headers, tokenizer::RenderJob};
+use super::{
+    BodyPlan, Claim, Refusal, Router, body::Contents, budget::FREE_BYTES, headers::Headers,
+    tokenizer::RenderJob,
+};
 use crate::core::{
     health::Identity,
     index::IndexSpec,
-    payload::{Api, MediaCosts, Request},
+    payload::{Api, MediaCosts, Request, Route, UsageRemoval, find_query_model, query_with_model},
     scheduler::RequestFeatures,
 };
 use crate::telemetry::{Labels, Recording};
@@ -26,19 +29,24 @@ const MAX_MODEL_BYTES: usize = 1024;
 #[derive(Debug)]
 pub struct ParseJob {
     pub router: Arc<Router>,
-    /// The body's API; `None` for a body that is not parsed.
-    pub api: Option<Api>,
+    /// `None` for a body that is not parsed.
+    pub plan: Option<BodyPlan>,
     pub body: Vec<u8>,
+    /// How much of `body` to read, if that is not the client's whole body.
+    pub only_first: Option<usize>,
+    pub max_unpacked_bytes: usize,
     /// The body's budget. It goes with the body, since a scan outlasts a client that leaves.
     pub claim: Claim,
     pub headers: Arc<Headers>,
     /// False if a changed model name would not reach the engine.
     pub may_rewrite: bool,
+    /// Whether to ask for the usage of a stream whose client does not.
+    pub requests_usage: bool,
 }
 
 #[derive(Debug)]
 pub struct Parsed {
-    /// The body to forward, after any model rewrite.
+    /// The body to forward, after any edits.
     pub body: Vec<u8>,
     pub summary: RequestSummary,
     pub features: RequestFeatures,
@@ -72,11 +80,62 @@ pub fn unread_features(router: &Router, has_body: bool) -> RequestFeatures {
     RequestFeatures { identity, ..RequestFeatures::empty(router.policy(), has_body) }
 }
 
+/// Describes a request whose body, if it has one, is not read. Its query may still name a model.
+pub fn read_headers_alone(
+    router: &Router,
+    headers: &Headers,
+    has_body: bool,
+    may_rewrite: bool,
+) -> (RequestSummary, RequestFeatures) {
+    let features = unread_features(router, has_body);
+    let Some(model) = query_model(headers) else { return (RequestSummary::default(), features) };
+    let (target, rule) = choose_target(router, headers, &model, may_rewrite);
+    let path = target.as_ref().and_then(|target| rewritten_path(headers, target));
+    let target_model = target.filter(|_| path.is_some()).unwrap_or_else(|| model.clone());
+    let summary = RequestSummary {
+        is_understood: true,
+        model,
+        target_model: target_model.clone(),
+        rule,
+        edits: Edits { affect_reply: path.is_some(), path, ..Edits::default() },
+        ..RequestSummary::default()
+    };
+    (summary, RequestFeatures { target_model, ..features })
+}
+
+fn query_model(headers: &Headers) -> Option<String> {
+    find_query_model(&headers.path()?).filter(|model| model.len() <= MAX_MODEL_BYTES)
+}
+
+fn rewritten_path(headers: &Headers, target: &str) -> Option<String> {
+    query_with_model(&headers.get(":path")?, target)
+}
+
+/// The model that takes the place of `model`, if another does, and the rule that matched.
+fn choose_target(
+    router: &Router,
+    headers: &Headers,
+    model: &str,
+    may_rewrite: bool,
+) -> (Option<String>, Option<Arc<str>>) {
+    if !may_rewrite {
+        return (None, None);
+    }
+    // An InferenceModelRewrite takes precedence over the rewrite header.
+    let rules = router.pool.rules.load();
+    let rule = rules.rewrite_of(model);
+    let drawn = rule.map(|rule| rule.draw(&mut fastrand::Rng::new()).to_owned());
+    let target = drawn.or_else(|| headers.model_rewrite()).filter(|target| target != model);
+    (target, rule.map(|rule| Arc::clone(&rule.source)))
+}
+
 fn identity_of(request: &Request, body: &[u8]) -> Identity {
     /// With the opening and the length, this much tells bodies apart without hashing all again.
     const TAIL_BYTES: usize = 200;
     let Some(opening) = request.prompt.conversation() else {
-        return Identity::lone(XxHash3_64::oneshot(body));
+        // The start of an upload is much like that of any other, so none is taken for a retry.
+        let is_main = request.api.is_main();
+        return Identity::lone(if is_main { XxHash3_64::oneshot(body) } else { fastrand::u64(..) });
     };
     let conversation = opening ^ XxHash3_64::oneshot(request.model.as_bytes());
     let tail = &body[body.len().saturating_sub(TAIL_BYTES)..];
@@ -88,6 +147,8 @@ fn identity_of(request: &Request, body: &[u8]) -> Identity {
 pub struct RequestSummary {
     pub is_understood: bool,
     pub asks_for_stream: bool,
+    /// Whether its API's replies are text that can say how many tokens were used.
+    pub has_usage: bool,
     /// Whether a reply with no tokens would be a failure.
     pub expects_tokens: bool,
     pub model: String,
@@ -96,6 +157,20 @@ pub struct RequestSummary {
     pub rule: Option<Arc<str>>,
     pub prompt_tokens: u32,
     pub recording: Option<Box<Recording>>,
+    pub edits: Edits,
+    /// Set if usher has asked for usage that the client must not see.
+    pub usage_removal: Option<UsageRemoval>,
+}
+
+/// How the request that goes on differs from the client's.
+#[derive(Debug, Default)]
+pub struct Edits {
+    /// The bytes by which the body has grown; `None` if it is untouched.
+    pub growth: Option<isize>,
+    pub is_decompressed: bool,
+    pub path: Option<String>,
+    /// Whether there may be something to undo in the reply.
+    pub affect_reply: bool,
 }
 
 impl RequestSummary {
@@ -113,7 +188,12 @@ impl RequestSummary {
 
 impl ParseJob {
     pub fn is_quick(&self) -> bool {
-        self.body.len() <= INLINE_SCAN_BYTES && self.router.tokenizer.load().is_none()
+        !self.may_be_large() && self.router.tokenizer.load().is_none()
+    }
+
+    fn may_be_large(&self) -> bool {
+        let is_large = self.only_first.unwrap_or(self.body.len()) > INLINE_SCAN_BYTES;
+        self.plan.as_ref().is_some_and(|plan| is_large || plan.is_compressed())
     }
 
     pub fn run(self) -> Result<Parsed, Refusal> {
@@ -122,7 +202,7 @@ impl ParseJob {
 
     /// Scans a large body on another thread, and waits for any tokenizer.
     pub async fn run_slowly(self) -> Result<Parsed, Refusal> {
-        let (mut parsed, rendering) = match self.body.len() > INLINE_SCAN_BYTES {
+        let (mut parsed, rendering) = match self.may_be_large() {
             true => {
                 let turn = LARGE_SCANS.acquire().await;
                 let scan = tokio::task::spawn_blocking(|| (self.parse(), turn));
@@ -138,58 +218,87 @@ impl ParseJob {
     }
 
     /// Scans the body and hashes its prompt. Also returns the tokenizer call, if one is needed.
-    fn parse(self) -> Result<(Parsed, Option<RenderJob>), Refusal> {
-        let api = self.api.filter(|_| !self.body.is_empty());
-        match api.map(|api| Request::scan(api, &self.body)) {
-            Some(Ok(request)) => self.hash(request),
-            // With no path to say otherwise, a body that is not JSON may well be an upload of audio.
-            Some(Err(error)) if api != Some(Api::Unnamed) => {
-                Err(Refusal::BadJson(error.locate(&self.body).to_string()))
+    fn parse(mut self) -> Result<(Parsed, Option<RenderJob>), Refusal> {
+        let (parsed, rendering) = match self.plan.take().filter(|_| !self.body.is_empty()) {
+            Some(plan) => {
+                let Self { body, only_first, max_unpacked_bytes, claim, .. } = &mut self;
+                match plan.read(body, *only_first, *max_unpacked_bytes, claim)? {
+                    Some(contents) => self.hash(plan.route, contents)?,
+                    None => (self.leave_unread(), None),
+                }
             }
-            _ => {
-                let mut features = unread_features(&self.router, true);
-                features.identity.take_if(|_| self.body.is_empty());
-                let Self { body, claim, .. } = self;
-                Ok((Parsed { body, summary: RequestSummary::default(), features, claim }, None))
-            }
-        }
+            None => (self.leave_unread(), None),
+        };
+        let Parsed { body, mut claim, .. } = parsed;
+        // Any unpacked copy has gone.
+        claim.shrink_to(body.len());
+        Ok((Parsed { body, claim, ..parsed }, rendering))
     }
 
-    /// Chooses the target model, writes it into the body, and hashes the prompt for it.
-    fn hash(self, mut request: Request) -> Result<(Parsed, Option<RenderJob>), Refusal> {
-        let Self { router, mut body, claim, headers, may_rewrite, .. } = self;
-        // An InferenceModelRewrite takes precedence over the rewrite header.
-        let rules = router.pool.rules.load_full();
-        let rule = rules.rewrite_of(&request.model).filter(|_| may_rewrite);
-        let drawn = rule.map(|rule| rule.draw(&mut fastrand::Rng::new()).to_owned());
-        let rewrite = headers.model_rewrite().filter(|_| may_rewrite);
-        let target_model = drawn.or(rewrite).unwrap_or_else(|| request.model.clone());
+    fn leave_unread(self) -> Parsed {
+        let Self { router, body, only_first, claim, headers, may_rewrite, .. } = self;
+        let (summary, mut features) = read_headers_alone(&router, &headers, true, may_rewrite);
+        features.identity.take_if(|_| body.is_empty() && only_first.is_none());
+        Parsed { body, summary, features, claim }
+    }
+
+    /// Chooses the target model, hashes the prompt for it, and edits the body.
+    fn hash(
+        self,
+        route: Route,
+        contents: Contents,
+    ) -> Result<(Parsed, Option<RenderJob>), Refusal> {
+        let Self { router, mut body, claim, headers, may_rewrite, requests_usage, .. } = self;
+        let Contents { mut request, unpacked, was_compressed, is_whole } = contents;
+        let in_query = request.model.is_empty().then(|| query_model(&headers)).flatten();
+        let takes_model = request.takes_model();
+        request.model = in_query.clone().unwrap_or(request.model);
+        // The rest of a packed body could not follow a start that has been unpacked.
+        let may_edit = may_rewrite && (is_whole || unpacked.is_none());
+        let is_too_long = request.model.len() > MAX_MODEL_BYTES;
+        let may_rewrite = may_edit && (route.is_strict || !is_too_long);
+        let (target, rule) = choose_target(&router, &headers, &request.model, may_rewrite);
+        if target.is_some() && is_too_long {
+            return Err(Refusal::ModelTooLong(MAX_MODEL_BYTES));
+        }
+        let shorten = |name: &str| name[..name.floor_char_boundary(MAX_MODEL_BYTES)].to_owned();
+        let target_model = target.clone().unwrap_or_else(|| shorten(&request.model));
 
         let policy = router.policy();
+        let text = unpacked.as_deref().unwrap_or(&body);
         request.prompt.media_costs = MediaCosts { hints: headers.video_hints(), ..policy.media };
-        let rendering = router.tokenizer.load().as_ref().and_then(|tokenizer| {
-            let adapter = router.adapters.named_by(&target_model);
-            let block_tokens = policy.indexes.iter().find_map(IndexSpec::exact_block_tokens);
-            let authorization = headers.get("authorization");
-            tokenizer.job(
-                &request,
-                &body,
-                authorization.as_deref(),
-                adapter,
-                block_tokens,
-                claim.sibling(),
-            )
-        });
-        let identity = Some(identity_of(&request, &body));
-        let shorten = |name: &str| name[..name.floor_char_boundary(MAX_MODEL_BYTES)].to_owned();
-        let target_model = if target_model == request.model {
-            shorten(&target_model)
-        } else if request.model.len() > MAX_MODEL_BYTES {
-            return Err(Refusal::ModelTooLong(MAX_MODEL_BYTES));
-        } else {
-            request.set_model(&mut body, &target_model);
-            target_model
+        let rendering =
+            router.tokenizer.load().as_ref().filter(|_| is_whole).and_then(|tokenizer| {
+                let adapter = router.adapters.named_by(&target_model);
+                let block_tokens = policy.indexes.iter().find_map(IndexSpec::exact_block_tokens);
+                let authorization = headers.get("authorization");
+                tokenizer.job(
+                    &request,
+                    text,
+                    authorization.as_deref(),
+                    adapter,
+                    block_tokens,
+                    claim.sibling(),
+                )
+            });
+        let identity = Some(identity_of(&request, text));
+
+        let asks_usage =
+            requests_usage && may_edit && route.takes_stream_options && request.lacks_usage();
+        let mut edits = Edits {
+            path: in_query.and(target.as_ref()).and_then(|target| rewritten_path(&headers, target)),
+            affect_reply: target.is_some() || asks_usage,
+            ..Edits::default()
         };
+        let new_model = target.filter(|_| takes_model);
+        if new_model.is_some() || asks_usage {
+            let length = body.len();
+            body = unpacked.unwrap_or(body);
+            request.edit(&mut body, new_model.as_deref(), asks_usage);
+            edits.growth = Some(body.len() as isize - length as isize);
+            edits.is_decompressed = was_compressed;
+        }
+
         let features = RequestFeatures::of(&request, &target_model, policy, &router.pool.members());
         let features = RequestFeatures { identity, ..features };
         let recorder = router.metrics.decisions.recorder.as_ref();
@@ -197,10 +306,16 @@ impl ParseJob {
             recording: recorder.and_then(|recorder| recorder.begin(&request, &target_model)),
             is_understood: true,
             asks_for_stream: request.stream,
-            expects_tokens: request.api.generates() && request.max_tokens != Some(0),
+            has_usage: request.api.is_main() || request.api == Api::SglangGenerate,
+            expects_tokens: is_whole && request.api.generates() && request.max_tokens != Some(0),
             model: shorten(&request.model),
             target_model,
-            rule: rule.map(|rule| Arc::clone(&rule.source)),
+            rule,
+            edits,
+            usage_removal: asks_usage.then(|| UsageRemoval {
+                only_adds_event: request.api == Api::Generate,
+                is_continuous: request.asks_for_continuous_usage(),
+            }),
             ..RequestSummary::default()
         };
         Ok((Parsed { body, summary, features, claim }, rendering))

@@ -104,7 +104,13 @@ impl ResponseTracker {
         }
     }
 
-    pub fn restores_model(&self) -> bool {
+    /// Whether the reply's length may change on its way.
+    pub fn edits_reply(&self) -> bool {
+        self.restores_model()
+            || self.summary.usage_removal.is_some() && self.framing != Some(Framing::Document)
+    }
+
+    fn restores_model(&self) -> bool {
         self.summary.is_rewritten() && !self.summary.model.is_empty()
     }
 
@@ -296,15 +302,26 @@ impl ResponseTracker {
     }
 
     fn new_reader(&self) -> ReplyReader {
-        let RequestSummary { is_understood, asks_for_stream, model, target_model, .. } =
-            &self.summary;
+        let RequestSummary {
+            is_understood, asks_for_stream, has_usage, model, target_model, ..
+        } = &self.summary;
         let framing = match self.framing {
             _ if !is_understood => Framing::Opaque,
             Some(framing) => framing,
-            None if *asks_for_stream => Framing::Events,
+            // Otherwise it may be audio, which has no lines to wait for.
+            None if *asks_for_stream && (*has_usage || self.summary.usage_removal.is_some()) => {
+                Framing::Events
+            }
             None => Framing::Document,
         };
-        ReplyReader::new(framing, self.restores_model().then(|| Rename::new(model, target_model)))
+        let rename = self.restores_model().then(|| Rename::new(model, target_model));
+        let mut reader = ReplyReader::new(framing, rename);
+        if let Some(mut removal) = self.summary.usage_removal {
+            let engine = self.assignment().endpoint.scraping.lock().engine;
+            removal.only_adds_event |= engine == Some("sglang");
+            reader.remove_usage(removal);
+        }
+        reader
     }
 
     fn has_failed(&self) -> bool {
@@ -356,7 +373,7 @@ impl ResponseTracker {
         let Some(ended_at) = self.reply_ended_at() else { return };
         let duration = ended_at - self.arrived_at;
         series.duration.observe_time(duration);
-        if self.summary.is_understood && usage.is_none() && !self.has_failed() {
+        if self.summary.has_usage && usage.is_none() && !self.has_failed() {
             series.without_usage.fetch_add(1, Relaxed);
         }
         let Some(reader) = &self.reader else { return };
@@ -388,7 +405,7 @@ impl Drop for ResponseTracker {
                 // Without usage, the reply's size gives a rough count.
                 let bytes_per_token = if has_output { 200 } else { 4 };
                 let estimate = u32::try_from(self.reply_bytes / bytes_per_token).unwrap_or(0);
-                let generates = self.summary.is_understood && usage.is_none();
+                let generates = self.summary.has_usage && usage.is_none();
                 let estimate = if generates { estimate } else { 0 };
                 let Usage { input: input_tokens, output, cached: cached_tokens } =
                     usage.unwrap_or_default();

@@ -206,7 +206,7 @@ def test_r27_other_paths_arrive_intact(fake, gateway):
     usher = gateway([server], "--max-request-body=1MiB")
     upload = b"--b\r\ncontent-type: audio/wav\r\n\r\n" + bytes(range(256)) * 12_000 + b"\r\n--b--"
     for path, body in [("/v1/rerank", TOOLS), ("/v1/audio/transcriptions", upload)]:
-        assert usher.send(body, path, REWRITE).status == 200
+        assert usher.send(body, path).status == 200
         assert server.seen[-1].body == body
     assert usher.send(method="HEAD", path="/health").status == 200
 

@@ -37,7 +37,7 @@ use super::{
     engine::{Dealer, Engine, EngineFlags, Job, Spec, Stats, Token},
 };
 use crate::app::flags::values;
-use crate::core::payload::{Api, Parsers, Request};
+use crate::core::payload::{Api, Request};
 use crate::sources::scrape::MAX_PAGE_BYTES;
 use crate::support::{
     process::{Signals, listen},
@@ -199,7 +199,7 @@ async fn infer(
     headers: HeaderMap,
     body: Bytes,
 ) -> Response {
-    let Some(api) = Parsers::ALL.api_of(Some(uri.path())).filter(Reply::is_simulated) else {
+    let Some(api) = Some(Api::of_path(uri.path())).filter(Reply::is_simulated) else {
         return error(StatusCode::NOT_FOUND, format!("{} is not simulated", uri.path()));
     };
     let request = match Request::scan(api, &body) {

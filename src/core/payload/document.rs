@@ -1,18 +1,21 @@
 //! Picks a few top-level values out of a JSON reply as it passes, without keeping the reply.
 
-use std::mem;
-
-use super::{Rename, ReplyError, events::emit, json::Cursor, reply::Findings};
+use super::{
+    Rename, ReplyError, events::emit, json::Cursor, reply::Findings, separators::Separators,
+};
 
 /// A longer value passes unread.
 const MAX_VALUE_BYTES: usize = 64 << 10;
-const MAX_KEY_BYTES: usize = 16;
+const MAX_KEY_BYTES: usize = 24;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Position {
     Key,
     Usage,
     Timings,
+    /// Ollama's counts.
+    InputTokens,
+    OutputTokens,
     Error,
     /// The `model` value, which is the only part of a reply that is ever held back.
     Model,
@@ -22,9 +25,7 @@ enum Position {
 #[derive(Debug)]
 pub(super) struct DocumentReader {
     rename: Option<Rename>,
-    depth: u64,
-    in_string: bool,
-    after_backslash: bool,
+    separators: Separators,
     position: Position,
     /// The text of the current key or wanted value.
     kept: Vec<u8>,
@@ -33,13 +34,13 @@ pub(super) struct DocumentReader {
 impl DocumentReader {
     pub fn new(rename: Option<Rename>) -> Self {
         let (position, kept) = (Position::OtherValue, Vec::new());
-        Self { rename, depth: 0, in_string: false, after_backslash: false, position, kept }
+        Self { rename, separators: Separators::default(), position, kept }
     }
 
     pub fn feed(&mut self, chunk: &[u8], is_last: bool, found: &mut Findings) -> Option<Vec<u8>> {
         let mut out = self.rename.as_ref().map(|_| Vec::with_capacity(chunk.len() + 32));
         let mut rest = chunk;
-        while let Some(at) = self.find_separator(rest) {
+        while let Some(at) = self.separators.find(rest) {
             self.consume(&rest[..at], &mut out);
             self.pass_separator(rest[at], found, &mut out);
             rest = &rest[at + 1..];
@@ -49,41 +50,6 @@ impl DocumentReader {
             self.flush(&mut out);
         }
         out
-    }
-
-    /// Finds the next bracket, colon or comma that belongs to the outermost value.
-    fn find_separator(&mut self, bytes: &[u8]) -> Option<usize> {
-        let mut at = 0;
-        while at < bytes.len() {
-            if mem::take(&mut self.after_backslash) {
-                // The escaped byte means nothing here.
-            } else if self.in_string {
-                at += memchr::memchr2(b'"', b'\\', &bytes[at..])?;
-                self.after_backslash = bytes[at] == b'\\';
-                self.in_string = self.after_backslash;
-            } else {
-                let was_outermost = self.depth <= 1;
-                match bytes[at] {
-                    b'"' => self.in_string = true,
-                    b':' | b',' if was_outermost => return Some(at),
-                    b'{' | b'[' => {
-                        self.depth += 1;
-                        if self.depth == 1 {
-                            return Some(at);
-                        }
-                    }
-                    b'}' | b']' => {
-                        self.depth = self.depth.saturating_sub(1);
-                        if was_outermost {
-                            return Some(at);
-                        }
-                    }
-                    _ => {}
-                }
-            }
-            at += 1;
-        }
-        None
     }
 
     fn consume(&mut self, bytes: &[u8], out: &mut Option<Vec<u8>>) {
@@ -110,8 +76,10 @@ impl DocumentReader {
         match self.position {
             Position::Key if separator == b':' => {
                 next = match self.kept.trim_ascii() {
-                    br#""usage""# => Position::Usage,
+                    br#""usage""# | br#""meta_info""# => Position::Usage,
                     br#""timings""# => Position::Timings,
+                    br#""prompt_eval_count""# => Position::InputTokens,
+                    br#""eval_count""# => Position::OutputTokens,
                     br#""error""# => Position::Error,
                     br#""model""# if self.rename.is_some() => Position::Model,
                     _ => Position::OtherValue,
@@ -122,6 +90,12 @@ impl DocumentReader {
             }
             Position::Timings => {
                 _ = Cursor::document(&self.kept, |value| found.tally.read_timings(value))
+            }
+            Position::InputTokens => {
+                _ = Cursor::document(&self.kept, |value| found.tally.read_input(value))
+            }
+            Position::OutputTokens => {
+                _ = Cursor::document(&self.kept, |value| found.tally.read_output(value))
             }
             Position::Error => {
                 let mut error = ReplyError::default();

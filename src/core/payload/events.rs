@@ -8,6 +8,7 @@ use super::{
     Rename, ReplyError,
     json::{self, Cursor, Kind},
     reply::Findings,
+    usage_remover::UsageRemover,
 };
 
 /// A longer line passes unread. `response.completed` repeats the whole answer on one line.
@@ -26,7 +27,8 @@ static ERROR_MARKS: LazyLock<[Finder<'static>; 2]> =
 #[derive(Debug)]
 pub(super) struct EventReader {
     rename: Option<Rename>,
-    /// The unfinished line. It is held back if there is a rename, and otherwise only a copy.
+    pub remover: Option<Box<UsageRemover>>,
+    /// The unfinished line. It is held back if lines are edited, and otherwise only a copy.
     partial: Vec<u8>,
     is_skipping_line: bool,
     /// Whether the event's name is `error`, so that its data is the error itself.
@@ -38,15 +40,23 @@ pub(super) struct EventReader {
 impl EventReader {
     pub fn new(rename: Option<Rename>) -> Self {
         let (partial, next_limit) = (Vec::new(), MAX_LINE_BYTES);
-        Self { rename, partial, is_skipping_line: false, is_error_event: false, next_limit }
+        Self {
+            rename,
+            remover: None,
+            partial,
+            is_skipping_line: false,
+            is_error_event: false,
+            next_limit,
+        }
     }
 
     pub fn held_bytes(&self) -> usize {
-        self.partial.len()
+        self.partial.len() + self.remover.as_ref().map_or(0, |remover| remover.held_bytes())
     }
 
     pub fn feed(&mut self, chunk: &[u8], is_last: bool, found: &mut Findings) -> Option<Vec<u8>> {
-        let mut out = self.rename.as_ref().map(|_| Vec::with_capacity(chunk.len() + 32));
+        let edits = self.rename.is_some() || self.remover.is_some();
+        let mut out = edits.then(|| Vec::with_capacity(chunk.len() + 32));
         let limit = mem::replace(&mut self.next_limit, MAX_LINE_BYTES);
         let mut rest = chunk;
         while let Some(end) = memchr::memchr2(b'\n', b'\r', rest) {
@@ -56,14 +66,29 @@ impl EventReader {
         }
         if is_last {
             self.end_line(rest, found, &mut out);
-        } else if self.is_skipping_line || self.partial.len() + rest.len() > limit {
-            self.is_skipping_line = true;
+            self.release(&mut out);
+        } else if self.is_skipping_line || self.held_bytes() + rest.len() > limit {
+            self.is_skipping_line |= !(self.partial.is_empty() && rest.is_empty());
+            self.release(&mut out);
             emit(&mut out, &mem::take(&mut self.partial));
             emit(&mut out, rest);
         } else {
             self.partial.extend_from_slice(rest);
         }
         out
+    }
+
+    fn release(&mut self, out: &mut Option<Vec<u8>>) {
+        if let (Some(remover), Some(out)) = (&mut self.remover, out) {
+            remover.release(out);
+        }
+    }
+
+    fn send(&mut self, line: &[u8], out: &mut Option<Vec<u8>>) {
+        match (&mut self.remover, out) {
+            (Some(remover), Some(out)) => remover.pass(line, out),
+            (_, out) => emit(out, line),
+        }
     }
 
     fn end_line(&mut self, tail: &[u8], found: &mut Findings, out: &mut Option<Vec<u8>>) {
@@ -86,7 +111,7 @@ impl EventReader {
             } else if let Some(error) = line.strip_prefix(b"error:") {
                 note_error(error, found);
             }
-            return emit(out, line);
+            return self.send(line, out);
         };
         if mem::take(&mut self.is_error_event) {
             note_error(data, found);
@@ -104,11 +129,10 @@ impl EventReader {
         }
         match (event.renamed, event.rename) {
             (Some(span), Some(rename)) => {
-                emit(out, &line[..DATA.len() + span.start]);
-                emit(out, rename.original_json.as_bytes());
-                emit(out, &data[span.end..]);
+                let (before, after) = (&line[..DATA.len() + span.start], &data[span.end..]);
+                self.send(&[before, rename.original_json.as_bytes(), after].concat(), out);
             }
-            _ => emit(out, line),
+            _ => self.send(line, out),
         }
     }
 }
@@ -119,14 +143,22 @@ pub(super) fn emit(out: &mut Option<Vec<u8>>, bytes: &[u8]) {
     }
 }
 
+fn has_value(data: &[u8], key: &Finder) -> bool {
+    key.find_iter(data).any(|at| {
+        let after_key = data[at + key.needle().len()..].trim_ascii_start();
+        after_key.strip_prefix(b":").is_some_and(|v| !v.trim_ascii_start().starts_with(b"n"))
+    })
+}
+
+/// A cheap test for the events that asking for usage can change.
+pub(super) fn may_finish_or_have_usage(data: &[u8]) -> bool {
+    let [usage, _] = &*USAGE_KEYS;
+    usage.find(data).is_some() || has_value(data, &FINISH_REASON)
+}
+
 /// A cheap test that saves parsing ordinary token events, including those with `"usage":null`.
 fn is_worth_parsing(data: &[u8]) -> bool {
-    let has_value = |key: &Finder| {
-        key.find_iter(data).any(|at| {
-            let after_key = data[at + key.needle().len()..].trim_ascii_start();
-            after_key.strip_prefix(b":").is_some_and(|v| !v.trim_ascii_start().starts_with(b"n"))
-        })
-    };
+    let has_value = |key: &Finder| has_value(data, key);
     data.len() < PING_BYTES
         || USAGE_KEYS.iter().any(has_value)
         || has_value(&FINISH_REASON)
@@ -140,6 +172,10 @@ fn note_error(data: &[u8], found: &mut Findings) {
             b"error" => error.read(cursor).map(drop),
             b"response" => cursor.object(|cursor, key| match key {
                 b"error" => error.read(cursor).map(drop),
+                _ => cursor.skip(),
+            }),
+            b"meta_info" => cursor.object(|cursor, key| match key {
+                b"finish_reason" => error.read(cursor).map(drop),
                 _ => cursor.skip(),
             }),
             _ => error.read_field(cursor, key),
@@ -169,6 +205,10 @@ impl<'a> Event<'a> {
             }
             b"error" => ReplyError::default().read(cursor).map(|is| self.has_failed |= is),
             b"choices" => cursor.array(|cursor| self.read_choice(cursor)),
+            // The engines' own APIs: SGLang's, then llama.cpp's.
+            b"text" | b"output_ids" | b"content" => self.note_output(cursor),
+            b"meta_info" => self.read_meta_info(cursor),
+            b"stop" => cursor.raw().map(|stop| self.found.has_last_event |= stop == b"true"),
             b"response" | b"message" => cursor.object(|cursor, key| self.read_summary(cursor, key)),
             _ => self.read_summary(cursor, key),
         })
@@ -196,6 +236,26 @@ impl<'a> Event<'a> {
                 Ok(())
             }
             _ => cursor.skip(),
+        }
+    }
+
+    fn read_meta_info(&mut self, cursor: &mut Cursor) -> json::Result<()> {
+        let (info, mut is_finished) = (cursor.raw()?, false);
+        Cursor::at_start_of(info).object(|cursor, key| match key {
+            b"finish_reason" => cursor.object(|cursor, key| {
+                is_finished = true;
+                let value = cursor.raw()?;
+                self.has_failed |= key == b"type" && value == br#""abort""#;
+                Ok(())
+            }),
+            _ => cursor.skip(),
+        })?;
+        self.found.has_finish_reason |= is_finished;
+        // Until the end, the counts are only those so far.
+        if is_finished {
+            self.found.tally.read_usage(&mut Cursor::at_start_of(info))
+        } else {
+            Ok(())
         }
     }
 

@@ -51,13 +51,8 @@ pub struct Cursor<'a> {
 impl<'a> Cursor<'a> {
     /// Runs `read` on the one value that `bytes` must hold.
     pub fn document<T>(bytes: &'a [u8], read: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        let text = std::str::from_utf8(bytes).map_err(|error| SyntaxError {
-            problem: "invalid UTF-8",
-            offset: error.valid_up_to(),
-        })?;
-        // The engines accept a byte order mark, which `curl -d @file` passes on.
-        let at = bytes.len() - text.strip_prefix('\u{feff}').unwrap_or(text).len();
-        let mut cursor = Self { bytes, at, depth: 0 };
+        check_utf8(bytes)?;
+        let mut cursor = Self::at_start_of(bytes);
         let value = read(&mut cursor)?;
         match cursor.next_byte() {
             Some(_) => Err(cursor.error("unexpected text after the JSON value")),
@@ -65,12 +60,21 @@ impl<'a> Cursor<'a> {
         }
     }
 
+    /// A cursor on text that may be cut short anywhere, so its encoding is not checked.
+    pub fn at_start_of(bytes: &'a [u8]) -> Self {
+        Self { bytes, at: bytes.len() - without_mark(bytes).len(), depth: 0 }
+    }
+
+    pub fn offset(&self) -> usize {
+        self.at
+    }
+
     pub fn peek(&mut self) -> Result<Kind> {
         match self.next_byte() {
             Some(b'{') => Ok(Kind::Object),
             Some(b'[') => Ok(Kind::Array),
             Some(b'"') => Ok(Kind::String),
-            Some(b'-' | b'0'..=b'9') => Ok(Kind::Number),
+            Some(b'-' | b'0'..=b'9' | b'N' | b'I') => Ok(Kind::Number),
             Some(b't' | b'f' | b'n') => Ok(Kind::Word),
             _ => Err(self.error("expected a value")),
         }
@@ -146,7 +150,7 @@ impl<'a> Cursor<'a> {
             Kind::Array => self.array(Self::skip),
             Kind::String => self.walk_string(None),
             Kind::Number => self.skip_number(),
-            Kind::Word => self.skip_word(),
+            Kind::Word => self.skip_word(["true", "false", "null"]),
         }
     }
 
@@ -236,7 +240,13 @@ impl<'a> Cursor<'a> {
     }
 
     fn skip_number(&mut self) -> Result<()> {
+        let start = self.at;
         self.take_one_of(b"-");
+        if matches!(self.bytes.get(self.at), Some(b'N' | b'I')) {
+            self.at = start;
+            // Python writes these, and reads them.
+            return self.skip_word(["NaN", "Infinity", "-Infinity"]);
+        }
         if !self.take_one_of(b"0") {
             self.skip_digits()?;
         }
@@ -256,9 +266,8 @@ impl<'a> Cursor<'a> {
         if digits == 0 { Err(self.error("expected a digit")) } else { Ok(()) }
     }
 
-    fn skip_word(&mut self) -> Result<()> {
+    fn skip_word(&mut self, words: [&str; 3]) -> Result<()> {
         let rest = &self.bytes[self.at..];
-        let words = ["true", "false", "null"];
         let word = words.iter().find(|word| rest.starts_with(word.as_bytes()));
         self.at += word.ok_or_else(|| self.error("expected a value"))?.len();
         Ok(())
@@ -292,6 +301,26 @@ impl<'a> Cursor<'a> {
         let problem = if at_end { "unexpected end of input" } else { problem };
         SyntaxError { problem, offset: self.at }
     }
+}
+
+/// The engines accept a byte order mark, which `curl -d @file` passes on.
+pub fn without_mark(bytes: &[u8]) -> &[u8] {
+    bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
+}
+
+/// Like Python, this lets half of a surrogate pair pass.
+fn check_utf8(bytes: &[u8]) -> Result<()> {
+    let mut rest = bytes;
+    while let Err(error) = std::str::from_utf8(rest) {
+        rest = match &rest[error.valid_up_to()..] {
+            [0xED, 0xA0..=0xBF, 0x80..=0xBF, after @ ..] => after,
+            bad => {
+                let offset = bytes.len() - bad.len();
+                return Err(SyntaxError { problem: "invalid UTF-8", offset });
+            }
+        };
+    }
+    Ok(())
 }
 
 /// What each byte stands for after a backslash, or else 0. A table mispredicts no branch.
@@ -373,6 +402,15 @@ mod tests {
     #[test]
     fn a_byte_order_mark_is_skipped() {
         assert_eq!(decoded("\u{feff}\"a\""), "a");
+    }
+
+    #[test]
+    fn what_only_python_reads_is_accepted() {
+        let text = b"[NaN, Infinity, -Infinity, \"\xED\xA0\xBD\"]";
+        assert_eq!(Cursor::document(text, Cursor::skip), Ok(()));
+        for text in ["-NaN", "Nan", "Inf", "-I"] {
+            assert!(complaint(text.as_bytes()).starts_with("expected a value"), "{text}");
+        }
     }
 
     proptest! {

@@ -117,7 +117,9 @@ impl PromptBuilder {
         Ok(size(&self.prompt) > size_before)
     }
 
+    /// Also ends a value that was cut short.
     pub fn finish(mut self) -> Prompt {
+        self.close_text();
         self.prompt.pieces.sort_by_key(|(section, _)| *section);
         self.prompt
     }
@@ -171,6 +173,7 @@ impl PromptBuilder {
             | b"refusal" | b"output" | b"name" | b"tool_calls" | b"function" | b"function_call" => {
                 self.content(cursor)
             }
+            b"input_ids" => self.content(cursor),
             b"arguments" | b"input" => self.structure(cursor),
             _ => match Modality::of_key(key) {
                 Some(modality) => self.media(cursor, modality),
@@ -201,7 +204,8 @@ impl PromptBuilder {
 
     fn media(&mut self, cursor: &mut Cursor, modality: Modality) -> json::Result<()> {
         let start = self.prompt.text.len();
-        let is_text = media::read_content(cursor, &mut self.prompt.text)?;
+        let is_text = media::read_content(cursor, &mut self.prompt.text)
+            .inspect_err(|_| self.prompt.text.truncate(start))?;
         let content = &self.prompt.text[start..];
         if !is_text && !content.is_empty() {
             let media = Media::new(modality, content);

@@ -5,6 +5,7 @@ use super::{
     document::DocumentReader,
     events::EventReader,
     usage::{Tally, Usage},
+    usage_remover::{UsageRemoval, UsageRemover},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,7 +77,14 @@ impl ReplyReader {
         Self { reader, findings: Findings::default() }
     }
 
-    /// Reads a chunk. While a rewrite is being undone, returns what to send in its place.
+    /// Has usage that the client did not ask for taken out of a stream.
+    pub fn remove_usage(&mut self, removal: UsageRemoval) {
+        if let Reader::Events(reader) = &mut self.reader {
+            reader.remover = Some(Box::new(UsageRemover::new(removal)));
+        }
+    }
+
+    /// Reads a chunk. If the reply is being edited, returns what to send in its place.
     pub fn feed(&mut self, chunk: &[u8], is_last: bool) -> Option<Vec<u8>> {
         match &mut self.reader {
             Reader::Events(reader) => reader.feed(chunk, is_last, &mut self.findings),

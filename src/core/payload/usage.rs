@@ -1,4 +1,4 @@
-//! Token usage, as the OpenAI, Anthropic and llama.cpp replies report it.
+//! Token usage, as the OpenAI, Anthropic, SGLang and llama.cpp replies report it.
 
 use super::json::{self, Cursor};
 
@@ -30,6 +30,7 @@ impl Tally {
             b"prompt_tokens" => update(&mut self.prompt, cursor),
             b"input_tokens" => update(&mut input, cursor),
             b"completion_tokens" | b"output_tokens" => update(&mut self.reported.output, cursor),
+            b"cached_tokens" => update(&mut self.reported.cached, cursor),
             b"cache_read_input_tokens" => update(&mut self.cache_read, cursor),
             b"cache_creation_input_tokens" => update(&mut self.cache_written, cursor),
             b"prompt_tokens_details" | b"input_tokens_details" => {
@@ -46,6 +47,14 @@ impl Tally {
             _ => input.or(self.reported.input),
         };
         result
+    }
+
+    pub fn read_input(&mut self, cursor: &mut Cursor) -> json::Result<()> {
+        update(&mut self.prompt, cursor)
+    }
+
+    pub fn read_output(&mut self, cursor: &mut Cursor) -> json::Result<()> {
+        update(&mut self.reported.output, cursor)
     }
 
     pub fn read_timings(&mut self, cursor: &mut Cursor) -> json::Result<()> {

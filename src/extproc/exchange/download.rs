@@ -60,7 +60,7 @@ impl Exchange {
             if tracker.reports_usage() && self.modes.response == ResponseMode::None {
                 note_unseen_usage(now);
             }
-            if tracker.restores_model() && self.modes.response.has_chunks() && !is_whole_reply {
+            if tracker.edits_reply() && self.modes.response.has_chunks() && !is_whole_reply {
                 changes.remove("content-length");
             }
         }

@@ -11,7 +11,10 @@ use std::{
 use futures_util::FutureExt as _;
 use tracing::debug;
 
-use super::{Exchange, Upload};
+use super::{
+    Exchange, Upload,
+    forward::{self, BodyEnd},
+};
 use crate::core::scheduler::{RequestFeatures, SessionTurn, Unassigned};
 use crate::extproc::{RequestMode, codec::Side, metadata, outbox::Changes};
 use crate::router::{
@@ -33,13 +36,20 @@ pub(super) enum Held {
     },
     Body {
         body: Vec<u8>,
-        ends_in_trailers: bool,
+        end: BodyEnd,
     },
+}
+
+impl Held {
+    /// Whether more of the body is on its way to usher.
+    pub fn is_open(&self) -> bool {
+        matches!(self, Self::Body { end: BodyEnd::Open, .. })
+    }
 }
 
 #[derive(Debug)]
 pub(super) struct PendingRequest {
-    held: Held,
+    pub held: Held,
     pub summary: RequestSummary,
     series: Arc<RequestSeries>,
     /// True if trailers arrived while the request was queued. They are answered after it.
@@ -69,7 +79,8 @@ impl Exchange {
             due_at: self.headers.first_token_objective().map(|time| self.arrived_at + time),
             // In other modes the gateway has a time-out for our answer, and does not say how long.
             may_hold: self.modes.request == RequestMode::FullDuplexStreamed
-                && !self.is_bare_gateway,
+                && !self.is_bare_gateway
+                && !held.is_open(),
             deadline: self.headers.first_token_limit().map(|time| (self.arrived_at, time)),
             ..self.route_request(&summary, features)
         };
@@ -138,53 +149,21 @@ impl Exchange {
         decision.trace_headers().into_iter().for_each(|(name, value)| changes.set(&name, value));
         debug!(?request_id, model = ?series.labels.model, endpoint = %in_flight.address(), "request routed");
 
-        let is_rewritten = summary.is_rewritten();
+        forward::change_headers(&mut changes, &summary.edits);
+        let growth = summary.edits.growth;
         let series = in_flight.assignment().features.has_body.then_some(series);
         let claim = Claim::on(&self.settings.budget);
         let tracker =
             ResponseTracker::new(in_flight, series, summary, claim, decision, self.arrived_at);
-        let tracker = self.tracker.insert(tracker);
+        self.tracker = Some(tracker);
         match held {
             Held::Headers { has_body } => {
                 self.outbox.answer_headers(Side::Request, changes);
                 self.upload = if has_body { Upload::Forwarding { bytes: 0 } } else { Upload::Done };
             }
-            Held::Body { body, ends_in_trailers } => {
-                tracker.record_request_size(body.len());
-                self.send_body(changes, body, is_rewritten, ends_in_trailers);
-            }
+            Held::Body { body, end } => self.send_body(changes, &headers, body, end, growth),
         }
         if has_late_trailers {
-            self.outbox.answer_trailers(Side::Request);
-        }
-    }
-
-    fn send_body(
-        &mut self,
-        mut changes: Changes,
-        body: Vec<u8>,
-        is_rewritten: bool,
-        has_trailers: bool,
-    ) {
-        if is_rewritten {
-            // The name could not be restored in a compressed reply.
-            changes.remove("accept-encoding");
-        }
-        if self.modes.request == RequestMode::Buffered {
-            if is_rewritten {
-                changes.set("content-length", body.len());
-                changes.body = Some(body);
-            }
-            return self.outbox.answer_body(Side::Request, changes);
-        }
-        if !has_trailers && !body.is_empty() {
-            changes.set("content-length", body.len());
-        } else if is_rewritten {
-            changes.remove("content-length");
-        }
-        self.outbox.answer_headers(Side::Request, changes);
-        self.outbox.stream_body(Side::Request, body.into(), !has_trailers);
-        if has_trailers {
             self.outbox.answer_trailers(Side::Request);
         }
     }

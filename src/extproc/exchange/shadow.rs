@@ -10,7 +10,9 @@ use crate::extproc::{
     codec::{Inbound, headers_of},
     metadata,
 };
-use crate::router::{Claim, ParseJob, Parsed, RequestSummary, ShadowPick, unread_features};
+use crate::router::{
+    BodyPlan, Claim, ParseJob, Parsed, RequestSummary, ShadowPick, unread_features,
+};
 use crate::support::log::Throttle;
 
 const NOT_OBSERVING: &str =
@@ -37,18 +39,20 @@ impl Exchange {
                     metadata.and_then(metadata::subset).filter(|_| self.settings.honours_subset);
                 let has_body = !headers.end_of_stream;
                 self.headers = Arc::new(headers_of(headers));
-                let api = self.router.policy().parsers.api_of(self.headers.path().as_deref());
-                let api = api.filter(|_| !self.headers.is_compressed());
                 let is_inference = has_body && !self.headers.is_upgrade();
-                self.upload = match is_inference {
-                    true => self.start_collecting(api, now),
-                    false => Upload::Done,
+                self.upload = match BodyPlan::new(self.router.policy().parsers, &self.headers) {
+                    _ if !is_inference => Upload::Done,
+                    Some(plan) => self.start_reading(plan, false, now),
+                    None => self.start_collecting(None, now),
                 };
             }
             Request::RequestHeaders(_) => {}
+            Request::RequestBody(chunk) if matches!(self.upload, Upload::Looking(_)) => {
+                return self.look_at(chunk.body, chunk.end_of_stream, now);
+            }
             Request::RequestBody(chunk) => {
                 // A request whose body is past a limit is compared by load alone.
-                if let Upload::Collecting { api: Some(_), body, progress } = &mut self.upload {
+                if let Upload::Collecting { plan: Some(_), body, progress } = &mut self.upload {
                     let length = body.len() + chunk.body.len();
                     match length <= self.settings.max_body_bytes && self.upload_claim.resize(length)
                     {
@@ -66,8 +70,7 @@ impl Exchange {
             }
             Request::RequestTrailers(_) => return self.end_upload(true).ok()?,
             Request::ResponseHeaders(headers) => {
-                if matches!(mem::replace(&mut self.upload, Upload::Done), Upload::Collecting { .. })
-                {
+                if mem::replace(&mut self.upload, Upload::Done).holds_body() {
                     self.preview(None, now);
                 }
                 self.follow(served, now);

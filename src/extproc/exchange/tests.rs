@@ -1,3 +1,4 @@
+mod bodies;
 mod envoy;
 mod failures;
 mod labels;
@@ -5,6 +6,7 @@ mod limits;
 mod queued;
 mod router_v1;
 mod unobserved;
+mod usage;
 
 use envoy::*;
 use envoy_types::pb::envoy::extensions::filters::http::ext_proc::v3::processing_mode::BodySendMode as Mode;
@@ -184,7 +186,7 @@ fn r26_r27_what_usher_cannot_read_is_routed_untouched() {
         (CHAT, ("a", "b"), "{}"),
         (CHAT, ("a", "b"), ""),
         (CHAT, ("content-encoding", "gzip"), "\u{1f}not json"),
-        ("/v1/rerank", REWRITE, BODY),
+        ("/v1/load_lora_adapter", REWRITE, r#"{"lora_name":"a"}"#),
         ("/v1/audio/transcriptions", ("content-type", "multipart/form-data"), "--x\r\n"),
     ] {
         let replies = Rig::new(1).stream().request(path, &[header], body);

@@ -11,19 +11,20 @@ use tracing::{info, warn};
 
 use super::{
     Exchange,
+    forward::BodyEnd,
+    lookout::Lookout,
     progress::Progress,
     routing::{Held, PendingRequest},
 };
-use crate::core::payload::Api;
 use crate::extproc::{
-    RequestMode,
+    RequestMode, ResponseMode,
     codec::{Side, headers_of},
     outbox::Changes,
 };
 use crate::router::{
-    Claim, ParseJob, Parsed, Refusal, RequestSummary, Ticket,
+    BodyPlan, Claim, ParseJob, Parsed, Refusal, RequestSummary, Ticket,
     headers::{DESTINATION, Headers},
-    unread_features,
+    read_headers_alone,
 };
 use crate::support::log::Throttle;
 
@@ -34,21 +35,23 @@ const MAX_DISCARDED_BYTES: usize = 256 << 20;
 #[derive(Debug)]
 pub(super) enum Upload {
     AwaitingHeaders,
+    /// The whole body is needed, and is refused past a limit.
     Collecting {
-        /// The body's API; `None` if it is collected only because it may be queued.
-        api: Option<Api>,
+        /// `None` if a shadow drops the body, and only waits for its end.
+        plan: Option<BodyPlan>,
         body: Vec<u8>,
         progress: Progress,
     },
+    Looking(Box<Lookout>),
     Discarding {
         bytes: usize,
         refusal: Refusal,
     },
     Parsing {
-        ends_in_trailers: bool,
+        end: BodyEnd,
     },
     Queued(Box<(Ticket, PendingRequest)>),
-    /// Routed by its headers; the body passes unread.
+    /// Routed already; the body, or the rest of it, passes unread.
     Forwarding {
         bytes: usize,
     },
@@ -57,11 +60,14 @@ pub(super) enum Upload {
 
 impl Upload {
     pub fn holds_body(&self) -> bool {
-        matches!(self, Self::Collecting { .. } | Self::Parsing { .. } | Self::Queued(_))
+        matches!(
+            self,
+            Self::Collecting { .. } | Self::Looking(_) | Self::Parsing { .. } | Self::Queued(_)
+        )
     }
 
     pub fn is_undecided(&self) -> bool {
-        matches!(self, Self::AwaitingHeaders | Self::Collecting { .. })
+        matches!(self, Self::AwaitingHeaders | Self::Collecting { .. } | Self::Looking(_))
     }
 }
 
@@ -90,11 +96,13 @@ impl Exchange {
         if is_inference && !policy.parsers.accepts(path.as_deref()) {
             return Err(Refusal::NoParser);
         }
-        // A compressed body is the engine's to read.
-        let is_readable = is_inference && !self.headers.is_compressed();
-        match policy.parsers.api_of(path.as_deref()).filter(|_| is_readable) {
+        // Chunks keep arriving while a request is queued, so they must be buffered.
+        let may_queue = is_inference
+            && policy.queueing.is_some()
+            && self.modes.request == RequestMode::FullDuplexStreamed;
+        match is_inference.then(|| BodyPlan::new(policy.parsers, &self.headers)).flatten() {
             Some(_) if self.modes.request == RequestMode::None => self.warn_of_lost_rewrite(now),
-            Some(api) => {
+            Some(plan) => {
                 if self.modes.request == RequestMode::Buffered {
                     // The body comes only after this answer. In case none comes, the client's own
                     // destination and sidecar headers are removed now.
@@ -103,33 +111,41 @@ impl Exchange {
                     self.headers.sidecar_headers().for_each(|name| changes.remove(name));
                     self.outbox.answer_headers(Side::Request, changes);
                 }
-                self.upload = self.start_collecting(Some(api), now);
+                self.upload = self.start_reading(plan, may_queue, now);
                 return Ok(());
             }
-            // Chunks keep arriving while the request is queued, so they must be buffered.
-            None if is_inference
-                && policy.queueing.is_some()
-                && self.modes.request == RequestMode::FullDuplexStreamed =>
-            {
-                self.upload = self.start_collecting(None, now);
+            None if may_queue => {
+                self.upload = self.start_looking(None, may_queue, now);
                 return Ok(());
             }
             None => {}
         }
 
-        let features = unread_features(&self.router, is_inference);
-        self.route(Held::Headers { has_body }, RequestSummary::default(), features, now);
+        let (summary, features) =
+            read_headers_alone(&self.router, &self.headers, is_inference, self.may_rewrite());
+        self.route(Held::Headers { has_body }, summary, features, now);
         Ok(())
     }
 
-    pub(super) fn start_collecting(&self, api: Option<Api>, now: Instant) -> Upload {
+    pub(super) fn start_reading(&self, plan: BodyPlan, may_queue: bool, now: Instant) -> Upload {
+        match plan.route.is_strict {
+            true => self.start_collecting(Some(plan), now),
+            false => self.start_looking(Some(plan), may_queue, now),
+        }
+    }
+
+    pub(super) fn start_collecting(&self, plan: Option<BodyPlan>, now: Instant) -> Upload {
         let progress = Progress::new(0, &self.settings.budget, now);
-        Upload::Collecting { api, body: Vec::new(), progress }
+        Upload::Collecting { plan, body: Vec::new(), progress }
     }
 
     /// True if the upload holds buffers that others need, and has all but stopped.
     pub(super) fn is_upload_stalled(&self, now: Instant) -> bool {
-        let Upload::Collecting { progress, .. } = &self.upload else { return false };
+        let progress = match &self.upload {
+            Upload::Collecting { progress, .. } => progress,
+            Upload::Looking(lookout) => &lookout.progress,
+            _ => return false,
+        };
         !self.upload_claim.is_empty() && progress.is_stalled(&self.settings.budget, now)
     }
 
@@ -156,6 +172,7 @@ impl Exchange {
                     progress.note(length, &self.settings.budget, now);
                 }
             }
+            Upload::Looking(_) => return Ok(self.look_at(chunk.body, is_last, now)),
             Upload::Discarding { bytes, .. } => {
                 *bytes += chunk.body.len();
                 if *bytes > MAX_DISCARDED_BYTES {
@@ -201,14 +218,14 @@ impl Exchange {
         &mut self,
         ends_in_trailers: bool,
     ) -> Result<Option<ParseJob>, Refusal> {
+        let end = if ends_in_trailers { BodyEnd::Trailers } else { BodyEnd::LastChunk };
         match mem::replace(&mut self.upload, Upload::Done) {
-            Upload::Collecting { api, body, .. } => {
-                self.upload = Upload::Parsing { ends_in_trailers };
-                let (router, headers) = (Arc::clone(&self.router), Arc::clone(&self.headers));
-                // For a shadow, the picker in use has rewritten the model already.
-                let may_rewrite = !headers.is_from_nginx() && !self.settings.is_shadow;
-                let claim = mem::replace(&mut self.upload_claim, Claim::on(&self.settings.budget));
-                return Ok(Some(ParseJob { router, api, body, claim, headers, may_rewrite }));
+            Upload::Collecting { plan, body, .. } => {
+                return Ok(Some(self.start_parsing(plan, body, end)));
+            }
+            looking @ Upload::Looking(_) => {
+                self.upload = looking;
+                return Ok(self.stop_looking(end, None));
             }
             Upload::Forwarding { bytes } => {
                 self.tracker.iter().for_each(|tracker| tracker.record_request_size(bytes));
@@ -221,16 +238,41 @@ impl Exchange {
         Ok(None)
     }
 
+    pub(super) fn start_parsing(
+        &mut self,
+        plan: Option<BodyPlan>,
+        body: Vec<u8>,
+        end: BodyEnd,
+    ) -> ParseJob {
+        self.upload = Upload::Parsing { end };
+        let sees_reply = self.modes.response != ResponseMode::None && !self.is_bare_gateway;
+        ParseJob {
+            router: Arc::clone(&self.router),
+            plan,
+            body,
+            only_first: None,
+            max_unpacked_bytes: self.settings.max_body_bytes,
+            claim: mem::replace(&mut self.upload_claim, Claim::on(&self.settings.budget)),
+            headers: Arc::clone(&self.headers),
+            may_rewrite: self.may_rewrite(),
+            requests_usage: self.settings.requests_usage && sees_reply,
+        }
+    }
+
+    /// For a shadow, the picker in use has rewritten the model already.
+    fn may_rewrite(&self) -> bool {
+        !self.headers.is_from_nginx() && !self.settings.is_shadow
+    }
+
     pub fn handle_parsed(&mut self, parsed: Result<Parsed, Refusal>, now: Instant) {
-        let Upload::Parsing { ends_in_trailers } = mem::replace(&mut self.upload, Upload::Done)
-        else {
+        let Upload::Parsing { end } = mem::replace(&mut self.upload, Upload::Done) else {
             return;
         };
         match parsed {
             parsed if self.settings.is_shadow => self.preview(parsed.ok(), now),
             Ok(Parsed { body, summary, features, claim }) => {
                 self.upload_claim = claim;
-                self.route(Held::Body { body, ends_in_trailers }, summary, features, now);
+                self.route(Held::Body { body, end }, summary, features, now);
             }
             Err(refusal) => self.refuse(&refusal, &RequestSummary::default(), now),
         }
@@ -264,7 +306,7 @@ pub(super) fn append(body: &mut Vec<u8>, chunk: Vec<u8>, headers: &Headers) {
     }
     let length = body.len() + chunk.len();
     if length > body.capacity() {
-        let declared = headers.get("content-length").and_then(|text| text.parse().ok());
+        let declared = headers.content_length();
         let most = declared.filter(|&declared| declared >= length).unwrap_or(usize::MAX);
         body.reserve_exact(most.min(2 * length) - body.len());
     }

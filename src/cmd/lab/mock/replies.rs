@@ -33,7 +33,7 @@ pub struct Reply {
 
 impl Reply {
     pub fn is_simulated(api: &Api) -> bool {
-        !matches!(api, Api::Conversations | Api::Images | Api::Generate)
+        api.generates() || *api == Api::Embeddings
     }
 
     pub fn new(

@@ -22,6 +22,7 @@ use envoy_types::pb::{
 use prost::Message as _;
 
 use crate::app::flags::ServeFlags;
+use crate::core::scheduler::RequestFeatures;
 use crate::extproc::{
     Exchange, Settings,
     codec::{Inbound, Outbound},
@@ -48,7 +49,13 @@ impl Rig {
     }
 
     pub fn stream(&self) -> Stream {
-        let settings = Settings { budget: Arc::clone(&self.1), ..Settings::with_limit(MAX_BODY) };
+        self.stream_with(|settings| settings.requests_usage = false)
+    }
+
+    pub fn stream_with(&self, change: impl FnOnce(&mut Settings)) -> Stream {
+        let mut settings =
+            Settings { budget: Arc::clone(&self.1), ..Settings::with_limit(MAX_BODY) };
+        change(&mut settings);
         let now = Instant::now();
         Stream { exchange: Exchange::new(Arc::clone(&self.0), Arc::new(settings), now), now }
     }
@@ -95,14 +102,24 @@ impl Stream {
         self.exchange.end_upload(false).unwrap().unwrap()
     }
 
+    pub fn features(&self) -> &RequestFeatures {
+        &self.exchange.tracker.as_ref().unwrap().assignment().features
+    }
+
     pub fn held_by_features(&self) -> usize {
-        self.exchange.tracker.as_ref().unwrap().assignment().features.held_bytes()
+        self.features().held_bytes()
+    }
+
+    pub fn takes_no_messages(&self) -> bool {
+        self.exchange.takes_no_messages()
     }
 
     /// Fires the exchange's idle timeout, if it has one.
     pub fn fall_silent(&mut self) -> Vec<Reply> {
-        if self.exchange.idle_timeout().is_some() {
-            self.exchange.handle_idle_timeout(self.now);
+        if self.exchange.idle_timeout().is_some()
+            && let Some(parse_job) = self.exchange.handle_idle_timeout(self.now)
+        {
+            self.exchange.handle_parsed(parse_job.run(), self.now);
         }
         self.replies()
     }
@@ -165,7 +182,7 @@ impl Reply {
 
 impl From<ProcessingResponse> for Reply {
     fn from(message: ProcessingResponse) -> Self {
-        let text = |bytes| String::from_utf8(bytes).unwrap();
+        let text = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).into_owned();
         let mut reply = Self { metadata: message.dynamic_metadata, ..Self::default() };
         let (kind, common) = match message.response.unwrap() {
             Response::RequestHeaders(answer) => ("request headers", answer.response),
@@ -240,6 +257,14 @@ pub fn list_models() -> ProcessingRequest {
 
 pub fn upload(text: &str, ends: bool) -> ProcessingRequest {
     message(Request::RequestBody(chunk(text, ends)))
+}
+
+pub fn upload_bytes(body: &[u8], end_of_stream: bool) -> ProcessingRequest {
+    message(Request::RequestBody(HttpBody {
+        body: body.into(),
+        end_of_stream,
+        ..Default::default()
+    }))
 }
 
 pub fn download(text: &str, ends: bool) -> ProcessingRequest {

@@ -24,7 +24,7 @@ fn unread_requests_and_retries_on_a_fallback_each_count_as_a_failure() {
         let (rig, mut sent_first) = (Rig::configured(listing, 2), 0);
         for _ in 0..100 {
             let mut stream = rig.stream();
-            let is_first = stream.send(post("/v1/rerank", &[]))[0].destination().starts_with(FIRST);
+            let is_first = stream.request("/other", &[], "a")[0].destination().starts_with(FIRST);
             sent_first += usize::from(is_first);
             let reply = status(if is_first { code } else { 200 }, &[]);
             stream.send(ProcessingRequest { metadata_context: report.map(served), ..reply });
