@@ -123,7 +123,8 @@ class Namespace:
     def delete(self, item):
         self.cluster.call("DELETE", self.cluster.path_of(item, self.name))
 
-    def pod(self, name, ip, ready=True, app="llm", **metadata):
+    def pod(self, name, ip, ready=True, app="llm", node=None, **metadata):
+        """`node` is the name and address of its node."""
         security = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
         limits = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
         containers = [{"name": "server", "image": "none", "securityContext": limits}]
@@ -132,6 +133,8 @@ class Namespace:
         )
         pod["metadata"] |= {"labels": {"app": app}, **metadata}
         status = {"podIP": ip, "conditions": [{"type": "Ready", "status": str(ready)}]}
+        if node:
+            pod["spec"]["nodeName"], status["hostIP"] = node
         self.apply(pod)
         self.apply(manifest("v1", "Pod", name, status=status), "/status")
         return pod

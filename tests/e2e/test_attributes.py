@@ -83,6 +83,32 @@ def test_a_busy_gpu_is_avoided_until_its_exporter_falls_silent(fake, gateway, li
     assert tokens == {None}
 
 
+def test_a_pod_is_measured_and_placed_by_its_node(space, fake, gateway):
+    first = fake(host="127.0.0.2")
+    second = fake(host="127.0.0.3", port=first.port)
+    exporter = fake(gpus(a=95, b=95), host="127.0.0.4")
+    fake(gpus(a=10, b=10), host="127.0.0.5", port=exporter.port)
+    space.pod("a", "127.0.0.2", node=("node-a", "127.0.0.4"))
+    space.pod("b", "127.0.0.3", node=("node-b", "127.0.0.5"))
+    space.pool(first.port)
+    bindings = {
+        "dcgm-data-source": [{"pluginRef": "dcgm-extractor"}],
+        "k8s-notification-source": [],
+    }
+    text = config(
+        ("dcgm-data-source", {"port": exporter.port, "useNodeAddress": True}),
+        ("k8s-notification-source", {"version": "v1", "kind": "Pod"}),
+        *("dcgm-extractor", "topology-extractor", "topology-stamp-handler"),
+        below(0.9, "GPUUtilization", producer="dcgm-extractor"),
+        dataLayer={"sources": [{"pluginRef": k, "extractors": v} for k, v in bindings.items()]},
+    )
+    arguments = space.install_chart(metrics={"auth": False}, config=json.loads(text))
+    usher = gateway(None, *arguments, env=space.environment("llm-usher"))
+    usher.await_metric("llm_d_epp_ready_endpoints", 2)
+    await_destinations(usher, second)
+    assert usher.send(chat()).headers[PEER] == "host=node-b"
+
+
 def test_a_custom_metric_steers_requests(fake, gateway):
     hot, cool = fake(vllm() + "celsius 90\n"), fake(vllm() + "celsius 40\n")
     engine = {"name": "vllm", "customMetrics": [{"attributeKey": "heat", "metricSpec": "celsius"}]}

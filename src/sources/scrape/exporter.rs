@@ -94,6 +94,7 @@ impl OpenExporter {
                 None => info!(endpoint = name, source, "reading attributes"),
             }
             logged = Some(fault.is_some());
+            router.flow_control.wake();
             sleep(if fault.is_some() { interval.max(RETRY_INTERVAL) } else { interval }).await;
         }
     }

@@ -53,7 +53,7 @@ impl Filter for Threshold {
             None => self.passes_missing,
         };
         let passing: Vec<_> = candidates.iter().copied().filter(passes).collect();
-        if !passing.is_empty() || !self.falls_back {
+        if !passing.is_empty() || !self.falls_back && ctx.features.has_body {
             *candidates = passing;
         }
     }
