@@ -6,11 +6,14 @@ use std::{
 };
 
 use kube::core::{Selector, SelectorExt as _};
+use twox_hash::XxHash3_64;
 
 use super::{label_query, prelude::*};
 use crate::core::pool::Endpoint;
 
 const REVISION_HEADER: &str = "x-llm-d-disagg-revision";
+/// The coordinator gives one of these to all the requests that it makes of one, some at once.
+const DECISION_HEADER: &str = "x-llm-d-revision-decision-id";
 
 #[derive(Debug)]
 struct Screener {
@@ -26,6 +29,8 @@ struct Gating {
     roles: Vec<String>,
     revision_key: String,
     role_key: String,
+    /// Whether requests with one id get one revision.
+    coordinates: bool,
 }
 
 #[derive(Debug)]
@@ -64,7 +69,6 @@ pub fn build(parameters: &mut Fields, _: &mut dyn Inputs) -> Arc<dyn Filter> {
 }
 
 fn read_gating(fields: &mut Fields, scope: Option<Selector>, revision_key: &str) -> Option<Gating> {
-    fields.no_effect("disableCoordination", "usher draws a revision anew for each request");
     fields.require("mode");
     let modes = [("sum", Some("sum")), ("max-role", Some("max-role")), ("disabled", None)];
     let mode = fields.choice("mode", &modes).flatten();
@@ -77,6 +81,7 @@ fn read_gating(fields: &mut Fields, scope: Option<Selector>, revision_key: &str)
         revision_key: revision_key.into(),
         role_key: fields.text_or("roleLabelKey", "disaggregatedset.x-k8s.io/role"),
         roles: roles.into_iter().map(|(role, _)| role).collect(),
+        coordinates: !fields.report.only_warning(|| fields.flag_or("disableCoordination", false)),
         scope: scope?,
         mode: mode?,
     })
@@ -122,18 +127,29 @@ impl Gating {
         pods.iter().map(|(revision, roles)| (revision.clone(), weight(roles))).collect()
     }
 
-    fn screen(&self, candidates: &mut Vec<Candidate>, draws: bool, random: &mut Rng) {
+    /// The hash of the id in a header, by which every replica draws the same revision.
+    fn seed_in(&self, ctx: PluginContext, header: &str) -> Option<u64> {
+        let id = ctx.headers.header(header).filter(|id| self.coordinates && !id.is_empty())?;
+        Some(XxHash3_64::oneshot(id.as_bytes()))
+    }
+
+    /// Keeps the complete revisions or, with a `seed`, one of them.
+    fn screen(&self, candidates: &mut Vec<Candidate>, seed: Option<u64>) {
         let working = candidates.iter().filter(|candidate| candidate.is_in_use());
         let mut weights = self.weights(working.map(Candidate::endpoint));
-        if !draws || weights.values().all(|&weight| weight == 0) {
+        if seed.is_none() || weights.values().all(|&weight| weight == 0) {
             weights = self.weights(candidates.iter().map(Candidate::endpoint));
         }
-        let mut ticket = random.usize(..weights.values().sum::<usize>().max(1));
-        weights.retain(|_, &mut weight| {
-            let is_drawn = ticket < weight;
-            ticket = ticket.wrapping_sub(weight);
-            if draws { is_drawn } else { weight > 0 }
-        });
+        weights.retain(|_, &mut weight| weight > 0);
+        if let Some(seed) = seed {
+            // Rendezvous hashing, so that replicas whose counts differ by a pod seldom disagree.
+            let distance = |(revision, weight): &(String, usize)| {
+                let hash = XxHash3_64::oneshot_with_seed(seed, revision.as_bytes());
+                -(hash as f64 / u64::MAX as f64).ln() / *weight as f64
+            };
+            let nearest = weights.into_iter().min_by(|a, b| distance(a).total_cmp(&distance(b)));
+            weights = nearest.into_iter().collect();
+        }
         candidates.retain(|candidate| {
             let labels = candidate.endpoint().labels.load();
             labels.get(&self.revision_key).is_some_and(|revision| weights.contains_key(revision))
@@ -148,7 +164,8 @@ impl Filter for Screener {
                 && selector.label == self.revision_key
                 && ctx.headers.header(&selector.header).is_some_and(|value| !value.is_empty())
         };
-        self.gating.is_some() && !self.selectors.iter().any(names_revision)
+        let is_free = |gating: &Gating| gating.seed_in(ctx, DECISION_HEADER).is_none();
+        self.gating.as_ref().is_some_and(is_free) && !self.selectors.iter().any(names_revision)
     }
 
     fn filter(&self, ctx: PluginContext, candidates: &mut Vec<Candidate>, random: &mut Rng) {
@@ -162,7 +179,9 @@ impl Filter for Screener {
             if !is_given {
                 wanted.iter().for_each(|(selector, value)| selector.keep(value, candidates));
             }
-            gating.screen(candidates, !is_given, random);
+            let by_id = [DECISION_HEADER, "x-request-id"].map(|name| gating.seed_in(ctx, name));
+            let seed = by_id.into_iter().flatten().next().unwrap_or_else(|| random.u64(..));
+            gating.screen(candidates, (!is_given).then_some(seed));
         }
         wanted.iter().for_each(|(selector, value)| selector.keep(value, candidates));
     }

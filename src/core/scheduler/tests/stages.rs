@@ -138,6 +138,16 @@ fn a_rollout_keeps_each_request_on_one_complete_revision() {
         };
         let on_new = (0..1000).filter(|_| serve(&mut fixture) == Ok(b'b')).count();
         assert!((on_new as f64 / 1000.0 - share_of_new).abs() < 0.05, "{mode}: {on_new}");
+        for header in ["x-llm-d-revision-decision-id", "x-request-id"] {
+            let is_on_new = |id: &u32| {
+                fixture.headers = vec![(header, id.to_string().leak())];
+                let first = serve(&mut fixture);
+                assert!((0..3).all(|_| serve(&mut fixture) == first));
+                first == Ok(b'b')
+            };
+            let on_new = (0..500).filter(is_on_new).count();
+            assert!((on_new as f64 / 500.0 - share_of_new).abs() < 0.07, "{mode}: {on_new}");
+        }
         fixture.headers = vec![("x-r", "b")];
         assert!((0..20).all(|_| serve(&mut fixture) == Ok(b'b')));
         fixture.headers = vec![("x-r", "c")];
