@@ -26,6 +26,7 @@ use std::sync::Arc;
 
 use declarations::Declarations;
 pub use flow_control::FeatureGate;
+pub use kinds::LATENCY as LATENCY_PRODUCER;
 pub use redis_syncer::RedisSyncer;
 
 use crate::core::scheduler::Policy;

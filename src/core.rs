@@ -4,6 +4,7 @@
 pub mod flow_control;
 pub mod health;
 pub mod index;
+pub mod latency;
 pub mod payload;
 pub mod plugins;
 pub mod pool;

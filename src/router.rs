@@ -23,7 +23,7 @@ mod usage_report;
 
 use std::{
     sync::{Arc, atomic::AtomicBool},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use arc_swap::{ArcSwap, ArcSwapOption};
@@ -47,8 +47,8 @@ use crate::core::{
     index::{Adapters, ExactIndex, Extent},
     pool::{Endpoint, Pool},
     scheduler::{
-        Assignment, Detector, Journal, Outcome, Overview, PluginInfo, Policy, RequestFeatures,
-        Saturation, Scheduler, Settings, Stage, Unassigned,
+        Assignment, Detector, Journal, LOOKUP_STEP, Outcome, Overview, PREDICTION_STEP, PluginInfo,
+        Policy, RequestFeatures, Saturation, Scheduler, Settings, Stage, Unassigned,
     },
     signal::Signal,
 };
@@ -114,10 +114,16 @@ impl Router {
         let RouteRequest { features, series, .. } = request;
         let metrics = &self.metrics.scheduling;
         let started = Instant::now();
-        let mut step_started = started;
+        let (mut step_started, mut predicted_in) = (started, Duration::ZERO);
         let mut timer = |point, step: &PluginInfo| {
             let now = Instant::now();
-            metrics.record_step(point, step, now - std::mem::replace(&mut step_started, now));
+            let took = now - std::mem::replace(&mut step_started, now);
+            match point {
+                LOOKUP_STEP => return,
+                PREDICTION_STEP => predicted_in = took,
+                _ => {}
+            }
+            metrics.record_step(point, step, took);
         };
         let mut scheduler = self.scheduler();
         if features.policy.queueing.is_some() {
@@ -130,7 +136,8 @@ impl Router {
         }
         let took = started.elapsed();
         metrics.record(&series.labels.target_model, assignment.as_ref().ok(), took);
-        let assignment = assignment?;
+        let mut assignment = assignment?;
+        assignment.timing_mut().into_iter().for_each(|timing| timing.predicted_in = predicted_in);
         if let Some(index) = features.chains.iter().position(|chain| chain.exact.is_some()) {
             let best = assignment.best_matches[index].available;
             self.metrics.kv_events.count_lookup(assignment.matched[index], best, took);

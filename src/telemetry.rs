@@ -12,6 +12,7 @@ mod holds;
 pub mod kv_events;
 mod label_sets;
 pub mod page;
+mod predictions;
 mod queue;
 mod recorder;
 pub mod renders;
@@ -67,6 +68,7 @@ pub struct Metrics {
     pub connection_errors: connections::ConnectionErrors,
     pub errors: errors::ErrorCounts,
     pub holds: holds::HoldMetrics,
+    pub predictions: predictions::PredictionMetrics,
     pub ejections: AtomicU64,
 }
 
@@ -99,6 +101,7 @@ impl Metrics {
             connection_errors: Default::default(),
             errors: Default::default(),
             holds: Default::default(),
+            predictions: Default::default(),
             ejections: AtomicU64::default(),
         }
     }

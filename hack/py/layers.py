@@ -22,6 +22,7 @@ LAYERS = [
 ]
 CORE_LAYERS = [
     "signal",
+    "latency",
     "payload",
     "pool",
     "index",

@@ -8,6 +8,7 @@ mod holds;
 mod operations;
 mod plugins;
 mod pool;
+mod predictions;
 mod requests;
 mod scheduling;
 mod shadow;
@@ -61,6 +62,7 @@ impl View {
         operations::write_ejections(&mut page, router, &endpoints);
         health::write(&mut page, router, &endpoints);
         caches::write(&mut page, router, &endpoints);
+        predictions::write(&mut page, shows(Generation::LlmDEpp), &router.metrics);
         holds::write(&mut page, router, now);
         operations::write_reloads(&mut page, &router.metrics);
         router.metrics.connection_errors.write(&mut page);

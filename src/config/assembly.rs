@@ -42,8 +42,11 @@ pub fn assemble(
         Some(Step { info: PluginInfo { name, kind: kind.names[0], settings }, plugin })
     };
     let mut steps: Vec<_> = declared.all.iter_mut().map(&mut build).collect();
-    let Produced { indexes, loads, backlog_index, media, tokenizer, events } =
+    let Produced { indexes, loads, predictors, backlog_index, media, tokenizer, events } =
         producers.finish(declared.report);
+    let previous = previous.filter(|old| {
+        old.predictors.iter().map(|p| &p.info.name).eq(predictors.iter().map(|p| &p.info.name))
+    });
     if let Some(previous) = previous.filter(|old| has_same_data(old, &indexes, &loads)) {
         steps.iter_mut().flatten().for_each(|step| keep_if_unchanged(step, previous));
     }
@@ -66,6 +69,7 @@ pub fn assemble(
         media,
         indexes,
         loads,
+        predictors,
         backlog_index,
         detector: steps[detector].as_ref()?.as_detector()?,
         queueing: queueing.map(Arc::new),

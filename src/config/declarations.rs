@@ -161,6 +161,7 @@ impl<'a> Declarations<'a> {
 /// Whether `--policy=usher` replaces this plugin type. An unknown type is classified by its name.
 fn is_displaced(kind: &str) -> bool {
     match plugins::find(kind) {
+        _ if [kinds::LATENCY, plugins::SLO_ADMITTER].contains(&kind) => true,
         Some(known)
             if [plugins::COST_SCORER, plugins::MAX_SCORE_PICKER].contains(&known.names[0]) =>
         {

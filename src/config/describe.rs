@@ -9,7 +9,7 @@ use crate::core::{
     flow_control::{BandRules, Ceilings, Fairness, Limits, Ordering, Rules, ServiceRule, Strategy},
     index::{Extent, IndexSpec},
     plugins::THUNDER_AGENT,
-    scheduler::{Handler, LoadSpec, OutputEstimate, PluginInfo, Step},
+    scheduler::{Handler, LoadSpec, OutputEstimate, PluginInfo, PredictorSpec, Step},
 };
 use crate::router::tokenizer::TokenizerSpec;
 use crate::sources::kv_events::Settings;
@@ -74,6 +74,9 @@ impl fmt::Display for Config {
             row("tokenizer", format!("{url}, for {model:?}, within {timeout:?}"))?;
         }
         policy.loads.iter().try_for_each(|spec| row("load", load(spec)))?;
+        for PredictorSpec { info, .. } in &policy.predictors {
+            row("latency", format!("{} ({})", info.name.escape_debug(), info.settings))?;
+        }
         let (image, video) = policy.media.usual_tokens();
         row("media", format!("{image} tokens for an image of unknown size, {video} for a video"))?;
         row("scraping", self.scraping.as_ref().map_or("off".into(), ToString::to_string))?;

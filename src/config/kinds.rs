@@ -14,6 +14,7 @@ pub const HEADERS: &str = "disagg-headers-handler";
 pub const PREFIX: &str = "approx-prefix-cache-producer";
 pub const PRECISE: &str = "precise-prefix-cache-producer";
 pub const LOAD: &str = "inflight-load-producer";
+pub const LATENCY: &str = "predicted-latency-producer";
 pub const TOKENS: &str = "token-producer";
 pub const OUTPUT_BUCKETS: &str = "outlen-bucket";
 
@@ -75,6 +76,7 @@ pub const SUPPORT: &[&[&str]] = &[
     &[PREFIX],
     &[PRECISE],
     &[LOAD],
+    &[LATENCY],
     &[OUTPUT_BUCKETS],
     &[TOKENS, "tokenizer"],
     &[SOURCE],

@@ -2,6 +2,7 @@
 //! computed only if something reads it.
 
 mod exact;
+mod latency;
 mod media;
 
 use std::sync::Arc;
@@ -14,7 +15,7 @@ use crate::core::{
     index::{Extent, IndexSpec, MAX_BLOCK_TOKENS, MIN_BLOCK_TOKENS},
     payload::MediaCosts,
     plugins::{Attributes, Inputs, PRECISE_SCORER, PREFIX_SCORER},
-    scheduler::{IndexRef, LoadRef, LoadSpec, OutputEstimate},
+    scheduler::{IndexRef, LoadRef, LoadSpec, OutputEstimate, PredictorRef, PredictorSpec},
 };
 use crate::router::tokenizer::TokenizerSpec;
 use crate::sources::kv_events;
@@ -48,6 +49,7 @@ struct Index {
 pub struct Produced {
     pub indexes: Vec<IndexSpec>,
     pub loads: Vec<LoadSpec>,
+    pub predictors: Vec<PredictorSpec>,
     /// The index that sizes the backlog.
     pub backlog_index: Option<usize>,
     pub media: MediaCosts,
@@ -64,6 +66,7 @@ pub struct Producers {
     used: Vec<usize>,
     backlog_index: Option<usize>,
     loads: Vec<LoadSpec>,
+    predictors: Vec<PredictorSpec>,
     media: MediaCosts,
     tokenizer: Option<TokenizerSpec>,
 }
@@ -78,6 +81,7 @@ impl Producers {
             used: Vec::new(),
             backlog_index: None,
             loads: Vec::new(),
+            predictors: Vec::new(),
             media: MediaCosts::default(),
             tokenizer: None,
         };
@@ -96,6 +100,9 @@ impl Producers {
             declarations.all.iter_mut().filter(|declaration| declaration.is(PREFIX_SCORER))
         {
             producers.take_settings_from_scorer(&mut scorer.parameters);
+        }
+        for declaration in declarations.all.iter_mut().filter(|d| d.is(LATENCY)) {
+            producers.read_predictor(&declaration.name, &mut declaration.parameters);
         }
         // Autoscalers read the gauges of the default producer, so it is there under every policy.
         if !declarations.all.iter().any(|d| d.is(LOAD) && d.name == LOAD) {
@@ -219,6 +226,7 @@ impl Producers {
             indexes: self.used.iter().enumerate().map(spec).collect(),
             events: exact.and_then(|index| index.events.clone()),
             loads: self.loads,
+            predictors: self.predictors,
             backlog_index: self.backlog_index.or(default),
             media: self.media,
             tokenizer: self.tokenizer,
@@ -270,6 +278,10 @@ impl Inputs for Producers {
         let index = if is_named { self.prefix(parameters) } else { self.exact_prefix(parameters) };
         self.backlog_index.get_or_insert(index.0);
         index
+    }
+
+    fn predictor(&mut self, parameters: &mut Fields) -> PredictorRef {
+        self.find_predictor(parameters)
     }
 
     fn load(&mut self, parameters: &mut Fields) -> LoadRef {

@@ -1,4 +1,5 @@
 mod attributes;
+mod latency;
 mod queue;
 mod router_v1;
 mod upstream;
@@ -125,7 +126,7 @@ plugins:
   parameters:
     matchLengthWeight: 2
     blockSizeTokes: 64
-- type: latency-scorer
+- type: predicted-latency-scorer
 - type: by-label
 schedulingProfiles:
 - name: default
@@ -144,7 +145,7 @@ schedulingProfiles:
         ("5: error: unknown plugin type", r#""queue-scorer"?"#),
         ("8: error: matchLengthWeight must be a number from 0 to 1", r#"not "2""#),
         ("9: warning: unknown parameter", r#""blockSizeTokens"?"#),
-        ("10: error: usher lacks the plugin latency-scorer", "without a predictor"),
+        ("10: error: usher lacks the plugin predicted-latency-scorer", "--policy=usher"),
         ("11: error: label is required", ""),
         ("11: error: validValues is required", ""),
         (r#"15: error: pluginRef "prefix-cache" is not declared"#, r#""prefix-cache-scorer"?"#),

@@ -3,18 +3,11 @@
 const EVICTION: &[&str] =
     &["sheddable-eviction-filter", "priority-then-time-eviction-order-policy"];
 
-const LATENCY: &[&str] = &[
-    "predicted-latency-producer",
-    "predicted-latency-scorer",
-    "latency-scorer",
-    "latency-slo-admitter",
-    "slo-headroom-tier-filter",
-    "slo-aware-routing",
-    "slo-aware-profile-handler",
-];
+const LATENCY: &[&str] =
+    &["predicted-latency-scorer", "slo-aware-routing", "slo-aware-profile-handler"];
 
 const ADVICE: &[(&[&str], &str)] = &[
-    (LATENCY, "pass --policy=usher, which learns each endpoint's speed without a predictor"),
+    (LATENCY, "use predicted-latency-producer and latency-scorer, or pass --policy=usher"),
     (EVICTION, "remove it; usher never ends a request that is running"),
     (
         &[

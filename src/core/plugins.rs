@@ -19,6 +19,7 @@ mod scorers;
 mod served_verifier;
 mod session;
 mod session_id;
+mod slo_admitter;
 mod thunder_agent;
 mod topology;
 mod topology_stamp;
@@ -39,6 +40,7 @@ pub const SESSION_FILTER: &str = "session-affinity-filter";
 pub const SESSION_ID_PRODUCER: &str = "session-id-producer";
 /// The name by which a config asks for what that producer finds.
 pub const SESSION_ID_ATTRIBUTE: &str = "SessionIDDataKey";
+pub const SLO_ADMITTER: &str = "latency-slo-admitter";
 pub const THUNDER_AGENT: &str = "thunder-agent";
 pub const CONCURRENCY_DETECTOR: &str = "concurrency-detector";
 pub const UTILIZATION_DETECTOR: &str = "utilization-detector";
@@ -94,6 +96,7 @@ pub trait Inputs {
     fn attributes(&self) -> &Attributes;
     fn prefix(&mut self, parameters: &mut Fields) -> IndexRef;
     fn load(&mut self, parameters: &mut Fields) -> LoadRef;
+    fn predictor(&mut self, parameters: &mut Fields) -> PredictorRef;
     /// The exact index, or the default index if there is none.
     fn exact_prefix(&mut self, parameters: &mut Fields) -> IndexRef;
     /// The named index, or else as `exact_prefix`. Settings left out take usher's defaults.
@@ -124,6 +127,7 @@ pub const CATALOGUE: &[Kind] = {
         kind(&["no-hit-lru-scorer"], Scorer(no_hit_lru::build)),
         kind(&["active-request-scorer"], Scorer(active_request::build)),
         kind(&["token-load-scorer"], Scorer(token_load::build)),
+        kind(&["latency-scorer"], Scorer(latency::build)),
         kind(&["lora-affinity-scorer"], Scorer(lora::build)),
         kind(&["header-label-affinity-scorer"], Scorer(header_label::build)),
         kind(&["endpoint-attribute-scorer"], Scorer(scorers::attribute::build)),
@@ -134,6 +138,7 @@ pub const CATALOGUE: &[Kind] = {
         kind(&[SESSION_FILTER], Filter(session::build_filter)),
         kind(&[SESSION_ID_PRODUCER], SessionNamer(session_id::build)),
         kind(&["prefix-cache-affinity-filter"], AffinityFilter(prefix_affinity::build)),
+        kind(&["slo-headroom-tier-filter"], AffinityFilter(slo_headroom::build)),
         kind(&["decode-filter"], Filter(labels::build_decode)),
         kind(&["prefill-filter"], Filter(labels::build_prefill)),
         kind(&["encode-filter"], Filter(labels::build_encode)),
@@ -149,6 +154,7 @@ pub const CATALOGUE: &[Kind] = {
         kind(&[CONCURRENCY_DETECTOR], Detector(saturation::build_concurrency)),
         kind(&[THUNDER_AGENT], SessionGate(thunder_agent::build)),
         kind(&["probabilistic-admitter"], Admitter(saturation::build_admitter)),
+        kind(&[SLO_ADMITTER], Admitter(slo_admitter::build)),
         kind(&["disaggregatedset-rollout-screener"], Screener(rollout::build)),
         kind(&[MODELS_RESPONDER], Screener(models_responder::build)),
         kind(&["p2p-source-producer"], CacheSource(cache_source::build)),

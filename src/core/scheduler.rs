@@ -8,7 +8,9 @@ mod candidates;
 mod delivery;
 mod endpoint_state;
 mod features;
+mod forecasts;
 mod groups;
+mod headroom;
 mod hold;
 mod journal;
 mod load;
@@ -46,7 +48,9 @@ use endpoint_state::EndpointState;
 use fastrand::Rng;
 pub use features::{RequestFeatures, Tokenized};
 use foldhash::HashMap;
+pub use forecasts::{LOOKUP_STEP, PREDICTION_STEP, Timing};
 use groups::Group;
+pub use headroom::*;
 use hold::{Fit, Holding};
 pub use journal::{Event, Journal, Page};
 pub use load::{Account, LoadSpec, OutputEstimate};
@@ -153,6 +157,7 @@ pub struct Scheduler {
     /// Counts the changes of members and of policy.
     generation: u64,
     token_ratios: ModelRatios,
+    latency_models: forecasts::Models,
     catalogue: Catalogue,
     /// The whole pool's group and, if the pool has several models, one more for each.
     groups: Vec<Group>,
@@ -178,6 +183,7 @@ impl Scheduler {
             draining: Vec::new(),
             generation: 0,
             token_ratios: ModelRatios::default(),
+            latency_models: forecasts::Models::default(),
             catalogue: Catalogue::default(),
             groups: vec![Group::default()],
             retries: Retries::default(),
@@ -263,8 +269,10 @@ impl Scheduler {
         // A hold never ends in being shed.
         let priority =
             if request.hold.since.is_some() { flow.priority.max(0) } else { flow.priority };
+        let forecaster = self.forecaster(features);
         let selected =
-            self.with_candidates_for(&request, &servers, now, |ctx, candidates, random| {
+            self.with_candidates_for(&request, &servers, now, |ctx, mut candidates, random| {
+                forecaster.predict(ctx, &mut candidates, timer);
                 candidates::request_gauges(&features.policy, priority, &candidates);
                 let selector =
                     Selector::new(PluginContext { gated_since, ..ctx }, priority, random, timer);
@@ -306,6 +314,7 @@ impl Scheduler {
         assignment.reasoning = selection.reasoning;
         assignment.scores = selection.scores;
         assignment.best_matches = selection.best_matches;
+        self.expect_reply(&mut assignment, request.headers);
         self.watch(&mut assignment);
         Ok(assignment)
     }

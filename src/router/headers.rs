@@ -6,7 +6,7 @@ use twox_hash::XxHash3_64;
 
 use crate::core::{
     payload::{Framing, VideoHints},
-    scheduler::{Assignment, HeaderLookup, Stage},
+    scheduler::{Assignment, FIRST_TOKEN_SLO, HeaderLookup, PER_TOKEN_SLO, Stage},
 };
 use crate::support::text;
 
@@ -26,8 +26,6 @@ const FAIRNESS: [&str; 2] = ["x-llm-d-inference-fairness-id", "x-gateway-inferen
 
 const CREDENTIALS: [&str; 5] =
     ["authorization", "proxy-authorization", "cookie", "api-key", "x-api-key"];
-
-const FIRST_TOKEN_SLO: [&str; 2] = ["x-llm-d-slo-ttft-ms", "x-slo-ttft-ms"];
 
 /// Limits on a whole request, with their units in seconds. OpenAI's and Anthropic's SDKs send the first two.
 const TIME_LIMITS: [(&str, f64); 5] = [
@@ -61,7 +59,7 @@ const CONTROL: [&[&str]; 10] = [
     &[SUBSET, SERVED, DROPPED_REASON, QUEUE_DURATION],
     &OBJECTIVE,
     &FIRST_TOKEN_SLO,
-    &["x-llm-d-slo-tpot-ms", "x-slo-tpot-ms"],
+    &PER_TOKEN_SLO,
     &VIDEO,
     &["x-llm-d-audio-duration-seconds", "x-llm-d-audio-bytes-per-second"],
     &[QUEUE_TTL, "x-llm-d-pin-host-port", "x-llm-d-revision-decision-id"],

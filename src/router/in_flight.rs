@@ -12,7 +12,7 @@ use crate::core::{
     health::Fault,
     scheduler::{Assignment, Outcome},
 };
-use crate::telemetry::{Decision, ErrorKind, HoldEnd};
+use crate::telemetry::{Decision, ErrorKind, HoldEnd, Labels};
 
 #[derive(Debug)]
 pub struct InFlightGuard {
@@ -61,6 +61,18 @@ impl InFlightGuard {
         if let Some(assignment) = &mut self.assignment {
             self.router.scheduler().first_token(assignment, now);
             self.router.flow_control.wake();
+        }
+    }
+
+    /// Sets the latency forecast, if there is one, against the reply, which had this many tokens.
+    pub fn judge_forecast(&mut self, labels: &Labels, tokens: Option<u32>) {
+        let assignment = self.assignment.as_mut().expect("present until drop");
+        if let Some((tokens, at)) = tokens.zip(self.delivered_at) {
+            assignment.note_whole_reply(tokens, at);
+        }
+        let Some(timing) = assignment.timing() else { return };
+        for producer in &assignment.features.policy.predictors {
+            self.router.metrics.predictions.record(producer, labels, timing);
         }
     }
 

@@ -324,6 +324,14 @@ impl ResponseTracker {
         reader
     }
 
+    /// By the reply's usage, or else by its events. `None` if neither is seen.
+    fn generated_tokens(&self, usage: Option<Usage>) -> Option<u32> {
+        let stream = self.reader.as_ref().filter(|reader| reader.is_streamed());
+        // One event ends the stream, and carries no token.
+        let events = stream.and_then(|stream| stream.data_events().checked_sub(1)?.try_into().ok());
+        usage.and_then(|usage| usage.output).or(events).or(usage.map(|_| 0))
+    }
+
     fn has_failed(&self) -> bool {
         matches!(self.fault, Some(Fault::Status(400..) | Fault::ErrorInReply))
     }
@@ -417,6 +425,7 @@ impl Drop for ResponseTracker {
             }
         };
         if let Some(series) = &self.series {
+            self.in_flight.judge_forecast(&series.labels, self.generated_tokens(usage));
             self.record(series, usage);
         }
         self.decision.close(self.ending(usage));

@@ -184,8 +184,10 @@ impl SchedulingMetrics {
 
     /// Drops the series of plugins that a reload removed.
     pub fn retain(&self, policy: &Policy) {
-        let has_plugin =
-            |name: &Arc<str>| policy.plugins.iter().any(|step| step.info.name == *name);
+        let has_plugin = |name: &Arc<str>| {
+            policy.plugins.iter().any(|step| step.info.name == *name)
+                || policy.predictors.iter().any(|producer| producer.info.name == *name)
+        };
         self.steps.lock().retain(|(_, name, _), _| has_plugin(name));
         let is_kept = |name: &Arc<str>| policy.indexes.iter().any(|index| index.name == *name);
         self.hits.lock().retain(|name, _| is_kept(name));

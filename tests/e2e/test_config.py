@@ -197,10 +197,12 @@ def test_check_needs_nothing_that_the_config_refers_to(tmp_path):
     path = tmp_path / "config.json"
     discovery = ("file-discovery", {"path": "/absent/endpoints.yaml"})
     layer = {"discovery": {"pluginRef": "file-discovery"}}
-    path.write_text(config(discovery, "latency-scorer", dataLayer=layer), encoding="utf-16")
+    path.write_text(
+        config(discovery, "predicted-latency-scorer", dataLayer=layer), encoding="utf-16"
+    )
     for command in (["check", path], ["--config-file", path]):
         refused = run(*command)
-        assert refused.returncode == 1 and "lacks the plugin latency-scorer" in refused.stderr
+        assert refused.returncode == 1 and "lacks the plugin predicted-" in refused.stderr
     checked = run("check", "--policy=usher", path)
     assert checked.returncode == 0 and "1 x usher-cost-scorer" in checked.stdout
     assert (

@@ -84,6 +84,9 @@ pub struct Args {
     /// The objective for the mean time between a reply's tokens
     #[arg(long, value_name = "DURATION", default_value = "50ms", value_parser = values::interval)]
     slo_per_token: Duration,
+    /// Have requests state both objectives in their headers, for the latency predictor's plugins
+    #[arg(long, conflicts_with = "sessions")]
+    slo_headers: bool,
     /// Print the results as one JSON object
     #[arg(long)]
     json: bool,
@@ -180,8 +183,12 @@ impl Args {
         match traffic {
             Traffic::Timed(_) => ensure!(self.duration.is_none(), "--duration needs --sessions"),
             Traffic::Sessions(_) => ensure!(
-                !has_rate_flags && self.workload.is_empty() && !self.all_workloads,
-                "the trace holds sessions, which take no --rate, --requests, --warm-up or workload"
+                !has_rate_flags
+                    && !self.slo_headers
+                    && self.workload.is_empty()
+                    && !self.all_workloads,
+                "the trace holds sessions, which take no --rate, --requests, --warm-up, \
+                 --slo-headers or workload"
             ),
         }
         Ok(traffic)
@@ -240,6 +247,7 @@ impl Args {
                 fleet: self.fleet,
                 warm_up_share: self.warm_up,
                 slo: self.slo(5.0),
+                states_slo: self.slo_headers,
             });
         }
         let presets = match &self.workload[..] {
@@ -254,6 +262,7 @@ impl Args {
             fleet: if preset.has_slow_pods() { self.fleet.half_slow() } else { self.fleet },
             warm_up_share: self.warm_up,
             slo: self.slo(2.0),
+            states_slo: self.slo_headers,
         }));
         scenarios
     }

@@ -9,10 +9,6 @@ use crate::testing::{found, shared_files};
 
 const PENDING: &[&str] = &[
     "sglanghttp-parser",
-    "predicted-latency-producer",
-    "latency-scorer",
-    "slo-headroom-tier-filter",
-    "latency-slo-admitter",
     "mm-embeddings-cache-producer",
     "mm-embeddings-cache-scorer",
     "burst-prefix-cache-producer",

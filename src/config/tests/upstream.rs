@@ -5,8 +5,6 @@ use crate::testing::shared_files;
 
 enum Outcome {
     Runs(&'static str),
-    /// Refused for this plugin, which `--policy=usher` displaces.
-    NeedsFlag(&'static str),
     Refused(&'static str),
 }
 use Outcome::*;
@@ -30,8 +28,12 @@ fn outcome_of(name: &str) -> Outcome {
             Runs("1*queue 1*kv-cache-utilization 1*prefix-cache max-score")
         }
         "gie-v1.5-chart-default" | "router-chart-default" => STOCK,
-        "gie-v1.5-chart-latency-predictor" | "predicted-latency-routing" => {
-            NeedsFlag("predicted-latency-producer")
+        "gie-v1.5-chart-latency-predictor" => Runs(
+            "prefix-cache-affinity-filter slo-headroom-tier-filter prefix-cache-affinity-filter \
+             1*latency weighted-random",
+        ),
+        "predicted-latency-routing" => {
+            Runs("prefix-cache-affinity-filter 1*latency weighted-random")
         }
         "gie-v1.5-conformance" => Runs("header-based-testing-filter max-score"),
         "router-chart-payload-agnostic" => Runs("1*active-request 1*session-affinity max-score"),
@@ -115,7 +117,7 @@ fn each_document_has_its_stated_outcome() {
             Runs(expected) => {
                 assert_eq!(steps(&text, PolicyChoice::Config).as_deref(), Some(expected), "{name}")
             }
-            NeedsFlag(cause) | Refused(cause) => {
+            Refused(cause) => {
                 let names_it =
                     |line: &str| line.contains("error: usher lacks") && line.contains(cause);
                 assert!(problems.lines().any(names_it), "{name}: {problems}");

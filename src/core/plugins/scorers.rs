@@ -5,6 +5,7 @@ pub mod context_length;
 pub mod cost;
 pub mod header_label;
 pub mod kv_cache;
+pub mod latency;
 pub mod load_aware;
 pub mod lora;
 pub mod no_hit_lru;

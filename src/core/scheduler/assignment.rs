@@ -9,7 +9,7 @@ use std::{
 
 use super::{
     BestMatch, EndpointState, Event, Place, Reasoning, RequestFeatures, Scheduler, Scores, Stage,
-    load::Charge,
+    forecasts::Sample, load::Charge,
 };
 use crate::core::{
     flow_control::Flow,
@@ -56,7 +56,9 @@ pub struct Assignment {
     pub(super) restarts: u32,
     /// The cache hit that the index predicted, before scaling by its confidence.
     prediction: Prediction,
-    is_late: bool,
+    pub(super) is_late: bool,
+    /// `None` unless the policy predicts latency.
+    pub(super) sample: Option<Box<Sample>>,
 }
 
 impl Assignment {
@@ -145,6 +147,7 @@ impl Scheduler {
             }
         }
 
+        let sample = self.open_sample(place, stage, features, &matched, now);
         let state = &mut self.endpoints[position];
         if let Some((gate, turn)) = features.counted_by(stage) {
             gate.start(turn, &state.endpoint, now);
@@ -176,6 +179,7 @@ impl Scheduler {
             restarts: state.restarts,
             prediction,
             is_late: false,
+            sample,
         };
         let event = || {
             Event::Dispatch(
@@ -228,6 +232,7 @@ impl Scheduler {
         let mut moved = self.assign(place, *stage, features, charge.flow.clone(), *dispatched_at);
         moved.profile = assignment.profile.take();
         moved.helpers = mem::take(&mut assignment.helpers);
+        self.expect_moved_reply(&mut moved, assignment);
         self.watch(&mut moved);
         let now = moved.dispatched_at;
         self.finish(mem::replace(assignment, moved), Outcome::Refused, now);
@@ -243,6 +248,7 @@ impl Scheduler {
             self.first_token(&mut helper, now);
             self.finish(helper, Outcome::ran(0), now);
         }
+        self.learn_first_token(assignment, now);
         self.announce(assignment, || Event::FirstToken);
         let Some(state) = self.state_of(&assignment.endpoint) else { return };
         let tokens = state.load.end_prefill(&assignment.features, &mut assignment.charge);
@@ -267,6 +273,7 @@ impl Scheduler {
         if let Some((gate, turn)) = assignment.features.counted_by(assignment.stage) {
             gate.end(turn, outcome, now);
         }
+        self.close_sample(&mut assignment, now);
         self.release(assignment, outcome, now);
         self.drop_drained();
     }

@@ -14,6 +14,7 @@ use super::{
 use crate::core::{
     health::{Applicant, HealthTier, Probe},
     index::Held,
+    latency::Forecast,
     pool::{Endpoint, Model, Reading},
 };
 
@@ -56,6 +57,8 @@ pub struct Candidate<'a> {
     pub external: u64,
     /// 1 for an endpoint that prefills at the pool's mean speed, 2 for one at half of it.
     pub slowness: f64,
+    /// All zero unless the policy predicts latency.
+    pub forecast: Forecast,
     pub score: f64,
 }
 
@@ -253,6 +256,7 @@ impl Scheduler {
                 reading: state.snapshot.fresh(ctx.now),
                 external: state.snapshot.external(ctx.now).unwrap_or(unknown_external),
                 slowness: pool_speed.slowness(&state.speed),
+                forecast: Forecast::default(),
                 score: 0.0,
             });
         }

@@ -6,7 +6,7 @@ use std::{
     time::Instant,
 };
 
-use super::{load::Load, speed::Speed};
+use super::{forecasts::EndpointLatency, load::Load, speed::Speed};
 use crate::core::{
     health::{EndpointHealth, Moment},
     index::EndpointIndex,
@@ -19,6 +19,7 @@ pub struct EndpointState {
     pub endpoint: Arc<Endpoint>,
     pub load: Load,
     pub speed: Speed,
+    pub latency: EndpointLatency,
     pub index: EndpointIndex,
     /// Those in each rank's cache.
     pub histories: Vec<Histories>,
@@ -39,6 +40,7 @@ impl EndpointState {
         Self {
             load: Load::default(),
             speed: Speed::default(),
+            latency: EndpointLatency::default(),
             index: EndpointIndex::default(),
             histories: Vec::new(),
             health: EndpointHealth::new(Arc::clone(&endpoint)),
@@ -68,6 +70,7 @@ impl EndpointState {
             self.index.note_restart();
             self.histories.clear();
             self.speed = Speed::default();
+            self.latency.slowness = Default::default();
         }
         self.index.expire_speculation(at.now);
         let halted = self.snapshot.fresh(at.now).and_then(|reading| reading.halted);
@@ -77,6 +80,7 @@ impl EndpointState {
     /// Keeps only the share `kept` of what has been learned of its speed and hits.
     pub fn fade(&mut self, kept: f64) {
         self.speed.fade(kept);
+        self.latency.slowness.fade(kept);
         self.index.size.update(&self.snapshot.reading, kept);
         self.index.confidence.update(&self.snapshot.reading, kept);
     }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::{
-    Admitter, CacheSource, Detector, Filter, Handler, LoadSpec, Observer, Plugin, Profile,
-    SessionGate, Stage, UsageReporter,
+    Admitter, CacheSource, Detector, Filter, Handler, LoadSpec, Observer, Plugin, PredictorSpec,
+    Profile, SessionGate, Stage, UsageReporter,
 };
 use crate::core::{
     flow_control,
@@ -53,6 +53,8 @@ pub struct Policy {
     pub media: MediaCosts,
     pub indexes: Vec<IndexSpec>,
     pub loads: Vec<LoadSpec>,
+    /// Empty unless latency is predicted.
+    pub predictors: Vec<PredictorSpec>,
     /// The index that tells how much of a prompt joins its endpoint's backlog.
     pub backlog_index: Option<usize>,
     pub detector: Step<dyn Detector>,

@@ -36,8 +36,10 @@ impl Scheduler {
         self.refresh(now);
         let servers = self.servers_of(&request.features, now);
         let holding = self.holding(&request, now);
+        let forecaster = self.forecaster(&request.features);
         let selected =
-            self.with_candidates_for(&request, &servers, now, |ctx, candidates, random| {
+            self.with_candidates_for(&request, &servers, now, |ctx, mut candidates, random| {
+                forecaster.predict(ctx, &mut candidates, &mut |_, _| {});
                 views.extend(candidates.iter().map(|candidate| EndpointView {
                     address: candidate.endpoint().target.address,
                     matched_tokens: request.features.reported_match(candidate.matched),

@@ -219,6 +219,7 @@ impl Fixture {
         let servers = self.scheduler.servers_of(&features, now);
         let mut candidates =
             self.scheduler.candidates(ctx, None, &servers, &mut matched, &mut random);
+        self.scheduler.forecaster(&features).predict(ctx, &mut candidates, &mut |_, _| {});
         let _ = profile.rank(ctx, &mut candidates, &mut random, &mut |_, _| {});
         candidates.iter().map(|candidate| (candidate.position, candidate.score)).collect()
     }

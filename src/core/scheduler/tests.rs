@@ -1,3 +1,4 @@
+mod forecasts;
 mod hold;
 mod models;
 mod room;

@@ -9,6 +9,7 @@ use super::{
     slo::{Slo, tolerated_misses},
 };
 use crate::cmd::lab::workload::Workload;
+use crate::core::scheduler::Timing;
 
 pub struct Scenario {
     pub name: String,
@@ -18,6 +19,8 @@ pub struct Scenario {
     pub warm_up_share: f64,
     pub fleet: FleetFlags,
     pub slo: Slo,
+    /// Whether requests state the objectives in their headers.
+    pub states_slo: bool,
 }
 
 /// Totals over the requests after the warm-up.
@@ -30,11 +33,15 @@ pub struct Results {
     pub first_tokens: Vec<Duration>,
     pub prompt_tokens: u64,
     pub cached_tokens: u64,
+    /// Empty unless the policy predicts latency.
+    pub timings: Vec<Timing>,
 }
 
 impl Scenario {
     pub fn run(&self, contender: &Contender, rate: f64, seed: u64) -> Results {
-        self.play(Run::new(self.fleet, contender, seed), rate, seed, usize::MAX)
+        let mut run = Run::new(self.fleet, contender, seed);
+        run.timings = Some(Vec::new());
+        self.play(run, rate, seed, usize::MAX)
     }
 
     pub fn meets_objective(&self, run: Run, rate: f64, seed: u64) -> bool {
@@ -48,6 +55,7 @@ impl Scenario {
 
     /// Stops early once more than `tolerated` requests have missed the objective.
     fn play(&self, mut run: Run, rate: f64, seed: u64, tolerated: usize) -> Results {
+        run.state_objectives(self.states_slo.then_some(self.slo));
         let requests = self.workload.requests(rate, seed).take(self.requests);
         let (mut requests, mut results) = (requests.enumerate().peekable(), Results::default());
         while results.missed <= tolerated {
@@ -60,7 +68,8 @@ impl Scenario {
                 },
             }
         }
-        results
+        let judged = run.timings.iter().flatten().filter(|(number, _)| *number >= self.warm_up());
+        Results { timings: judged.map(|&(_, timing)| timing).collect(), ..results }
     }
 }
 

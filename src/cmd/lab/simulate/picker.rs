@@ -1,29 +1,45 @@
 //! The shipped queue in front of the shipped scheduler, joined as the server joins them.
 
-use std::{borrow::Cow, sync::Arc, time::Instant};
+use std::{
+    borrow::Cow,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
+use super::slo::Slo;
 use crate::core::{
     flow_control::{Dropped, Fairness, Flow, FullReaches, HoldTerms, Item, Programs, Queue, Wait},
     scheduler::{
-        Assignment, HeaderLookup, Outcome, PickRequest, Policy, RequestFeatures, Scheduler,
-        SessionTurn, Unassigned,
+        Assignment, FIRST_TOKEN_SLO, HeaderLookup, Outcome, PER_TOKEN_SLO, PickRequest, Policy,
+        RequestFeatures, Scheduler, SessionTurn, Unassigned,
     },
 };
 
 type Verdict = Result<Assignment, &'static str>;
-type Waiter<T> = (Arc<RequestFeatures>, SessionHeaders, T);
+type Waiter<T> = (Arc<RequestFeatures>, Headers, T);
 
-/// A turn's session id, in a header that `agent-identity` reads and in that of session affinity.
-struct SessionHeaders(Option<String>);
+/// A turn's session id is in a header that `agent-identity` reads and in that of session affinity.
+struct Headers {
+    session: Option<String>,
+    slo: Option<Slo>,
+}
 
-impl HeaderLookup for SessionHeaders {
+impl HeaderLookup for Headers {
     fn header(&self, name: &str) -> Option<Cow<'_, str>> {
-        self.0.as_deref().filter(|_| ["session-id", "x-session-id"].contains(&name)).map(Cow::from)
+        let in_ms = |time: Duration| (time.as_secs_f64() * 1e3).to_string().into();
+        match name {
+            "session-id" | "x-session-id" => self.session.as_deref().map(Cow::from),
+            _ if name == FIRST_TOKEN_SLO[0] => self.slo.map(|slo| in_ms(slo.first_token)),
+            _ if name == PER_TOKEN_SLO[0] => self.slo.map(|slo| in_ms(slo.per_token)),
+            _ => None,
+        }
     }
 }
 
 pub struct Picker<T> {
     pub scheduler: Scheduler,
+    /// The objectives that requests state in their headers.
+    pub stated_slo: Option<Slo>,
     queue: Queue<Waiter<T>>,
     programs: Programs,
     decided: Vec<(T, Verdict)>,
@@ -32,7 +48,13 @@ pub struct Picker<T> {
 impl<T> Picker<T> {
     pub fn new(scheduler: Scheduler, policy: &Policy) -> Self {
         let queue = Queue::new(policy.queueing.clone().unwrap_or_default());
-        Self { scheduler, queue, programs: Programs::default(), decided: Vec::new() }
+        Self {
+            scheduler,
+            stated_slo: None,
+            queue,
+            programs: Programs::default(),
+            decided: Vec::new(),
+        }
     }
 
     pub fn has_waiters(&self) -> bool {
@@ -48,7 +70,7 @@ impl<T> Picker<T> {
         now: Instant,
     ) {
         let full = self.let_waiters_go(now);
-        let headers = SessionHeaders(session.map(|id| id.to_string()));
+        let headers = Headers { session: session.map(|id| id.to_string()), slo: self.stated_slo };
         let tenant = features.policy.identity_headers.iter().find_map(|name| headers.header(name));
         let flow = Flow { fairness_id: tenant.unwrap_or_default().into(), priority: 0 };
         let bytes = u64::from(features.prompt_tokens) * 4;

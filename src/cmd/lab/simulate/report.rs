@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use super::{capacity::HIGHEST_RATE, open_loop::Results};
 use crate::cmd::lab::spread::Spread;
+use crate::core::latency::Measure;
 
 #[derive(Debug, Serialize)]
 pub struct Row {
@@ -20,6 +21,40 @@ pub struct Row {
     pub refused: usize,
     first_token_ms: Option<Spread>,
     pub hit_rate: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub median_prediction_error: Option<PredictionError>,
+}
+
+/// As shares of the times that the picker then observed.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct PredictionError {
+    pub first_token: Option<f64>,
+    pub per_token: Option<f64>,
+    pub whole_reply: Option<f64>,
+}
+
+impl PredictionError {
+    fn median_of(runs: &[Results]) -> Option<Self> {
+        let [first_token, per_token, whole_reply] = Measure::ALL.map(|measure| {
+            let timings = runs.iter().flat_map(|run| &run.timings);
+            let mut errors: Vec<_> = timings.filter_map(|timing| timing.error(measure)).collect();
+            errors.sort_by(f64::total_cmp);
+            errors.get(errors.len() / 2).copied()
+        });
+        whole_reply.map(|_| Self { first_token, per_token, whole_reply })
+    }
+}
+
+impl fmt::Display for PredictionError {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let all = [
+            ("first token", self.first_token),
+            ("per token", self.per_token),
+            ("whole reply", self.whole_reply),
+        ];
+        let seen = all.iter().filter_map(|&(name, e)| Some(format!("{name} {:.1}%", e? * 100.0)));
+        write!(f, "{}", Vec::from_iter(seen).join(", "))
+    }
 }
 
 /// usher's capacity over another policy's.
@@ -61,6 +96,7 @@ impl Row {
             refused: runs.iter().map(|run| run.refused).sum(),
             first_token_ms: Spread::of(runs.iter().flat_map(|run| &run.first_tokens).copied()),
             hit_rate: share(total(|run| run.cached_tokens), total(|run| run.prompt_tokens)),
+            median_prediction_error: PredictionError::median_of(runs),
         }
     }
 
@@ -112,6 +148,11 @@ impl fmt::Display for Report {
                 let (met, hits) = (row.within_slo * 100.0, row.hit_rate * 100.0);
                 write!(f, "  {:width$}  {capacity:>8}{met:>7.0}%{hits:>9.0}%", row.policy)?;
                 writeln!(f, "{:>22}{:>9}", time(|s| s.mean), time(|s| s.p99))?;
+            }
+            for Row { policy, median_prediction_error, .. } in rows {
+                if let Some(error) = median_prediction_error {
+                    writeln!(f, "  {policy} predicted with a median error of: {error}")?;
+                }
             }
             for Row { policy, refused, .. } in rows.iter().filter(|row| row.refused > 0) {
                 let causes = "by a filter, by the queue, or for being longer than --kv-tokens";

@@ -16,6 +16,7 @@ use super::{
     fleet::FleetFlags,
     picker::Picker,
     pod::{Pod, Rank},
+    slo::Slo,
 };
 use crate::cmd::lab::{
     engine::{Engine, Job, Token},
@@ -27,7 +28,7 @@ use crate::core::{
     index::BlockCache,
     payload::Usage,
     pool::{FIRST_NUMBERED_PORT, Members, Pool},
-    scheduler::{Assignment, Outcome, RequestFeatures, Scheduler, Stage},
+    scheduler::{Assignment, Outcome, RequestFeatures, Scheduler, Stage, Timing},
 };
 use crate::sources::scrape::Pace;
 
@@ -79,6 +80,8 @@ pub struct Run {
     events: BinaryHeap<Reverse<(Duration, Event)>>,
     open: HashMap<usize, OpenRequest>,
     ended: VecDeque<(usize, End)>,
+    /// If set, it collects each request's number and latency forecast.
+    pub timings: Option<Vec<(usize, Timing)>>,
 }
 
 impl Run {
@@ -110,7 +113,13 @@ impl Run {
             events: BinaryHeap::new(),
             open: HashMap::default(),
             ended: VecDeque::new(),
+            timings: None,
         }
+    }
+
+    /// Has every request state these objectives in its headers.
+    pub fn state_objectives(&mut self, slo: Option<Slo>) {
+        self.picker.stated_slo = slo;
     }
 
     pub fn now(&self) -> Duration {
@@ -260,6 +269,7 @@ impl Run {
         RequestFeatures {
             prompt_tokens: tokens_of(&parts).saturating_sub(shared_tokens.unwrap_or(0)),
             max_tokens: Some(request.reply.tokens),
+            streams: !self.fleet.no_stream,
             ..RequestFeatures::hashed(Arc::clone(&self.config.policy), &self.members, hash)
         }
     }
@@ -303,7 +313,7 @@ impl Run {
     }
 
     fn finish(&mut self, number: usize, last: Token) {
-        let Some(open) = self.open.remove(&number) else { return };
+        let Some(mut open) = self.open.remove(&number) else { return };
         let output_tokens = last.index + 1;
         let usage = Usage {
             input: Some(open.prompt_tokens),
@@ -313,6 +323,10 @@ impl Run {
         let seen = self.fleet.as_reported(usage);
         let outcome =
             Outcome::Ran { input_tokens: seen.input, output_tokens, cached_tokens: seen.cached };
+        open.assignment.note_whole_reply(output_tokens, self.epoch + self.now);
+        if let Some((timings, timing)) = self.timings.as_mut().zip(open.assignment.timing()) {
+            timings.push((number, *timing));
+        }
         self.picker.finish(open.assignment, outcome, self.epoch + self.now);
         let first_token = Some(open.first_token_at - open.arrived_at);
         let served = Served { first_token, whole: self.now - open.arrived_at, usage };

@@ -34,6 +34,15 @@ fn usher_hits_and_carries_more_than_round_robin_and_runs_repeat_exactly() {
 }
 
 #[test]
+fn the_predictor_learns_a_mixed_fleet_and_its_error_is_reported() {
+    let rows =
+        rows("hack/peers/llm-d-latency-slo.yaml --slo-headers --workload=mix-groups --rate=3");
+    let error = rows[1].median_prediction_error.unwrap();
+    assert!(error.first_token.unwrap() < 0.15 && error.per_token.unwrap() < 0.2, "{error:?}");
+    assert!(rows[0].median_prediction_error.is_none());
+}
+
+#[test]
 fn every_peer_config_and_baseline_runs() {
     let peers = ["gie-1.5", "llm-d-affinity", "llm-d-weights", "stock"];
     let files = peers.map(|name| format!("hack/peers/{name}.yaml")).join(" ");

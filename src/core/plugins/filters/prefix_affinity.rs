@@ -12,39 +12,54 @@ enum Decision {
     LoadOverride,
     Exploration,
     Sticky,
+    MissingSignal,
 }
 
-const OUTCOMES: [&str; 5] =
-    ["not_applicable", "no_match", "load_override", "exploration", "sticky"];
+const OUTCOMES: [&str; 6] =
+    ["not_applicable", "no_match", "load_override", "exploration", "sticky", "missing_signal"];
+
+/// What tells that the sticky endpoints are too far behind the others.
+#[derive(Debug)]
+enum Penalty {
+    Unlimited,
+    /// This many more tokens in flight.
+    Tokens(LoadRef, f64),
+    /// This many more seconds of predicted latency.
+    Seconds(PredictorRef, f64),
+}
 
 #[derive(Debug)]
 struct PrefixAffinity {
     index: IndexRef,
-    load: LoadRef,
     threshold: f64,
     exploration: f64,
-    /// How many more tokens may be in flight on a sticky endpoint; `None` for any number.
-    tolerated_tokens: Option<f64>,
+    penalty: Penalty,
     decisions: [AtomicU64; OUTCOMES.len()],
 }
 
 pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Arc<dyn Filter> {
     let penalty_ms = parameters.number_or("maxTTFTPenaltyMs", NOT_NEGATIVE, 18_000.0);
-    let speeds = if penalty_ms > 0.0 { POSITIVE } else { NOT_NEGATIVE };
-    let tokens_per_second = parameters.number_or("peakPrefillThroughput", speeds, 15_928.0);
     let sources = [("prefillThroughput", false), ("latencyPredictor", true)];
-    if parameters.choice("ttftSource", &sources) == Some(true) && penalty_ms > 0.0 {
-        let problem = "latencyPredictor needs predicted-latency-producer, which usher lacks; use \
-                       prefillThroughput, or pass --policy=usher";
-        parameters.error("ttftSource", problem);
-    }
-    parameters.no_effect("latencyPredictionInfoProducerName", "usher has no latency predictor");
+    let penalty = if parameters.choice("ttftSource", &sources) == Some(true) && penalty_ms > 0.0 {
+        for key in ["peakPrefillThroughput", "inFlightLoadProducerName"] {
+            parameters.no_effect(key, "ttftSource is latencyPredictor");
+        }
+        Penalty::Seconds(inputs.predictor(parameters), penalty_ms / 1000.0)
+    } else {
+        let reason = "it needs ttftSource: latencyPredictor, and maxTTFTPenaltyMs above 0";
+        parameters.no_effect("latencyPredictionInfoProducerName", reason);
+        let speeds = if penalty_ms > 0.0 { POSITIVE } else { NOT_NEGATIVE };
+        let tokens_per_second = parameters.number_or("peakPrefillThroughput", speeds, 15_928.0);
+        match inputs.load(parameters) {
+            _ if penalty_ms == 0.0 => Penalty::Unlimited,
+            load => Penalty::Tokens(load, penalty_ms / 1000.0 * tokens_per_second),
+        }
+    };
     Arc::new(PrefixAffinity {
         index: inputs.prefix(parameters),
-        load: inputs.load(parameters),
         threshold: parameters.number_or("affinityThreshold", -1.0..=1.0, 0.8),
         exploration: parameters.number_or("explorationProbability", SHARE, 0.0),
-        tolerated_tokens: (penalty_ms > 0.0).then_some(penalty_ms / 1000.0 * tokens_per_second),
+        penalty,
         decisions: Default::default(),
     })
 }
@@ -58,14 +73,25 @@ impl PrefixAffinity {
         if candidates.len() == 1 || self.threshold <= 0.0 {
             return Decision::NotApplicable;
         }
-        let least_load = |sticky| {
-            let group = candidates.iter().filter(|c| self.is_sticky(ctx, c) == sticky);
-            group.map(|candidate| candidate.tokens_in_flight(ctx, self.load)).min()
+        let group = |sticky| candidates.iter().filter(move |c| self.is_sticky(ctx, c) == sticky);
+        match [true, false].map(|sticky| group(sticky).next()) {
+            [None, _] => return Decision::NoMatch,
+            [_, None] => return Decision::Sticky,
+            _ => {}
+        }
+        let excess = |cost: &dyn Fn(&Candidate) -> f64| {
+            let least = |sticky| group(sticky).map(cost).fold(f64::INFINITY, f64::min);
+            least(true) - least(false)
         };
-        let Some(sticky) = least_load(true) else { return Decision::NoMatch };
-        let Some(other) = least_load(false) else { return Decision::Sticky };
-        let excess = sticky.saturating_sub(other) as f64;
-        if self.tolerated_tokens.is_some_and(|tokens| excess > tokens) {
+        let is_behind = match self.penalty {
+            Penalty::Unlimited => false,
+            Penalty::Tokens(load, most) => excess(&|c| c.tokens_in_flight(ctx, load) as f64) > most,
+            Penalty::Seconds(predictor, most) => match predictor.outlook(ctx) {
+                Some(outlook) => excess(&|c| outlook.wait(c)) > most,
+                None => return Decision::MissingSignal,
+            },
+        };
+        if is_behind {
             Decision::LoadOverride
         } else if random.f64() < self.exploration {
             Decision::Exploration
@@ -105,6 +131,27 @@ impl Observer for PrefixAffinity {
 #[cfg(test)]
 mod tests {
     use crate::core::scheduler::test_support::*;
+
+    #[test]
+    fn a_predicted_penalty_breaks_affinity() {
+        // By the first guess, a hit saves 35 ms, and each open request adds 4 ms.
+        for (producer, busy, kept) in [
+            ("streamingMode: true", 20, &[0][..]),
+            ("streamingMode: true", 40, &[0, 1]),
+            ("streamingMode: false", 20, &[0, 1]),
+            ("predictInProduce: false", 0, &[0, 1]),
+        ] {
+            let plugins = format!(
+                "[{{type: predicted-latency-producer, parameters: {{{producer}}}}}, \
+                 {{type: prefix-cache-affinity-filter, \
+                 parameters: {{ttftSource: latencyPredictor, maxTTFTPenaltyMs: 100}}}}]"
+            );
+            let mut fixture = Fixture::new(&plugins, 2);
+            fixture.warm(0, prompt(1, 9, 0));
+            fixture.occupy(&[busy]);
+            assert_eq!(fixture.kept(prompt(1, 9, 1)), kept, "{producer} {busy}");
+        }
+    }
 
     #[test]
     fn a_worked_example() {
