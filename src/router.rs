@@ -6,6 +6,7 @@
 
 mod body;
 mod budget;
+mod bursts;
 mod flow_control;
 pub mod headers;
 mod health;
@@ -29,6 +30,7 @@ use std::{
 use arc_swap::{ArcSwap, ArcSwapOption};
 pub use body::BodyPlan;
 pub use budget::{Budget, Claim, FREE_BYTES};
+use bursts::Bursts;
 use flow_control::FlowController;
 pub use flow_control::{Admission, Rejection, Ticket, Verdict};
 pub use holds::HeldRequest;
@@ -67,6 +69,7 @@ pub struct Router {
     pub config_description: Mutex<String>,
     policy: ArcSwap<Policy>,
     scheduler: Mutex<Scheduler>,
+    bursts: Bursts,
     unobserved: Unobserved,
     /// Raised when a request is dispatched or queued.
     has_requests: Signal,
@@ -86,6 +89,7 @@ impl Router {
             config_description: Mutex::default(),
             policy: ArcSwap::new(policy),
             scheduler: Mutex::new(scheduler),
+            bursts: Bursts::default(),
             unobserved: Unobserved::default(),
             has_requests: Signal::default(),
             knows_endings: AtomicBool::new(false),
@@ -94,6 +98,12 @@ impl Router {
 
     pub fn policy(&self) -> Arc<Policy> {
         self.policy.load_full()
+    }
+
+    /// Whether a request may have to wait for its tokens, or for the rest of its burst.
+    fn makes_requests_wait(&self) -> bool {
+        self.tokenizer.load().is_some()
+            || self.policy.load().indexes.iter().any(|index| index.burst.is_some())
     }
 
     pub fn set_policy(&self, policy: Arc<Policy>) {

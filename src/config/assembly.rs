@@ -13,6 +13,7 @@ use super::{
 use crate::core::{
     index::IndexSpec,
     payload::Parsers,
+    plugins::PEER_SOURCE,
     scheduler::{LoadSpec, Plugin, PluginInfo, Policy, Step},
 };
 use crate::support::yaml::Fields;
@@ -42,6 +43,7 @@ pub fn assemble(
         Some(Step { info: PluginInfo { name, kind: kind.names[0], settings }, plugin })
     };
     let mut steps: Vec<_> = declared.all.iter_mut().map(&mut build).collect();
+    let reads_reusable_tokens = producers.is_named(PEER_SOURCE);
     let Produced { indexes, loads, predictors, backlog_index, media, tokenizer, events } =
         producers.finish(declared.report);
     let previous = previous.filter(|old| {
@@ -53,6 +55,7 @@ pub fn assemble(
     max_detector::build(&declared, detector, &detector_parts, &mut steps);
 
     let (mut admitters, mut screeners, mut cache_sources) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut encoder_caches, mut transfer_policies) = (Vec::new(), Vec::new());
     let (mut session_gate, mut usage_reporters) = (None, Vec::new());
     for step in steps.iter().flatten() {
         match &*step.plugin {
@@ -60,6 +63,8 @@ pub fn assemble(
             Plugin::Screener(plugin) => screeners.push(step.with(plugin.clone())),
             Plugin::CacheSource(plugin) => cache_sources.push(step.with(plugin.clone())),
             Plugin::UsageReporter(plugin) => usage_reporters.push(step.with(plugin.clone())),
+            Plugin::EncoderCache(plugin) => encoder_caches.push(step.with(plugin.clone())),
+            Plugin::TransferPolicy(plugin) => transfer_policies.push(step.with(plugin.clone())),
             Plugin::SessionGate(plugin) => session_gate = Some(plugin.clone()),
             _ => {}
         }
@@ -79,6 +84,9 @@ pub fn assemble(
         screeners,
         cache_sources,
         usage_reporters,
+        reads_reusable_tokens,
+        encoder_caches,
+        transfer_policies,
         profiles: profile::finish(&profiles, &handler, &declared, &steps)?,
         handler: handler.finish(&steps),
         plugins: steps.into_iter().flatten().collect(),

@@ -7,7 +7,7 @@ use bytesize::ByteSize;
 use super::{Config, kinds};
 use crate::core::{
     flow_control::{BandRules, Ceilings, Fairness, Limits, Ordering, Rules, ServiceRule, Strategy},
-    index::{Extent, IndexSpec},
+    index::{BurstSpec, Extent, IndexSpec},
     plugins::THUNDER_AGENT,
     scheduler::{Handler, LoadSpec, OutputEstimate, PluginInfo, PredictorSpec, Step},
 };
@@ -31,6 +31,9 @@ impl fmt::Display for Config {
         row("parsers", parsers.join(", "))?;
         policy.admitters.iter().try_for_each(|admitter| row("admitter", step(admitter)))?;
         policy.screeners.iter().try_for_each(|screener| row("screener", step(screener)))?;
+        policy.encoder_caches.iter().try_for_each(|cache| row("encoder", step(cache)))?;
+        policy.cache_sources.iter().try_for_each(|source| row("peers", step(source)))?;
+        policy.transfer_policies.iter().try_for_each(|limits| row("transfers", step(limits)))?;
         if policy.handler.kind != kinds::SINGLE {
             row("handler", self::handler(&policy.handler))?;
         }
@@ -152,6 +155,12 @@ fn extent(extent: Extent) -> String {
 }
 
 fn index(spec: &IndexSpec) -> String {
+    if let Some(BurstSpec { window, max_requests, .. }) = &spec.burst {
+        let name = spec.name.escape_debug();
+        return format!(
+            "{name}: up to {max_requests} requests wait {window:?} to be placed together"
+        );
+    }
     let or_engine = |follows| if follows { " or the engine's" } else { "" };
     format!(
         "{}: {}blocks of {} tokens{}; {}{} per endpoint; matches {}",

@@ -13,6 +13,7 @@ pub const HEADERS: &str = "disagg-headers-handler";
 
 pub const PREFIX: &str = "approx-prefix-cache-producer";
 pub const PRECISE: &str = "precise-prefix-cache-producer";
+pub const BURST: &str = "burst-prefix-cache-producer";
 pub const LOAD: &str = "inflight-load-producer";
 pub const LATENCY: &str = "predicted-latency-producer";
 pub const TOKENS: &str = "token-producer";
@@ -75,6 +76,7 @@ pub const SUPPORT: &[&[&str]] = &[
     &[REDIS_SYNCER],
     &[PREFIX],
     &[PRECISE],
+    &[BURST],
     &[LOAD],
     &[LATENCY],
     &[OUTPUT_BUCKETS],

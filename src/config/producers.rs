@@ -1,6 +1,7 @@
 //! The producers, which upstream treats as plugins. Here they are specs for typed data, which is
 //! computed only if something reads it.
 
+mod burst;
 mod exact;
 mod latency;
 mod media;
@@ -14,7 +15,9 @@ use super::{
 use crate::core::{
     index::{Extent, IndexSpec, MAX_BLOCK_TOKENS, MIN_BLOCK_TOKENS},
     payload::MediaCosts,
-    plugins::{Attributes, Inputs, PRECISE_SCORER, PREFIX_SCORER},
+    plugins::{
+        Attributes, ENCODER_PRODUCER, ENCODER_SCORER, Inputs, PRECISE_SCORER, PREFIX_SCORER,
+    },
     scheduler::{IndexRef, LoadRef, LoadSpec, OutputEstimate, PredictorRef, PredictorSpec},
 };
 use crate::router::tokenizer::TokenizerSpec;
@@ -43,6 +46,7 @@ struct Index {
     line: u64,
     settings: IndexSettings,
     events: Option<kv_events::Settings>,
+    burst: Option<IndexSpec>,
 }
 
 /// What the policy reads, and the background work that feeds it.
@@ -61,6 +65,10 @@ pub struct Producers {
     /// Names that were refused already, so that a reference to one is no second mistake.
     refused: Vec<String>,
     attributes: Attributes,
+    /// The name and type of each plugin that has a role.
+    plugins: Vec<(String, &'static str)>,
+    /// The types of those that another plugin names as its producer.
+    named_kinds: Vec<&'static str>,
     declared: Vec<Index>,
     /// Positions in `declared`, in the order of the policy's indexes.
     used: Vec<usize>,
@@ -73,10 +81,25 @@ pub struct Producers {
 
 impl Producers {
     pub fn read(declarations: &mut Declarations) -> Self {
+        let reads_default = |d: &Declaration| {
+            let name = d.parameters.peek("producerName").filter(|name| !name.is_empty());
+            d.is(ENCODER_SCORER) && name.is_none_or(|name| name == ENCODER_PRODUCER)
+        };
+        if declarations.all.iter().any(reads_default)
+            && declarations.position(ENCODER_PRODUCER).is_none()
+        {
+            declarations.add_default(ENCODER_PRODUCER);
+        }
+        let with_role = |d: &Declaration| match d.class {
+            Class::Scheduling(kind) => Some((d.name.clone(), kind.names[0])),
+            _ => None,
+        };
         let refused = declarations.all.iter().filter(|d| matches!(d.class, Class::Absent));
         let mut producers = Self {
             refused: refused.map(|declaration| declaration.name.clone()).collect(),
             attributes: declarations.attributes.clone(),
+            plugins: declarations.all.iter().filter_map(with_role).collect(),
+            named_kinds: Vec::new(),
             declared: Vec::new(),
             used: Vec::new(),
             backlog_index: None,
@@ -89,6 +112,10 @@ impl Producers {
             if declaration.is(PREFIX) {
                 let settings = read_index(&mut declaration.parameters, false);
                 producers.declare(&declaration.name, declaration.line, settings);
+            } else if declaration.is(BURST) {
+                let Declaration { name, line, parameters, .. } = declaration;
+                let position = producers.declare(name, *line, IndexSettings::default());
+                producers.declared[position].burst = Some(burst::read(name, parameters));
             } else if declaration.is(TOKENS) {
                 producers.media = media::read(&mut declaration.parameters);
                 producers.tokenizer =
@@ -134,8 +161,8 @@ impl Producers {
                 let events = Some(exact::read(parameters));
                 match self.exact_position() {
                     None => {
-                        let (name, settings) = (name.clone(), IndexSettings::default());
-                        self.declared.push(Index { name, line: *line, settings, events });
+                        let position = self.declare(name, *line, IndexSettings::default());
+                        self.declared[position].events = events;
                     }
                     Some(_) if kind == PRECISE => {
                         parameters.report.error(*line, "there can be only one exact index")
@@ -152,7 +179,7 @@ impl Producers {
 
     /// Adds an approximate index, and returns its position in `declared`.
     fn declare(&mut self, name: &str, line: u64, settings: IndexSettings) -> usize {
-        self.declared.push(Index { name: name.into(), line, settings, events: None });
+        self.declared.push(Index { name: name.into(), line, settings, events: None, burst: None });
         self.declared.len() - 1
     }
 
@@ -198,6 +225,11 @@ impl Producers {
             index: parameters.has(PREFIX_KEY).then(|| self.prefix(parameters).0),
             output: adds_output.then_some(estimate),
         }
+    }
+
+    /// Whether some plugin names a producer of this type.
+    pub fn is_named(&self, kind: &str) -> bool {
+        self.named_kinds.contains(&kind)
     }
 
     pub fn finish(mut self, report: &Report) -> Produced {
@@ -273,6 +305,33 @@ impl Inputs for Producers {
         }
     }
 
+    fn tiered_prefix(&mut self, parameters: &mut Fields) -> IndexRef {
+        let is_named = parameters.has(PREFIX_KEY);
+        let index = if is_named { self.prefix(parameters) } else { self.exact_prefix(parameters) };
+        if Some(self.used[index.0]) != self.exact_position() {
+            parameters.error(PREFIX_KEY, format_args!("must name a {PRECISE}, for its tiers"));
+        }
+        index
+    }
+
+    fn producer_name(
+        &mut self,
+        parameters: &mut Fields,
+        key: &'static str,
+        kind: &str,
+    ) -> Option<String> {
+        let name = parameters.text(key)?;
+        let of_kind = || self.plugins.iter().filter(|(_, found)| *found == kind);
+        match of_kind().find(|(found, _)| *found == name) {
+            Some(&(_, kind)) => self.named_kinds.push(kind),
+            None => {
+                let known = of_kind().map(|(name, _)| &**name).collect();
+                self.report_unknown(parameters, key, &name, known);
+            }
+        }
+        Some(name)
+    }
+
     fn backlog_prefix(&mut self, parameters: &mut Fields) -> IndexRef {
         let is_named = parameters.has(PREFIX_KEY);
         let index = if is_named { self.prefix(parameters) } else { self.exact_prefix(parameters) };
@@ -296,6 +355,9 @@ impl Inputs for Producers {
 
 impl Index {
     fn spec(&self, serves_own_policy: bool) -> IndexSpec {
+        if let Some(burst) = &self.burst {
+            return burst.clone();
+        }
         let IndexSettings { auto_tune, block_tokens, capacity, reach } = self.settings;
         let follows_engine = auto_tune.unwrap_or(true);
         let (usual_capacity, usual_reach) = match serves_own_policy || self.events.is_some() {
@@ -311,6 +373,7 @@ impl Index {
             capacity: capacity.map_or(usual_capacity, Extent::Blocks),
             reach: reach.unwrap_or(usual_reach),
             exact: self.events.as_ref().map(|events| Arc::clone(&events.index)),
+            burst: None,
         }
     }
 }

@@ -9,14 +9,6 @@ const LATENCY: &[&str] =
 const ADVICE: &[(&[&str], &str)] = &[
     (LATENCY, "use predicted-latency-producer and latency-scorer, or pass --policy=usher"),
     (EVICTION, "remove it; usher never ends a request that is running"),
-    (
-        &[
-            "burst-prefix-cache-producer",
-            "mm-embeddings-cache-producer",
-            "mm-embeddings-cache-scorer",
-        ],
-        "use prefix-cache-scorer, whose index covers media and counts each pick at once",
-    ),
     (&["vllmgrpc-parser", "vertexai-parser"], "passthrough-parser routes those requests by load"),
     (
         &[

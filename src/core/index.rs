@@ -4,6 +4,7 @@
 //! (`exact`) holds what its engine announces, and is used wherever both events and tokens exist.
 
 mod adapters;
+mod burst;
 mod confidence;
 mod depths;
 mod exact;
@@ -17,6 +18,7 @@ mod tokens;
 use std::time::Instant;
 
 pub use adapters::Adapters;
+pub use burst::BurstSpec;
 pub use confidence::{IndexConfidence, Prediction};
 pub use depths::Stamp;
 pub use exact::{Copies, ExactIndex, KeyChange, MAX_TIERS, TokenKeys};
@@ -28,7 +30,7 @@ pub use spec::{ExactSpec, Extent, IndexSpec, MAX_BLOCK_TOKENS, MIN_BLOCK_TOKENS}
 pub use token_ratio::{ModelRatios, TokenRatio};
 pub use tokens::{Cursor, Mark};
 
-use crate::core::pool::Reading;
+use crate::core::pool::{EndpointId, Reading};
 
 /// The rough limit on exact index lookups for one pick. Beyond it, keys are sampled at a stride.
 const MAX_LOOKUPS: usize = 32_768;
@@ -40,11 +42,17 @@ pub struct Chain {
     pub hashes: Vec<u64>,
     /// The keys for the exact index. If present, matches are counted in their blocks.
     pub exact: Option<TokenKeys>,
+    /// The endpoint that the prompt's burst gives it, where all of it counts as a match.
+    pub placed_on: Option<EndpointId>,
 }
 
 impl Chain {
     pub fn new(block_tokens: u32, hashes: Vec<u64>) -> Self {
-        Self { block_tokens, hashes, exact: None }
+        Self { block_tokens, hashes, exact: None, placed_on: None }
+    }
+
+    pub fn placed_blocks(&self, endpoint: EndpointId) -> usize {
+        if self.placed_on == Some(endpoint) { self.hashes.len() } else { 0 }
     }
 
     /// The size of the blocks in which matches are counted.
@@ -128,6 +136,14 @@ impl EndpointIndex {
     pub fn announced(&self, chain: &Chain, stride: usize, only_in_cpu: bool) -> Option<usize> {
         let counts = |copies: &Copies| f64::from(!only_in_cpu || copies[exact::CPU_TIER] > 0);
         Some(self.live_exact()?.held_run(&chain.exact.as_ref()?.keys, stride, counts))
+    }
+
+    /// The most leading blocks that the engine has announced in one other tier, less the GPU's.
+    pub fn loadable(&self, chain: &Chain) -> Option<usize> {
+        let (exact, keys) = (self.live_exact()?, &chain.exact.as_ref()?.keys);
+        let stride = chain.stride_among(MAX_TIERS);
+        let run_in = |tier: usize| exact.held_run(keys, stride, |c| f64::from(c[tier] > 0));
+        Some((1..MAX_TIERS).map(run_in).max()?.saturating_sub(run_in(0)))
     }
 
     /// Adds a prompt that was just sent to one of `ranks`. The index may keep `limit` blocks.

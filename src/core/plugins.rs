@@ -8,6 +8,7 @@ mod attribute_reporter;
 mod attributes;
 mod cache_source;
 mod deciders;
+mod encoder_cache;
 mod filters;
 mod label_query;
 mod max_saturation;
@@ -16,6 +17,7 @@ mod pickers;
 mod rollout;
 mod saturation;
 mod scorers;
+mod selective_kv;
 mod served_verifier;
 mod session;
 mod session_id;
@@ -30,6 +32,9 @@ use prelude::*;
 pub use topology::{TOPOLOGY_EXTRACTOR, TopologyLabels};
 
 pub const COST_SCORER: &str = "usher-cost-scorer";
+pub const ENCODER_PRODUCER: &str = "mm-embeddings-cache-producer";
+pub const ENCODER_SCORER: &str = "mm-embeddings-cache-scorer";
+pub const PEER_SOURCE: &str = "p2p-source-producer";
 pub const PREFIX_SCORER: &str = "prefix-cache-scorer";
 pub const PRECISE_SCORER: &str = "precise-prefix-cache-scorer";
 pub const MAX_SCORE_PICKER: &str = "max-score-picker";
@@ -59,6 +64,8 @@ pub enum Role {
     Admitter(Build<dyn Admitter>),
     Decider(Build<dyn Decider>),
     CacheSource(Build<dyn CacheSource>),
+    EncoderCache(Build<dyn EncoderCache>),
+    TransferPolicy(Build<dyn TransferPolicy>),
     SessionGate(Build<dyn SessionGate>),
     SessionNamer(Build<dyn SessionNamer>),
     UsageReporter(Build<dyn UsageReporter>),
@@ -82,6 +89,8 @@ impl Role {
             Self::Admitter(build) => Plugin::Admitter(build(parameters, inputs)),
             Self::Decider(build) => Plugin::Decider(build(parameters, inputs)),
             Self::CacheSource(build) => Plugin::CacheSource(build(parameters, inputs)),
+            Self::EncoderCache(build) => Plugin::EncoderCache(build(parameters, inputs)),
+            Self::TransferPolicy(build) => Plugin::TransferPolicy(build(parameters, inputs)),
             Self::SessionGate(build) => Plugin::SessionGate(build(parameters, inputs)),
             Self::SessionNamer(build) => Plugin::SessionNamer(build(parameters, inputs)),
             Self::UsageReporter(build) => Plugin::UsageReporter(build(parameters, inputs)),
@@ -99,6 +108,15 @@ pub trait Inputs {
     fn predictor(&mut self, parameters: &mut Fields) -> PredictorRef;
     /// The exact index, or the default index if there is none.
     fn exact_prefix(&mut self, parameters: &mut Fields) -> IndexRef;
+    /// The exact index, since no other knows the tiers. A config that names another is refused.
+    fn tiered_prefix(&mut self, parameters: &mut Fields) -> IndexRef;
+    /// The name in `key`, which must be that of a plugin of the type `kind`.
+    fn producer_name(
+        &mut self,
+        parameters: &mut Fields,
+        key: &'static str,
+        kind: &str,
+    ) -> Option<String>;
     /// The named index, or else as `exact_prefix`. Settings left out take usher's defaults.
     fn backlog_prefix(&mut self, parameters: &mut Fields) -> IndexRef;
 }
@@ -157,7 +175,10 @@ pub const CATALOGUE: &[Kind] = {
         kind(&[SLO_ADMITTER], Admitter(slo_admitter::build)),
         kind(&["disaggregatedset-rollout-screener"], Screener(rollout::build)),
         kind(&[MODELS_RESPONDER], Screener(models_responder::build)),
-        kind(&["p2p-source-producer"], CacheSource(cache_source::build)),
+        kind(&[PEER_SOURCE], CacheSource(cache_source::build)),
+        kind(&[ENCODER_PRODUCER], EncoderCache(self::encoder_cache::build)),
+        kind(&[ENCODER_SCORER], Scorer(scorers::encoder_cache::build)),
+        kind(&["selective-kv-policy"], TransferPolicy(selective_kv::build)),
         kind(&[PREFIX_DECIDER], Decider(deciders::build_prefix_based)),
         kind(&["always-disagg-pd-decider"], Decider(deciders::build_always)),
         kind(&["always-disagg-multimodal-decider"], Decider(deciders::build_multimodal)),

@@ -52,11 +52,13 @@ pub struct Target {
     pub namespace: String,
     pub address: SocketAddr,
     pub node: Node,
+    /// The rank that an endpoints file gives it. Otherwise its name may tell.
+    pub rank_index: Option<u16>,
 }
 
 impl Target {
     pub fn new(name: String, namespace: String, address: SocketAddr) -> Self {
-        Self { name, namespace, address, node: Node::default() }
+        Self { name, namespace, address, node: Node::default(), rank_index: None }
     }
 
     /// The pod's name. A pod has one endpoint for each of its ranks.
@@ -65,7 +67,8 @@ impl Target {
     }
 
     pub fn rank(&self) -> u16 {
-        self.name.rsplit_once("-rank-").and_then(|(_, rank)| rank.parse().ok()).unwrap_or(0)
+        let named = || self.name.rsplit_once("-rank-")?.1.parse().ok();
+        self.rank_index.or_else(named).unwrap_or(0)
     }
 }
 

@@ -311,11 +311,13 @@ impl Scheduler {
         assignment.fallbacks = selection.fallbacks;
         assignment.cache_source = selection.cache_source;
         assignment.profile = selection.reasoning.first().map(|why| Arc::clone(&why.profile));
+        assignment.transfer_limits = selection.transfer_limits;
         assignment.reasoning = selection.reasoning;
         assignment.scores = selection.scores;
         assignment.best_matches = selection.best_matches;
         self.expect_reply(&mut assignment, request.headers);
         self.watch(&mut assignment);
+        self.place_media(&assignment);
         Ok(assignment)
     }
 
@@ -324,6 +326,23 @@ impl Scheduler {
         let exact = self.indexes.iter().filter(|(_, spec)| spec.exact.is_some()).count();
         let shares = self.endpoints.len() * (self.indexes.len() + exact);
         self.settings.index_bytes / BYTES_PER_BLOCK / shares.max(1)
+    }
+
+    /// The endpoints that are in use, and that serve the request's model.
+    pub fn endpoints_for(
+        &mut self,
+        features: &RequestFeatures,
+        now: Instant,
+    ) -> Vec<Arc<Endpoint>> {
+        self.refresh(now);
+        let servers = self.servers_of(features, now);
+        let is_able = |&(position, state): &(usize, &EndpointState)| {
+            servers.service_at(position).is_some_and(|service| service != Service::BaseOnly)
+                && !state.health.is_set_aside()
+                && state.health.is_available()
+        };
+        let able = self.endpoints.iter().enumerate().filter(is_able);
+        able.map(|(_, state)| Arc::clone(&state.endpoint)).collect()
     }
 
     pub fn exact_index_of(&mut self, endpoint: &Endpoint) -> Option<&mut ExactIndex> {

@@ -5,7 +5,7 @@ use std::{borrow::Cow, net::SocketAddr, time::Duration};
 use twox_hash::XxHash3_64;
 
 use crate::core::{
-    payload::{Framing, VideoHints},
+    payload::{AudioHints, Framing, VideoHints},
     scheduler::{Assignment, FIRST_TOKEN_SLO, HeaderLookup, PER_TOKEN_SLO, Stage},
 };
 use crate::support::text;
@@ -50,6 +50,7 @@ const ENGINE_RANK: &str = "x-data-parallel-rank";
 
 const VIDEO: [&str; 3] =
     ["x-llm-d-video-fps", "x-llm-d-video-duration-seconds", "x-llm-d-video-resolution"];
+const AUDIO: [&str; 2] = ["x-llm-d-audio-duration-seconds", "x-llm-d-audio-bytes-per-second"];
 
 /// Headers that only the picker reads or sets. A client's copy never reaches a pod.
 const CONTROL: [&[&str]; 10] = [
@@ -61,9 +62,13 @@ const CONTROL: [&[&str]; 10] = [
     &FIRST_TOKEN_SLO,
     &PER_TOKEN_SLO,
     &VIDEO,
-    &["x-llm-d-audio-duration-seconds", "x-llm-d-audio-bytes-per-second"],
+    &AUDIO,
     &[QUEUE_TTL, "x-llm-d-pin-host-port", "x-llm-d-revision-decision-id"],
 ];
+
+fn positive(text: &str) -> Option<f64> {
+    text.trim().parse().ok().filter(|&number| number > 0.0)
+}
 
 pub fn list<'a>(addresses: impl Iterator<Item = &'a SocketAddr>) -> String {
     Vec::from_iter(addresses.map(SocketAddr::to_string)).join(",")
@@ -123,13 +128,17 @@ impl Headers {
 
     pub fn video_hints(&self) -> VideoHints {
         let [fps, seconds, size] = VIDEO.map(|name| self.get(name));
-        let positive = |text: &str| text.trim().parse().ok().filter(|&number: &f64| number > 0.0);
         let pixels = |(width, height)| Some((positive(width)? * positive(height)?) as u64);
         VideoHints {
             fps: fps.and_then(|text| positive(&text)),
             seconds: seconds.and_then(|text| positive(&text)),
             pixels: size.as_deref().and_then(|text| text.split_once(['x', 'X'])).and_then(pixels),
         }
+    }
+
+    pub fn audio_hints(&self) -> AudioHints {
+        let [seconds, bytes_per_second] = AUDIO.map(|name| positive(&self.get(name)?));
+        AudioHints { seconds, bytes_per_second }
     }
 
     /// True for a protocol upgrade, which keeps the stream open but sends no body until answered.

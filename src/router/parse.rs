@@ -12,7 +12,10 @@ use super::{
 use crate::core::{
     health::Identity,
     index::IndexSpec,
-    payload::{Api, MediaCosts, Request, Route, UsageRemoval, find_query_model, query_with_model},
+    payload::{
+        Api, MediaCosts, MediaItem, Request, Route, TransferParams, UsageRemoval, find_query_model,
+        query_with_model,
+    },
     scheduler::RequestFeatures,
 };
 use crate::telemetry::{Labels, Recording};
@@ -160,6 +163,8 @@ pub struct RequestSummary {
     pub edits: Edits,
     /// Set if usher has asked for usage that the client must not see.
     pub usage_removal: Option<UsageRemoval>,
+    /// Set if the policy may limit KV transfers. It holds offsets, so nothing else may edit the body.
+    pub transfer_params: Option<TransferParams>,
 }
 
 /// How the request that goes on differs from the client's.
@@ -188,7 +193,7 @@ impl RequestSummary {
 
 impl ParseJob {
     pub fn is_quick(&self) -> bool {
-        !self.may_be_large() && self.router.tokenizer.load().is_none()
+        !self.may_be_large() && !self.router.makes_requests_wait()
     }
 
     fn may_be_large(&self) -> bool {
@@ -200,8 +205,9 @@ impl ParseJob {
         self.parse().map(|(parsed, _)| parsed.claim_features())
     }
 
-    /// Scans a large body on another thread, and waits for any tokenizer.
+    /// Scans a large body on another thread, and waits for any tokenizer or burst window.
     pub async fn run_slowly(self) -> Result<Parsed, Refusal> {
+        let router = Arc::clone(&self.router);
         let (mut parsed, rendering) = match self.may_be_large() {
             true => {
                 let turn = LARGE_SCANS.acquire().await;
@@ -214,7 +220,9 @@ impl ParseJob {
             parsed = parsed.claim_features();
             job.run().await.into_iter().for_each(|tokens| parsed.features.set_tokens(tokens));
         }
-        Ok(parsed.claim_features())
+        parsed = parsed.claim_features();
+        router.join_bursts(&mut parsed.features).await;
+        Ok(parsed)
     }
 
     /// Scans the body and hashes its prompt. Also returns the tokenizer call, if one is needed.
@@ -266,7 +274,8 @@ impl ParseJob {
 
         let policy = router.policy();
         let text = unpacked.as_deref().unwrap_or(&body);
-        request.prompt.media_costs = MediaCosts { hints: headers.video_hints(), ..policy.media };
+        let (hints, audio_hints) = (headers.video_hints(), headers.audio_hints());
+        request.prompt.media_costs = MediaCosts { hints, audio_hints, ..policy.media };
         let rendering =
             router.tokenizer.load().as_ref().filter(|_| is_whole).and_then(|tokenizer| {
                 let adapter = router.adapters.named_by(&target_model);
@@ -282,6 +291,8 @@ impl ParseJob {
                 )
             });
         let identity = Some(identity_of(&request, text));
+        let lists_media = request.api == Api::Generate && !policy.encoder_caches.is_empty();
+        let listed_media = lists_media.then(|| MediaItem::listed_in(text));
 
         let asks_usage =
             requests_usage && may_edit && route.takes_stream_options && request.lacks_usage();
@@ -291,7 +302,9 @@ impl ParseJob {
             ..Edits::default()
         };
         let new_model = target.filter(|_| takes_model);
-        if new_model.is_some() || asks_usage {
+        let limits_transfers =
+            !policy.transfer_policies.is_empty() && may_edit && is_whole && request.api.generates();
+        if new_model.is_some() || asks_usage || limits_transfers {
             let length = body.len();
             body = unpacked.unwrap_or(body);
             request.edit(&mut body, new_model.as_deref(), asks_usage);
@@ -300,10 +313,12 @@ impl ParseJob {
         }
 
         let features = RequestFeatures::of(&request, &target_model, policy, &router.pool.members());
-        let features = RequestFeatures { identity, ..features };
+        let mut features = RequestFeatures { identity, ..features };
+        features.media_items.extend(listed_media.into_iter().flatten());
         let recorder = router.metrics.decisions.recorder.as_ref();
         let summary = RequestSummary {
             recording: recorder.and_then(|recorder| recorder.begin(&request, &target_model)),
+            transfer_params: limits_transfers.then(|| TransferParams::find(&body)).flatten(),
             is_understood: true,
             asks_for_stream: request.stream,
             has_usage: request.api.is_main() || request.api == Api::SglangGenerate,

@@ -27,7 +27,7 @@ use twox_hash::XxHash3_64;
 use super::Claim;
 use crate::core::{
     index::{Cursor, Mark, TokenKeys},
-    payload::{Api, Request},
+    payload::{Api, MediaItem, Request},
     scheduler::Tokenized,
 };
 use crate::support::{
@@ -384,11 +384,17 @@ impl RenderJob {
         let prompts = prompts.ok()?;
         let first = prompts.first()?;
         let mut marks = Vec::from_iter((!self.salt.is_empty()).then(|| Mark::new(0, &self.salt)));
+        let mut items = Vec::new();
         for features in first.features.iter() {
             for (modality, ids) in &features.mm_hashes {
                 let positions = features.mm_placeholders.get(modality).into_iter().flatten();
                 for (position, id) in positions.zip(ids) {
                     marks.push(Mark::new(position.offset as usize, id.as_bytes()));
+                    items.push(MediaItem::named(
+                        modality.as_bytes(),
+                        id.as_bytes(),
+                        position.length,
+                    ));
                 }
             }
         }
@@ -404,7 +410,8 @@ impl RenderJob {
         let media = first.features.iter().flat_map(|features| features.mm_placeholders.values());
         let span = |media: &Placeholder| media.offset..media.offset.saturating_add(media.length);
         let media_spans = media.flatten().map(span).collect();
-        Some(Tokenized { count, keys: self.block_tokens.map(keys_of), media_spans })
+        let media_items = MediaItem::distinct(items);
+        Some(Tokenized { count, keys: self.block_tokens.map(keys_of), media_spans, media_items })
     }
 }
 

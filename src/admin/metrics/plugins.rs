@@ -44,5 +44,8 @@ fn page_value(value: MetricValue) -> Value {
     match value {
         MetricValue::Counter(count) => Value::Counter(count),
         MetricValue::Gauge(level) => Value::Gauge(level),
+        MetricValue::Histogram { bounds, counts, sum } => {
+            Value::Histogram { bounds: bounds.into(), counts, sum }
+        }
     }
 }

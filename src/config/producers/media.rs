@@ -1,6 +1,6 @@
-//! The `token-producer`, whose estimates say what an image or a video costs.
+//! The `token-producer`, whose estimates say what an image, a video or a clip of audio costs.
 
-use crate::core::payload::{FrameCost, MediaCosts, Sampling, VideoCost};
+use crate::core::payload::{AudioCost, FrameCost, MediaCosts, Sampling, VideoCost};
 use crate::support::yaml::Fields;
 
 pub fn read(parameters: &mut Fields) -> MediaCosts {
@@ -11,8 +11,26 @@ pub fn read(parameters: &mut Fields) -> MediaCosts {
             read_frame_cost(image, "staticToken", FrameCost { default_pixels, ..usual.image })
         }),
         video: estimate.section("video", |video| read_video(video, usual.video)),
+        audio: estimate.has("audio").then(|| estimate.section("audio", read_audio)),
         ..usual
     })
+}
+
+/// A number for which zero asks for the default.
+fn rate(fields: &mut Fields, key: &'static str) -> Option<f64> {
+    fields.number(key, 0.0..=f64::MAX).filter(|&rate| rate > 0.0)
+}
+
+fn read_audio(audio: &mut Fields) -> AudioCost {
+    let usual = AudioCost::default();
+    AudioCost {
+        tokens_per_second: rate(audio, "tokensPerSecond").unwrap_or(usual.tokens_per_second),
+        overhead_tokens: audio.positive("overheadTokens").unwrap_or(usual.overhead_tokens),
+        default_bytes_per_second: rate(audio, "defaultBytesPerSecond")
+            .unwrap_or(usual.default_bytes_per_second),
+        default_seconds: rate(audio, "defaultDuration").unwrap_or(usual.default_seconds),
+        max_tokens: audio.positive("maxAudioTokens").unwrap_or(usual.max_tokens),
+    }
 }
 
 fn read_pixels(fields: &mut Fields) -> Option<u64> {
@@ -35,8 +53,6 @@ fn read_frame_cost(fields: &mut Fields, static_key: &'static str, usual: FrameCo
 }
 
 fn read_video(video: &mut Fields, usual: VideoCost) -> VideoCost {
-    let rate =
-        |fields: &mut Fields, key| fields.number(key, 0.0..=f64::MAX).filter(|&rate| rate > 0.0);
     let default_pixels = read_pixels(video).unwrap_or(usual.frame.default_pixels);
     let read_frame = |frame: &mut Fields| {
         read_frame_cost(frame, "numTokensPerFrame", FrameCost { default_pixels, ..usual.frame })

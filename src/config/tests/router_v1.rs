@@ -7,13 +7,7 @@ use crate::config::router_types::{EVICTION, ROUTER_TYPES, Standing};
 use crate::core::scheduler::test_support::{Fixture, prompt, waiting};
 use crate::testing::{found, shared_files};
 
-const PENDING: &[&str] = &[
-    "sglanghttp-parser",
-    "mm-embeddings-cache-producer",
-    "mm-embeddings-cache-scorer",
-    "burst-prefix-cache-producer",
-    "selective-kv-policy",
-];
+const PENDING: &[&str] = &[];
 
 /// The parameters that a type requires, and the plugins that it needs beside it.
 fn least_for(kind: &str) -> (&'static str, &'static str) {
@@ -45,6 +39,7 @@ fn least_for(kind: &str) -> (&'static str, &'static str) {
         "request-attribute-reporter" => {
             ("attributes: [{key: {name: n}, expression: usage.total_tokens}]", "")
         }
+        "selective-kv-policy" => ("offloadPolicy: disable", ""),
         "session-id-producer" => ("cookieName: c", ""),
         "session-state-producer" | "thunder-agent" => ("", "{type: agent-identity}"),
         "topology-affinity-filter" | "topology-affinity-scorer" | "topology-stamp-handler" => {

@@ -2,7 +2,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::exact::{CPU_TIER, Copies, MAX_TIERS};
+use super::{
+    BurstSpec,
+    exact::{CPU_TIER, Copies, MAX_TIERS},
+};
 use crate::core::pool::{Endpoint, Reading};
 
 /// Smaller blocks would cost much memory for little gain in matching.
@@ -26,6 +29,8 @@ pub struct IndexSpec {
     pub reach: Option<Extent>,
     /// The exact index's settings. If set, the other fields describe its approximate fallback.
     pub exact: Option<Arc<ExactSpec>>,
+    /// If set, nothing is remembered: a prompt matches where its burst places it.
+    pub burst: Option<BurstSpec>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -3,14 +3,18 @@
 use base64::Engine as _;
 use twox_hash::XxHash3_64;
 
-use super::json::{self, Cursor, Kind};
+use super::{
+    MediaItem,
+    audio::{AudioCost, AudioHints, Clip},
+    json::{self, Cursor, Kind},
+};
 
 /// Enough base64 to reach a JPEG's dimensions behind its EXIF data.
 const HEADER_CHARS: usize = 128 * 1024;
 /// Engines scale larger media down, and a header can claim any size.
 const MAX_IMAGE_TOKENS: u64 = 1 << 15;
-const MAX_VIDEO_TOKENS: u64 = 1 << 18;
-/// The cost of audio and documents, whose length is unknown without decoding: 30 s of audio.
+const MAX_CLIP_TOKENS: u64 = 1 << 18;
+/// The cost of a document, and of audio that nothing says how to estimate: 30 s of audio.
 const OTHER_TOKENS: u64 = 750;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,12 +71,21 @@ pub struct Media {
     pub hash: u64,
     modality: Modality,
     pixels: Option<u64>,
+    clip: Option<Clip>,
 }
 
 impl Media {
     pub(super) fn new(modality: Modality, content: &[u8]) -> Self {
         let pixels = if modality == Modality::Image { pixels_of(content) } else { None };
-        Self { hash: XxHash3_64::oneshot(content), modality, pixels }
+        let clip = (modality == Modality::Audio).then(|| Clip::of(base64_of(content)?)).flatten();
+        Self { hash: XxHash3_64::oneshot(content), modality, pixels, clip }
+    }
+
+    /// `None` for a document, which no encoder reads.
+    pub(super) fn item(self, costs: &MediaCosts) -> Option<MediaItem> {
+        let Self { hash, modality, .. } = self;
+        let item = MediaItem { hash, modality, tokens: costs.tokens(self) };
+        (modality != Modality::Document).then_some(item)
     }
 }
 
@@ -140,7 +153,10 @@ impl VideoCost {
 pub struct MediaCosts {
     pub image: FrameCost,
     pub video: VideoCost,
+    /// `None` unless the config sets it.
+    pub audio: Option<AudioCost>,
     pub hints: VideoHints,
+    pub audio_hints: AudioHints,
 }
 
 impl Default for MediaCosts {
@@ -155,7 +171,8 @@ impl Default for MediaCosts {
             default_seconds: 10.0,
             max_tokens: u64::MAX,
         };
-        Self { image: frame, video, hints: VideoHints::default() }
+        let (hints, audio_hints) = Default::default();
+        Self { image: frame, video, audio: None, hints, audio_hints }
     }
 }
 
@@ -168,7 +185,11 @@ impl MediaCosts {
     pub(super) fn tokens(&self, media: Media) -> u32 {
         (match media.modality {
             Modality::Image => self.image.tokens(media.pixels).min(MAX_IMAGE_TOKENS),
-            Modality::Video => self.video.tokens(self.hints).clamp(1, MAX_VIDEO_TOKENS),
+            Modality::Video => self.video.tokens(self.hints).clamp(1, MAX_CLIP_TOKENS),
+            Modality::Audio if self.audio.is_some() || self.audio_hints != Default::default() => {
+                let tokens = self.audio.unwrap_or_default().tokens(media.clip, self.audio_hints);
+                tokens.clamp(1, MAX_CLIP_TOKENS)
+            }
             Modality::Audio | Modality::Document => OTHER_TOKENS,
         }) as u32
     }
@@ -191,12 +212,17 @@ pub(super) fn read_content(cursor: &mut Cursor, out: &mut Vec<u8>) -> json::Resu
     Ok(is_text)
 }
 
+/// The data of a `data:` URL, or else all of `content`.
+fn base64_of(content: &[u8]) -> Option<&[u8]> {
+    match content.strip_prefix(b"data:") {
+        Some(url) => Some(&url[memchr::memchr(b',', url)? + 1..]),
+        None => Some(content),
+    }
+}
+
 /// Reads the size from the header of an inline image.
 fn pixels_of(content: &[u8]) -> Option<u64> {
-    let encoded = match content.strip_prefix(b"data:") {
-        Some(url) => &url[memchr::memchr(b',', url)? + 1..],
-        None => content,
-    };
+    let encoded = base64_of(content)?;
     let head = &encoded[..encoded.len().min(HEADER_CHARS) & !3];
     let header = base64::engine::general_purpose::STANDARD.decode(head).ok()?;
     let size = imagesize::blob_size(&header).ok()?;

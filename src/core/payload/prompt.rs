@@ -8,6 +8,7 @@ use std::ops::Range;
 use twox_hash::XxHash3_64;
 
 use super::{
+    MediaItem,
     json::{self, Cursor, Kind},
     media::{self, Media, MediaCosts, Modalities, Modality},
 };
@@ -60,6 +61,13 @@ impl Prompt {
                 Piece::Media { hash: media.hash, tokens: self.media_costs.tokens(*media) }
             }
         })
+    }
+
+    pub fn media_items(&self) -> Vec<MediaItem> {
+        MediaItem::distinct(self.pieces.iter().filter_map(|(_, stored)| match stored {
+            Stored::Media(media) => media.item(&self.media_costs),
+            Stored::Text(_) => None,
+        }))
     }
 
     pub fn has_media(&self) -> bool {

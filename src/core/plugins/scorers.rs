@@ -3,6 +3,7 @@ pub mod attribute;
 pub mod attribute_weight;
 pub mod context_length;
 pub mod cost;
+pub mod encoder_cache;
 pub mod header_label;
 pub mod kv_cache;
 pub mod latency;

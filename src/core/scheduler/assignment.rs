@@ -15,6 +15,7 @@ use crate::core::{
     flow_control::Flow,
     health::Attempt,
     index::{CacheKey, Pinned, Prediction, Reuse, TokenRatio},
+    payload::TransferLimits,
     pool::Endpoint,
     sessions::Home,
 };
@@ -30,6 +31,7 @@ pub struct Assignment {
     pub fallbacks: Vec<SocketAddr>,
     /// A peer that holds more of the prompt, for the engine to pull from.
     pub cache_source: Option<SocketAddr>,
+    pub transfer_limits: TransferLimits,
     /// Why the endpoint was chosen, followed by the same for each helper stage.
     pub reasoning: Vec<Reasoning>,
     /// Every candidate's score, if [`Settings::keeps_scores`](super::Settings) is set.
@@ -65,6 +67,10 @@ impl Assignment {
     /// This assignment, followed by those of its helpers.
     pub fn parts(&self) -> impl Iterator<Item = &Self> {
         std::iter::once(self).chain(&self.helpers)
+    }
+
+    pub fn number(&self) -> u64 {
+        self.number
     }
 
     /// `None` for another replica's request.
@@ -123,9 +129,10 @@ impl Scheduler {
         let (mut matched, mut pins, mut prediction) = <(Vec<_>, Vec<_>, _)>::default();
         let mut reuse = Reuse::default();
         for (spec, chain) in features.policy.indexes.iter().zip(&features.chains) {
-            let holds_prompt = !chain.hashes.is_empty() && stage != Stage::Encode;
+            let holds_prompt =
+                !chain.hashes.is_empty() && stage != Stage::Encode && spec.burst.is_none();
             let key = self.id_of(spec).filter(|_| holds_prompt).map(|id| (id, rank));
-            let EndpointState { snapshot, index, .. } = &mut self.endpoints[position];
+            let EndpointState { endpoint, snapshot, index, .. } = &mut self.endpoints[position];
             let added =
                 key.map(|key| index.pin((key, ranks), spec, chain, &snapshot.reading, limit));
             let held = added.as_ref().map(|added| added.held).unwrap_or_default();
@@ -135,7 +142,8 @@ impl Scheduler {
                 }
                 (key, added.pinned)
             }));
-            matched.push(index.matched(spec, chain, held.worth(), chain.stride_among(pool_size)));
+            let blocks = index.matched(spec, chain, held.worth(), chain.stride_among(pool_size));
+            matched.push(blocks + chain.placed_blocks(endpoint.id));
             if holds_prompt {
                 index.speculate(spec, chain, limit, now);
             }
@@ -163,6 +171,7 @@ impl Scheduler {
             rank: place.rank.map(|rank| state.snapshot.reading.ranks[rank].id),
             fallbacks: Vec::new(),
             cache_source: None,
+            transfer_limits: TransferLimits::default(),
             reasoning: Vec::new(),
             profile: None,
             scores: Scores::new(),
@@ -212,8 +221,16 @@ impl Scheduler {
         let mut assignment = self.assign(place, stage, features, flow, now);
         if is_ours {
             self.watch(&mut assignment);
+            self.place_media(&assignment);
         }
         Some(assignment)
+    }
+
+    pub(super) fn place_media(&self, assignment: &Assignment) {
+        assignment
+            .features
+            .encoder_caches()
+            .for_each(|cache| cache.place(assignment, &self.members));
     }
 
     /// The rank that was named or, if none was, the one that we would have named.
@@ -234,6 +251,7 @@ impl Scheduler {
         moved.helpers = mem::take(&mut assignment.helpers);
         self.expect_moved_reply(&mut moved, assignment);
         self.watch(&mut moved);
+        self.place_media(&moved);
         let now = moved.dispatched_at;
         self.finish(mem::replace(assignment, moved), Outcome::Refused, now);
         true
@@ -250,6 +268,7 @@ impl Scheduler {
         }
         self.learn_first_token(assignment, now);
         self.announce(assignment, || Event::FirstToken);
+        assignment.features.encoder_caches().for_each(|cache| cache.release(assignment, true));
         let Some(state) = self.state_of(&assignment.endpoint) else { return };
         let tokens = state.load.end_prefill(&assignment.features, &mut assignment.charge);
         // The wait for a prompt of unknown length says nothing about speed.
@@ -274,6 +293,9 @@ impl Scheduler {
             gate.end(turn, outcome, now);
         }
         self.close_sample(&mut assignment, now);
+        for cache in assignment.features.encoder_caches() {
+            cache.release(&assignment, matches!(outcome, Outcome::Ran { .. }));
+        }
         self.release(assignment, outcome, now);
         self.drop_drained();
     }

@@ -140,6 +140,12 @@ impl<'a> Candidate<'a> {
         ctx.features.tokens_in(index, blocks).into()
     }
 
+    /// The most prompt tokens that one other tier holds beyond the GPU's, if the engine says.
+    pub fn loadable_tokens(&self, ctx: PluginContext, IndexRef(index): IndexRef) -> Option<u64> {
+        let blocks = self.state.index.loadable(&ctx.features.chains[index])?;
+        Some(ctx.features.tokens_in(index, blocks).into())
+    }
+
     /// The share of the prompt's blocks that match; 0 for a prompt with no blocks.
     pub fn matched_share(&self, ctx: PluginContext, IndexRef(index): IndexRef) -> f64 {
         self.matched[index] as f64 / ctx.features.chains[index].units().max(1) as f64
@@ -174,17 +180,13 @@ impl Scheduler {
     ) -> Result<T, Unassigned> {
         let PickRequest { features, headers, subset, .. } = request;
         let profile = features.policy.handler.main_profile(&features.policy.profiles, *headers)?;
-        let ctx = PluginContext {
-            features,
-            headers: *headers,
-            profile,
-            now,
-            gated_since: None,
-            peer: None,
-        };
+        let ctx = PluginContext::new(features, *headers, profile, now);
         let (mut random, mut matched) = (self.random.fork(), Vec::new());
         let candidates = self.candidates(ctx, *subset, servers, &mut matched, &mut random);
-        Ok(choose(ctx, candidates, &mut random))
+        let sources = features.policy.cache_sources.iter();
+        let read = sources.filter(|_| features.policy.reads_reusable_tokens);
+        let reusable = Vec::from_iter(read.map(|s| s.plugin.reusable_tokens(ctx, &candidates)));
+        Ok(choose(PluginContext { reusable_tokens: &reusable, ..ctx }, candidates, &mut random))
     }
 
     /// Builds the candidates, with the prompt's matches on each. `matched` is storage for those.
@@ -223,7 +225,8 @@ impl Scheduler {
                 let held = cache.map(|cache| cache.look_up(&chain.hashes, guess));
                 guess = held.map_or(guess, |held| held.remembered);
                 matched[position * specs.len() + index] =
-                    state.index.matched(spec, chain, held.map_or(0, Held::worth), stride);
+                    state.index.matched(spec, chain, held.map_or(0, Held::worth), stride)
+                        + chain.placed_blocks(state.endpoint.id);
             }
         }
 

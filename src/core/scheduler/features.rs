@@ -2,11 +2,11 @@
 
 use std::{ops::Range, sync::Arc};
 
-use super::{Policy, SessionTurn};
+use super::{EncoderCache, Policy, SessionTurn};
 use crate::core::{
     health::Identity,
     index::{Chain, IndexSpec, TokenKeys, hash_blocks},
-    payload::{Modalities, OutputLength, Request},
+    payload::{MediaItem, Modalities, OutputLength, Request},
     pool::Endpoint,
 };
 
@@ -16,6 +16,7 @@ pub struct Tokenized {
     pub count: u32,
     pub keys: Option<TokenKeys>,
     pub media_spans: Vec<Range<u32>>,
+    pub media_items: Vec<MediaItem>,
 }
 
 #[derive(Debug)]
@@ -26,6 +27,8 @@ pub struct RequestFeatures {
     pub modalities: Modalities,
     /// The token ranges that media occupy, if a tokenizer reported them.
     pub media_spans: Vec<Range<u32>>,
+    /// Empty unless the policy follows encoder caches.
+    pub media_items: Vec<MediaItem>,
     /// Without it, the reply does not affect health.
     pub identity: Option<Identity>,
     /// Whether its reply's tokens will be seen one by one.
@@ -51,6 +54,7 @@ impl RequestFeatures {
             has_body,
             modalities: Modalities::default(),
             media_spans: Vec::new(),
+            media_items: Vec::new(),
             identity: None,
             streams: false,
             turn: None,
@@ -77,6 +81,11 @@ impl RequestFeatures {
         Self {
             target_model: target_model.to_owned(),
             modalities: prompt.modalities,
+            media_items: if policy.encoder_caches.is_empty() {
+                Vec::new()
+            } else {
+                prompt.media_items()
+            },
             output_length: output_length.unwrap_or(OutputLength::Unknown),
             prompt_tokens: prompt.tokens(),
             max_tokens: request.max_tokens,
@@ -108,11 +117,16 @@ impl RequestFeatures {
         };
         let chains = policy.indexes.iter().map(chain_for).collect();
         let (target_model, media_spans) = (self.target_model.clone(), self.media_spans.clone());
-        Self { policy, chains, target_model, media_spans, ..*self }
+        let media_items = self.media_items.clone();
+        Self { policy, chains, target_model, media_spans, media_items, ..*self }
     }
 
-    pub fn set_tokens(&mut self, Tokenized { count, keys, media_spans }: Tokenized) {
+    pub fn set_tokens(&mut self, tokens: Tokenized) {
+        let Tokenized { count, keys, media_spans, media_items } = tokens;
         self.media_spans = media_spans;
+        if !media_items.is_empty() && !self.policy.encoder_caches.is_empty() {
+            self.media_items = media_items;
+        }
         self.token_ratio = f64::from(count) / f64::from(self.prompt_tokens.max(1));
         self.prompt_tokens = count;
         if let Some(index) = self.policy.exact_index() {
@@ -127,7 +141,14 @@ impl RequestFeatures {
         };
         size_of::<u64>() * self.chains.iter().map(hashes).sum::<usize>()
             + size_of_val(&*self.media_spans)
+            + size_of_val(&*self.media_items)
             + self.target_model.len()
+    }
+
+    /// The encoder caches that the request concerns.
+    pub(super) fn encoder_caches(&self) -> impl Iterator<Item = &dyn EncoderCache> {
+        let all = self.policy.encoder_caches.iter().map(|step| &*step.plugin);
+        all.filter(|_| !self.media_items.is_empty())
     }
 
     /// Converts a number of matched blocks in an index to tokens.
@@ -139,7 +160,7 @@ impl RequestFeatures {
 
     /// The matched tokens shown to operators, taken from the most accurate index.
     pub(super) fn reported_match(&self, matched: &[usize]) -> u32 {
-        let first = (!self.chains.is_empty()).then_some(0);
+        let first = self.policy.indexes.iter().position(|index| index.burst.is_none());
         let index = self.policy.exact_index().or(self.policy.backlog_index).or(first);
         self.prompt_tokens - self.uncached_tokens(index, matched)
     }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::{
-    Admitter, CacheSource, Detector, Filter, Handler, LoadSpec, Observer, Plugin, PredictorSpec,
-    Profile, SessionGate, Stage, UsageReporter,
+    Admitter, CacheSource, Detector, EncoderCache, Filter, Handler, LoadSpec, Observer, Plugin,
+    PredictorSpec, Profile, SessionGate, Stage, TransferPolicy, UsageReporter,
 };
 use crate::core::{
     flow_control,
@@ -67,6 +67,10 @@ pub struct Policy {
     pub screeners: Vec<Step<dyn Filter>>,
     pub cache_sources: Vec<Step<dyn CacheSource>>,
     pub usage_reporters: Vec<Step<dyn UsageReporter>>,
+    /// Whether some plugin asks how much of a prompt the cache sources could supply.
+    pub reads_reusable_tokens: bool,
+    pub encoder_caches: Vec<Step<dyn EncoderCache>>,
+    pub transfer_policies: Vec<Step<dyn TransferPolicy>>,
     pub handler: Handler,
     /// The scheduling profiles. There is at least one.
     pub profiles: Vec<Profile>,

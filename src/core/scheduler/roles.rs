@@ -9,7 +9,10 @@ use fastrand::Rng;
 use super::{
     Assignment, Candidate, Outcome, Participant, Profile, RequestFeatures, SessionGate, Stage, Step,
 };
-use crate::core::{payload::Usage, pool::Endpoint};
+use crate::core::{
+    payload::{MediaItem, TransferLimits, Usage},
+    pool::Endpoint,
+};
 
 /// A request's headers, by name.
 pub trait HeaderLookup {
@@ -36,6 +39,27 @@ pub struct PluginContext<'a> {
     pub gated_since: Option<Instant>,
     /// The endpoint for the other of the prefill and the decode, if that was picked first.
     pub peer: Option<&'a Endpoint>,
+    /// Each cache source's [`CacheSource::reusable_tokens`]; empty if no plugin reads them.
+    pub reusable_tokens: &'a [u64],
+}
+
+impl<'a> PluginContext<'a> {
+    pub(super) fn new(
+        features: &'a RequestFeatures,
+        headers: &'a dyn HeaderLookup,
+        profile: &'a Profile,
+        now: Instant,
+    ) -> Self {
+        Self {
+            features,
+            headers,
+            profile,
+            now,
+            gated_since: None,
+            peer: None,
+            reusable_tokens: &[],
+        }
+    }
 }
 
 /// The gateway's report of the endpoint that served, or the reason that there is none.
@@ -54,6 +78,12 @@ pub struct PluginMetric {
 pub enum MetricValue {
     Counter(u64),
     Gauge(f64),
+    /// `counts` has one for each bound, and a last one for larger values.
+    Histogram {
+        bounds: &'static [f64],
+        counts: Vec<u64>,
+        sum: f64,
+    },
 }
 
 /// Hooks into the life of a request. Every plugin is an observer, whether or not a profile names
@@ -196,6 +226,26 @@ pub trait CacheSource: Observer {
         all: &[Candidate<'c>],
         random: &mut Rng,
     ) -> Option<Candidate<'c>>;
+
+    /// The prompt's tokens that any of `all` would either hold or pull.
+    fn reusable_tokens(&self, ctx: PluginContext, all: &[Candidate]) -> u64;
+}
+
+/// Remembers which media each endpoint has encoded. It hears only of requests that have some.
+pub trait EncoderCache: Observer {
+    /// The share of the items' tokens that need no encoding on `endpoint`.
+    fn held_share(&self, items: &[MediaItem], endpoint: &Endpoint) -> f64;
+
+    /// Called once a request has its destination and its helpers.
+    fn place(&self, assignment: &Assignment, members: &[Arc<Endpoint>]);
+
+    /// Called for each of a request's parts at its first token, and again at its end.
+    fn release(&self, part: &Assignment, has_run: bool);
+}
+
+pub trait TransferPolicy: Observer {
+    /// Adds to the limits on the KV blocks that `destination` moves for the request.
+    fn limit(&self, ctx: PluginContext, destination: &Candidate, limits: &mut TransferLimits);
 }
 
 pub trait SessionNamer: Observer {
@@ -228,6 +278,8 @@ pub enum Plugin {
     Screener(Arc<dyn Filter>),
     Decider(Arc<dyn Decider>),
     CacheSource(Arc<dyn CacheSource>),
+    EncoderCache(Arc<dyn EncoderCache>),
+    TransferPolicy(Arc<dyn TransferPolicy>),
     SessionGate(Arc<dyn SessionGate>),
     SessionNamer(Arc<dyn SessionNamer>),
     UsageReporter(Arc<dyn UsageReporter>),
@@ -245,6 +297,8 @@ impl Plugin {
             Self::Admitter(plugin) => &**plugin,
             Self::Decider(plugin) => &**plugin,
             Self::CacheSource(plugin) => &**plugin,
+            Self::EncoderCache(plugin) => &**plugin,
+            Self::TransferPolicy(plugin) => &**plugin,
             Self::SessionGate(plugin) => &**plugin,
             Self::SessionNamer(plugin) => &**plugin,
             Self::UsageReporter(plugin) => &**plugin,

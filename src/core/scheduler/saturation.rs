@@ -34,14 +34,7 @@ impl Scheduler {
         self.sync_with_scrapes(now);
         let features = &RequestFeatures::empty(Arc::clone(policy), true);
         let profile = &policy.profiles[0];
-        let ctx = PluginContext {
-            features,
-            headers: &NoHeaders,
-            profile,
-            now,
-            gated_since: None,
-            peer: None,
-        };
+        let ctx = PluginContext::new(features, &NoHeaders, profile, now);
         let has_helper_stages = !policy.handler.helper_stages.is_empty();
         let (mut random, mut matched) = (self.random.fork(), Vec::new());
         let mut all =

@@ -11,6 +11,7 @@ use super::{
 use crate::core::{
     flow_control::{Reach, Wait},
     health::{HealthTier, Probe},
+    payload::TransferLimits,
     pool::Endpoint,
 };
 
@@ -23,6 +24,7 @@ pub(super) struct Selection {
     pub parts: Vec<(Place, Stage)>,
     pub fallbacks: Vec<SocketAddr>,
     pub cache_source: Option<SocketAddr>,
+    pub transfer_limits: TransferLimits,
     pub reasoning: Vec<Reasoning>,
     pub scores: Scores,
     pub best_matches: Vec<BestMatch>,
@@ -161,6 +163,9 @@ impl<'a> Selector<'a> {
         let source = sources
             .find_map(|step| step.plugin.source(self.ctx, &participants, &others, self.random));
         let cache_source = source.map(|peer| peer.endpoint().target.address);
+        for step in &policy.transfer_policies {
+            step.plugin.limit(self.ctx, &main, &mut self.selection.transfer_limits);
+        }
         let mut parts: Vec<_> = participants.iter().map(|(c, stage)| (c.place(), *stage)).collect();
         // With no helper to prefill for it, the destination does all of the work.
         if !helper_stages.is_empty() && parts[1..].iter().all(|&(_, stage)| stage != Stage::Prefill)

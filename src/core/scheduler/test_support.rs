@@ -9,7 +9,8 @@ use std::{
 use super::*;
 use crate::core::{
     health::{Fault, Identity},
-    index::Chain,
+    index::{Chain, KeyChange, TokenKeys},
+    payload::MediaItem,
     pool::Pool,
 };
 pub use crate::core::{pool::Reading, scheduler::Unassigned};
@@ -75,6 +76,9 @@ pub struct Fixture {
     pub streams: bool,
     /// If set, the requests are turns of this conversation.
     pub conversation: Option<u64>,
+    pub media_items: Vec<MediaItem>,
+    /// Whether the requests have keys for the exact index.
+    pub is_tokenized: bool,
 }
 
 impl Fixture {
@@ -83,6 +87,7 @@ impl Fixture {
         let (now, policy) = (Instant::now(), policy(&format!("plugins: {plugins}")));
         let (pool, scheduler) = (pool_of(endpoints), Scheduler::new(Settings::default(), 1, now));
         let (headers, priority, streams, conversation) = Default::default();
+        let (media_items, is_tokenized) = Default::default();
         let fixture = Self {
             pool,
             policy,
@@ -93,6 +98,8 @@ impl Fixture {
             model: "m",
             streams,
             conversation,
+            media_items,
+            is_tokenized,
         };
         (0..endpoints).for_each(|index| fixture.report(index, waiting(0)));
         fixture
@@ -119,6 +126,17 @@ impl Fixture {
 
     pub fn report(&self, index: usize, reading: Reading) {
         self.pool.members()[index].publish(reading, 0, self.now, Duration::from_secs(2));
+    }
+
+    /// Has an engine announce that one tier holds the first `blocks` of the prefix `group`.
+    pub fn announce(&mut self, index: usize, tier: usize, group: u64, blocks: u64) {
+        self.is_tokenized = true;
+        self.scheduler.set_members(&self.pool.members());
+        let exact = self.scheduler.exact_index_of(&self.pool.members()[index]).unwrap();
+        exact.feeds = 1;
+        for block in 0..blocks {
+            exact.apply(KeyChange { key: group << 32 | block, tier, is_stored: true });
+        }
     }
 
     pub fn try_send(&mut self, prompt: Prompt) -> Result<Assignment, Unassigned> {
@@ -207,14 +225,7 @@ impl Fixture {
         let (features, _) = self.prepare(prompt);
         let profile = &self.policy.profiles[0];
         let (headers, now) = (&self.headers, self.now);
-        let ctx = PluginContext {
-            features: &features,
-            headers,
-            profile,
-            now,
-            gated_since: None,
-            peer: None,
-        };
+        let ctx = PluginContext::new(&features, headers, profile, now);
         let (mut random, mut matched) = (Rng::with_seed(1), Vec::new());
         let servers = self.scheduler.servers_of(&features, now);
         let mut candidates =
@@ -232,12 +243,17 @@ impl Fixture {
         }
         self.scheduler.sync_with_scrapes(self.now);
         let blocks = (0..shared).map(|block| group << 32 | block).chain([!(group << 32 | request)]);
-        let chain = |_| Chain::new(64, blocks.clone().collect());
+        let chain = |spec: &IndexSpec| {
+            let keys = TokenKeys { block_tokens: 64, keys: blocks.clone().collect() };
+            let exact = (self.is_tokenized && spec.exact.is_some()).then_some(keys);
+            Chain { exact, ..Chain::new(64, blocks.clone().collect()) }
+        };
         let body = group << 32 | request;
         let features = RequestFeatures {
             target_model: self.model.into(),
             identity: Some(Identity { body, conversation: self.conversation.unwrap_or(body) }),
             streams: self.streams,
+            media_items: self.media_items.clone(),
             turn: SessionTurn::of(&self.policy, &self.headers, (shared as usize + 1) * 256),
             prompt_tokens: (shared as u32 + 1) * 64,
             chains: self.policy.indexes.iter().map(chain).collect(),

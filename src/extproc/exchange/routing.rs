@@ -133,7 +133,7 @@ impl Exchange {
     }
 
     fn conclude(&mut self, pending: PendingRequest, verdict: Verdict, now: Instant) {
-        let PendingRequest { held, summary, series, has_late_trailers } = pending;
+        let PendingRequest { mut held, mut summary, series, has_late_trailers } = pending;
         let mut in_flight = match verdict {
             Ok(in_flight) => in_flight,
             Err(Rejection::Unassigned(Unassigned::UnknownModel)) => {
@@ -150,6 +150,11 @@ impl Exchange {
         debug!(?request_id, model = ?series.labels.model, endpoint = %in_flight.address(), "request routed");
 
         forward::change_headers(&mut changes, &summary.edits);
+        if let (Held::Body { body, .. }, Some(params)) = (&mut held, summary.transfer_params.take())
+        {
+            let grown = params.limit(body, in_flight.assignment().transfer_limits);
+            summary.edits.growth.iter_mut().for_each(|growth| *growth += grown);
+        }
         let growth = summary.edits.growth;
         let series = in_flight.assignment().features.has_body.then_some(series);
         let claim = Claim::on(&self.settings.budget);

@@ -84,12 +84,14 @@ fn read_entry(entry: &mut Fields) -> Option<Listed> {
     let port = entry.parsed("port", "a port from 1 to 65535", |text| {
         text.trim().parse::<u16>().ok().filter(|&p| p > 0)
     });
+    let rank_index = entry
+        .parsed("rankIndex", "a whole number from 0 to 65535", |text| text.trim().parse().ok());
     let (host, port) = (host?, port?);
     let server = HostPort::new(host.trim(), port);
     if server.is_none() {
         entry.error("address", format_args!("must be an IP address or a host name, not {host:?}"));
     }
-    Some(Listed { server: server?, name, namespace, labels })
+    Some(Listed { server: server?, name, namespace, labels, rank_index })
 }
 
 #[cfg(test)]
@@ -141,6 +143,13 @@ mod tests {
     #[test]
     fn an_entry_that_is_no_mapping_is_skipped() {
         assert_eq!(read("endpoints: ['a:1', {address: b, port: 2}]").0.unwrap(), ["b:2"]);
+    }
+
+    #[test]
+    fn a_rank_may_be_given_and_must_not_be_negative() {
+        let entry = |rank| format!("endpoints: [{{address: a, port: 1, rankIndex: {rank}}}]");
+        assert_eq!(parse(&entry(3), &Report::default()).unwrap()[0].rank_index, Some(3));
+        assert_eq!(read(&entry(-1)), (None, vec![1]));
     }
 
     #[test]

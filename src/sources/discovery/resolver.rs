@@ -26,11 +26,18 @@ pub struct Listed {
     pub name: Option<String>,
     pub namespace: String,
     pub labels: Labels,
+    pub rank_index: Option<u16>,
 }
 
 impl Listed {
     pub fn unnamed(server: HostPort, namespace: &str) -> Self {
-        Self { server, name: None, namespace: namespace.into(), labels: Labels::new() }
+        Self {
+            server,
+            name: None,
+            namespace: namespace.into(),
+            labels: Labels::new(),
+            rank_index: None,
+        }
     }
 
     fn endpoints(&self, addresses: &[SocketAddr]) -> impl Iterator<Item = Discovered> {
@@ -41,6 +48,7 @@ impl Listed {
                 Some(name) => format!("{name}-{}", address.ip()),
             };
             let target = Target::new(name, self.namespace.clone(), address);
+            let target = Target { rank_index: self.rank_index, ..target };
             Discovered { target, labels: self.labels.clone() }
         })
     }

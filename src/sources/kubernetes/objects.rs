@@ -96,6 +96,7 @@ impl PodQuery {
                 namespace: pod.namespace().unwrap_or_default(),
                 address: SocketAddr::new(ip, port),
                 node: node.clone(),
+                rank_index: None,
             },
             labels: pod.labels().clone(),
         };

@@ -5,8 +5,8 @@ use std::{net::SocketAddr, sync::Arc};
 use super::decode::rank_of;
 use crate::core::pool::{Endpoint, Pool};
 
-/// The endpoints on this one's host, itself included, in order of port. Those whose names give
-/// their ranks are left out, since that says where they publish.
+/// The endpoints on this one's host, itself included, in order of port. Those whose ranks are
+/// known are left out, since that says where they publish.
 fn neighbours(pool: &Pool, endpoint: &Endpoint) -> Vec<Arc<Endpoint>> {
     let (members, ip) = (pool.members(), endpoint.target.address.ip());
     let from_host = &members[members.partition_point(|other| other.target.address.ip() < ip)..];
@@ -15,7 +15,7 @@ fn neighbours(pool: &Pool, endpoint: &Endpoint) -> Vec<Arc<Endpoint>> {
 }
 
 fn has_rank(endpoint: &Endpoint) -> bool {
-    endpoint.target.pod() != endpoint.target.name
+    endpoint.target.rank_index.is_some() || endpoint.target.pod() != endpoint.target.name
 }
 
 pub fn shares_host(pool: &Pool, endpoint: &Endpoint) -> bool {

@@ -228,6 +228,14 @@ fn identify(pool: &Pool, topic: &str, peer: IpAddr, rank: u16) -> Option<Arc<End
     }
     let members = pool.members();
     let ip = pod.parse().ok().or(pod.is_empty().then_some(peer));
+    // An endpoints file gives each rank a name of its own.
+    let host = exact.as_ref().map(|endpoint| endpoint.target.address.ip()).or(ip);
+    let is_listed = |e: &&Arc<Endpoint>| {
+        Some(e.target.address.ip()) == host && e.target.rank_index == Some(rank)
+    };
+    if let Some(listed) = members.iter().find(is_listed) {
+        return Some(Arc::clone(listed));
+    }
     let pod = exact.as_ref().map_or(pod, |endpoint| endpoint.target.pod());
     let is_in_pod = |e: &Endpoint| e.target.pod() == pod || Some(e.target.address.ip()) == ip;
     let ranks: Vec<_> = members.iter().filter(|endpoint| is_in_pod(endpoint)).collect();

@@ -84,6 +84,7 @@ fn kind_of(request: u64, event: scheduler::Event, history: Option<&PrefixHistory
                 output_length: OutputLength::from(features.output_length).into(),
                 token_ratio: (features.token_ratio != 1.0).then_some(features.token_ratio as f32),
                 prefixes: chains
+                    .filter(|(index, _)| index.burst.is_none())
                     .filter_map(|(index, chain)| Some(prefix_of(index, chain, history?)))
                     .collect(),
             })

@@ -1,13 +1,16 @@
 //! Matches a prompt's length to the range, `min-max`, that an endpoint is labelled with.
 
-use crate::core::plugins::prelude::*;
+use crate::core::plugins::{PEER_SOURCE, prelude::*};
 
+const USUAL_LABEL: &str = "llm-d.ai/context-length-range";
 const BEST_OUTSIDE: f64 = 0.3;
 
 #[derive(Debug)]
 struct ContextLength {
     label: String,
     filters: bool,
+    /// The cache source whose tokens need no prefill, and so do not count.
+    source: Option<String>,
 }
 
 enum Range {
@@ -16,14 +19,26 @@ enum Range {
     Tokens { min: f64, max: f64 },
 }
 
-pub fn build(parameters: &mut Fields, _: &mut dyn Inputs) -> Arc<dyn FilterAndScorer> {
-    Arc::new(ContextLength {
-        label: parameters.text_or("label", "llm-d.ai/context-length-range"),
-        filters: parameters.flag_or("enableFiltering", false),
-    })
+pub fn build(parameters: &mut Fields, inputs: &mut dyn Inputs) -> Arc<dyn FilterAndScorer> {
+    let label = parameters.text_or("label", USUAL_LABEL);
+    let source = inputs.producer_name(parameters, "reusableTokensProducerName", PEER_SOURCE);
+    // That label says what fits an endpoint, which a cache does not change.
+    if source.is_some() && label == USUAL_LABEL {
+        let problem = format!("needs a label of ranges of work, other than {USUAL_LABEL}");
+        parameters.error("reusableTokensProducerName", problem);
+    }
+    Arc::new(ContextLength { label, filters: parameters.flag_or("enableFiltering", false), source })
 }
 
 impl ContextLength {
+    fn length(&self, ctx: PluginContext) -> f64 {
+        let mut sources = ctx.features.policy.cache_sources.iter().zip(ctx.reusable_tokens);
+        let named = sources.find(|(step, _)| Some(&*step.info.name) == self.source.as_deref());
+        let all = u64::from(ctx.features.prompt_tokens);
+        // An engine always computes the last token.
+        named.map_or(all, |(_, &reusable)| all.saturating_sub(reusable).max(all.min(1))) as f64
+    }
+
     fn range_of(&self, candidate: &Candidate) -> Range {
         let labels = candidate.endpoint().labels.load();
         let Some(text) = labels.get(&self.label) else { return Range::Unlabelled };
@@ -42,7 +57,7 @@ impl FilterAndScorer for ContextLength {}
 impl Filter for ContextLength {
     fn filter(&self, ctx: PluginContext, candidates: &mut Vec<Candidate>, _: &mut Rng) {
         if self.filters && ctx.features.has_body {
-            let length = f64::from(ctx.features.prompt_tokens);
+            let length = self.length(ctx);
             candidates.retain(|candidate| match self.range_of(candidate) {
                 Range::Unlabelled => true,
                 Range::Unreadable => false,
@@ -54,7 +69,7 @@ impl Filter for ContextLength {
 
 impl Scorer for ContextLength {
     fn score(&self, ctx: PluginContext, candidates: &[Candidate], scores: &mut [f64]) {
-        let length = f64::from(ctx.features.prompt_tokens);
+        let length = self.length(ctx);
         score_each(candidates, scores, |candidate| match self.range_of(candidate) {
             Range::Unlabelled => Some(0.5),
             Range::Unreadable => None,

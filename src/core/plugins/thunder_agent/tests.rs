@@ -84,6 +84,7 @@ impl Gateway {
         let named = all.filter(|metric| metric.suffix.ends_with(name));
         let value = |metric: PluginMetric| match metric.value {
             MetricValue::Counter(count) => count,
+            MetricValue::Histogram { counts, .. } => counts.iter().sum(),
             MetricValue::Gauge(level) => level as u64,
         };
         named.map(value).collect()
