@@ -99,7 +99,7 @@ def test_an_unknown_model_can_be_refused_with_the_list(fake, gateway):
     usher = gateway(servers, "--reject-unknown-models")
     await_lists(usher, ["chat"], ["coder"])
     client = openai.OpenAI(base_url=f"http://{usher.envoy.address}/v1", api_key="none")
-    with pytest.raises(openai.NotFoundError, match="`typo` does not exist.*`chat`, `coder`") as e:
+    with pytest.raises(openai.NotFoundError, match=r"`typo` does not exist.*`chat`, `coder`") as e:
         client.completions.create(model="typo", prompt="Hi")
     assert (e.value.code, e.value.param) == ("model_not_found", "model")
     assert listed(usher, "/v1/models/typo")[0] == 404
