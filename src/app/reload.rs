@@ -161,7 +161,7 @@ impl Applier {
         };
         let shares_access = metrics.is_some_and(|metrics| metrics.trust == settings.trust);
         let access = (!shares_access).then(|| settings.access()).transpose()?;
-        Ok(Some(ListSource::Configured(settings.into(), access)))
+        Ok(Some(ListSource::Configured(settings.into(), access.map(Box::new))))
     }
 
     /// Keeps the background work alive, and follows the config's file if it has one.

@@ -121,7 +121,7 @@ mod tests {
              {{type: prefix-cache-scorer, parameters: {{prefixMatchInfoProducerName: {name}}}}}]"
         ));
         let chain = |word: &str| {
-            Vec::from_iter((1..=word.len()).map(|end| XxHash3_64::oneshot(word[..end].as_bytes())))
+            Vec::from_iter((1..=word.len()).map(|end| XxHash3_64::oneshot(&word.as_bytes()[..end])))
         };
         let chains = Vec::from_iter(prompts.split(' ').map(chain));
         let prompts = Vec::from_iter(chains.iter().map(Vec::as_slice));

@@ -32,7 +32,7 @@ const MOST_LOGGED: usize = 8;
 pub enum ListSource {
     BesideMetrics,
     /// As `models-data-source` says. It has its own `Access` unless the scrape's will do.
-    Configured(Box<Settings>, Option<Access>),
+    Configured(Box<Settings>, Option<Box<Access>>),
 }
 
 pub struct Lister {
