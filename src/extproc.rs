@@ -154,6 +154,10 @@ impl Stream for Driver {
                 this.exchange.handle_parsed(parsed, Instant::now());
                 continue;
             }
+            if this.exchange.awaits_issuer() {
+                ready!(this.exchange.poll_issuer(cx, Instant::now));
+                continue;
+            }
             if this.exchange.takes_no_messages() {
                 ready!(this.exchange.poll_queue(cx, Instant::now));
                 continue;

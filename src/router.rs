@@ -11,6 +11,7 @@ mod flow_control;
 pub mod headers;
 mod health;
 mod holds;
+mod ids;
 mod in_flight;
 mod models;
 mod parse;
@@ -34,6 +35,7 @@ use bursts::Bursts;
 use flow_control::FlowController;
 pub use flow_control::{Admission, Rejection, Ticket, Verdict};
 pub use holds::HeldRequest;
+use ids::{IdMemory, RequestIds};
 pub use in_flight::InFlightGuard;
 use parking_lot::{Mutex, MutexGuard};
 pub use parse::{Edits, ParseJob, Parsed, RequestSummary, read_headers_alone, unread_features};
@@ -65,6 +67,7 @@ pub struct Router {
     pub flow_control: FlowController,
     pub tokenizer: ArcSwapOption<Tokenizer>,
     pub adapters: Adapters,
+    pub ids: IdMemory,
     /// The config in force, as `usher check` prints it.
     pub config_description: Mutex<String>,
     policy: ArcSwap<Policy>,
@@ -86,6 +89,7 @@ impl Router {
             flow_control: FlowController::new(&policy),
             tokenizer: ArcSwapOption::default(),
             adapters: Adapters::default(),
+            ids: IdMemory::new(settings.follows_ids),
             config_description: Mutex::default(),
             policy: ArcSwap::new(policy),
             scheduler: Mutex::new(scheduler),
@@ -205,7 +209,8 @@ impl Router {
 
     /// Starts to record this replica's events, for publishing to the other replicas.
     pub fn open_journal(&self) -> Arc<Journal> {
-        Arc::clone(self.scheduler().journal.insert(Arc::default()))
+        let journal = Arc::clone(self.ids.journal.get_or_init(Arc::default));
+        Arc::clone(self.scheduler().journal.insert(journal))
     }
 
     /// Replays another replica's assignment. The other `peer_` methods replay its later events.

@@ -170,6 +170,9 @@ pub struct RoutingFlags {
     /// Answer 404 to a request for a model that no endpoint lists, instead of passing it on
     #[arg(long, go_bool = false)]
     pub reject_unknown_models: bool,
+    /// Send a request that names an id, such as previous_response_id, to the server that issued it
+    #[arg(long, go_bool = true)]
+    follow_ids: bool,
     /// Choose among the data-parallel ranks behind one port, instead of leaving that to the engine
     #[arg(long, go_bool = true)]
     name_ranks: bool,
@@ -199,6 +202,7 @@ impl RoutingFlags {
             max_hold: self.max_hold,
             routes_by_model: self.route_by_model,
             rejects_unknown_models: self.reject_unknown_models,
+            follows_ids: self.follow_ids,
             remembers_departed_models: false,
             names_ranks: self.name_ranks && !is_shadow,
         }

@@ -2,6 +2,7 @@
 //! never waits.
 
 mod attributes;
+mod issuers;
 mod models;
 mod numbered;
 mod reading;
@@ -22,6 +23,7 @@ use std::{
 
 use arc_swap::{ArcSwap, ArcSwapOption, Guard};
 pub use attributes::{Measure, Measures, Node};
+pub use issuers::{IssuedId, Issuer, Issuers};
 pub use models::{Model, ModelList};
 pub use numbered::FIRST_NUMBERED_PORT;
 use parking_lot::Mutex;

@@ -12,6 +12,7 @@ mod forecasts;
 mod groups;
 mod headroom;
 mod hold;
+mod issuer;
 mod journal;
 mod load;
 mod policy;
@@ -94,6 +95,7 @@ pub struct Settings {
     pub max_hold: Duration,
     pub routes_by_model: bool,
     pub rejects_unknown_models: bool,
+    pub follows_ids: bool,
     /// Whether a model whose endpoints have left the pool counts as down, and not as unknown.
     pub remembers_departed_models: bool,
 }
@@ -109,6 +111,7 @@ impl Default for Settings {
             max_hold: Duration::from_secs(240),
             routes_by_model: true,
             rejects_unknown_models: false,
+            follows_ids: true,
             remembers_departed_models: false,
         }
     }

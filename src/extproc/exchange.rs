@@ -5,6 +5,7 @@
 
 mod download;
 mod forward;
+mod issuer_wait;
 mod lookout;
 mod progress;
 mod routing;

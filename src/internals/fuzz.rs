@@ -15,7 +15,8 @@ use crate::config::{self, Config, PolicyChoice};
 use crate::core::{
     index::{ExactIndex, ExactSpec, hash_blocks},
     payload::{
-        Api, Coding, Format, Framing, ModelSearch, Rename, ReplyReader, Request, UsageRemoval,
+        Api, Coding, Format, Framing, IdKind, IdScanner, ModelSearch, NamedIds, Rename,
+        ReplyReader, Request, UsageRemoval,
     },
     pool::{Measure, Pool},
     scheduler::Subset,
@@ -101,6 +102,10 @@ fn upload(input: &[u8]) {
             false => assert_eq!(edited, body),
         }
     }
+    let mut named = NamedIds::default();
+    named.read_body(body);
+    named.read_path(&String::from_utf8_lossy(body));
+    assert!(named.iter().count() <= 512);
     let compressions = [Coding::Gzip, Coding::Deflate, Coding::Zstd, Coding::Brotli];
     for coding in compressions.into_iter().chain(Coding::of_text(body)) {
         assert!(coding.unpack(body, |bytes| bytes <= 1 << 16).bytes.len() <= 1 << 16);
@@ -122,6 +127,10 @@ fn reply(input: &[u8]) {
         }
         (sent, reader.usage(), reader.has_output(), reader.has_last_event())
     };
+    let mut scanner = IdScanner::new(IdKind::Object, NamedIds::default());
+    let mut issued = 0;
+    body.chunks(usize::from(size) + 1).for_each(|chunk| scanner.feed(chunk, |_, _| issued += 1));
+    assert!(issued <= 64);
     for framing in [Framing::Events, Framing::Document] {
         for (target, removes_usage) in [(None, false), (Some("m"), false), (Some("m"), true)] {
             assert_eq!(

@@ -43,12 +43,14 @@ impl BodyPlan {
     }
 
     /// Reads all of `body`, or `only_first` bytes of it. `None` if that tells nothing.
+    /// `inspect` is shown the unpacked text in either case.
     pub(super) fn read(
         &self,
         body: &[u8],
         only_first: Option<usize>,
         max_bytes: usize,
         claim: &mut Claim,
+        inspect: impl FnOnce(&[u8]),
     ) -> Result<Option<Contents>, Refusal> {
         let Route { api, is_strict, .. } = self.route;
         let seen = &body[..only_first.unwrap_or(body.len())];
@@ -66,6 +68,7 @@ impl BodyPlan {
         let text = decompressed.as_deref().unwrap_or(seen);
         let unpacked = unpack(Coding::of_text(text), text).or(decompressed);
         let text = unpacked.as_deref().unwrap_or(seen);
+        inspect(text);
 
         let may_be_form = !(is_strict && self.format == Format::UrlEncoded);
         let form = may_be_form.then(|| Request::scan_form(api, &self.format, text, is_whole));

@@ -10,6 +10,8 @@ use std::{
 use super::Router;
 use crate::core::{
     health::Fault,
+    payload::{Id, IdKind},
+    pool::{IssuedId, Issuer},
     scheduler::{Assignment, Outcome},
 };
 use crate::telemetry::{Decision, ErrorKind, HoldEnd, Labels};
@@ -62,6 +64,12 @@ impl InFlightGuard {
             self.router.scheduler().first_token(assignment, now);
             self.router.flow_control.wake();
         }
+    }
+
+    /// Remembers that the destination has issued an id.
+    pub fn issue(&self, id: Id, kind: IdKind) {
+        let issuer = Issuer::of(&self.assignment().endpoint.target);
+        self.router.ids.issue(IssuedId { id, kind, issuer });
     }
 
     /// Sets the latency forecast, if there is one, against the reply, which had this many tokens.

@@ -6,8 +6,8 @@ use tokio::sync::Semaphore;
 use twox_hash::XxHash3_64;
 
 use super::{
-    BodyPlan, Claim, Refusal, Router, body::Contents, budget::FREE_BYTES, headers::Headers,
-    tokenizer::RenderJob,
+    BodyPlan, Claim, Refusal, RequestIds, Router, body::Contents, budget::FREE_BYTES,
+    headers::Headers, tokenizer::RenderJob,
 };
 use crate::core::{
     health::Identity,
@@ -91,7 +91,9 @@ pub fn read_headers_alone(
     may_rewrite: bool,
 ) -> (RequestSummary, RequestFeatures) {
     let features = unread_features(router, has_body);
-    let Some(model) = query_model(headers) else { return (RequestSummary::default(), features) };
+    let ids = router.ids.read(headers, has_body.then_some(&[]));
+    let summary = RequestSummary { ids, ..RequestSummary::default() };
+    let Some(model) = query_model(headers) else { return (summary, features) };
     let (target, rule) = choose_target(router, headers, &model, may_rewrite);
     let path = target.as_ref().and_then(|target| rewritten_path(headers, target));
     let target_model = target.filter(|_| path.is_some()).unwrap_or_else(|| model.clone());
@@ -101,7 +103,7 @@ pub fn read_headers_alone(
         target_model: target_model.clone(),
         rule,
         edits: Edits { affect_reply: path.is_some(), path, ..Edits::default() },
-        ..RequestSummary::default()
+        ..summary
     };
     (summary, RequestFeatures { target_model, ..features })
 }
@@ -161,6 +163,7 @@ pub struct RequestSummary {
     pub prompt_tokens: u32,
     pub recording: Option<Box<Recording>>,
     pub edits: Edits,
+    pub ids: RequestIds,
     /// Set if usher has asked for usage that the client must not see.
     pub usage_removal: Option<UsageRemoval>,
     /// Set if the policy may limit KV transfers. It holds offsets, so nothing else may edit the body.
@@ -227,16 +230,20 @@ impl ParseJob {
 
     /// Scans the body and hashes its prompt. Also returns the tokenizer call, if one is needed.
     fn parse(mut self) -> Result<(Parsed, Option<RenderJob>), Refusal> {
-        let (parsed, rendering) = match self.plan.take().filter(|_| !self.body.is_empty()) {
+        let mut ids = None;
+        let (mut parsed, rendering) = match self.plan.take().filter(|_| !self.body.is_empty()) {
             Some(plan) => {
-                let Self { body, only_first, max_unpacked_bytes, claim, .. } = &mut self;
-                match plan.read(body, *only_first, *max_unpacked_bytes, claim)? {
+                let Self { router, body, only_first, max_unpacked_bytes, claim, headers, .. } =
+                    &mut self;
+                let find_ids = |text: &[u8]| ids = Some(router.ids.read(headers, Some(text)));
+                match plan.read(body, *only_first, *max_unpacked_bytes, claim, find_ids)? {
                     Some(contents) => self.hash(plan.route, contents)?,
                     None => (self.leave_unread(), None),
                 }
             }
             None => (self.leave_unread(), None),
         };
+        parsed.summary.ids = ids.unwrap_or(parsed.summary.ids);
         let Parsed { body, mut claim, .. } = parsed;
         // Any unpacked copy has gone.
         claim.shrink_to(body.len());

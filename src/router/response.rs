@@ -10,7 +10,7 @@ use tracing::{debug, warn};
 use super::{Claim, InFlightGuard, RequestSummary, headers::Headers, usage_report::UsageReport};
 use crate::core::{
     health::Fault,
-    payload::{Framing, Rename, ReplyReader, Usage},
+    payload::{Framing, IdScanner, Rename, ReplyReader, Usage},
     scheduler::{Assignment, Outcome, Reported},
 };
 use crate::support::log::Throttle;
@@ -34,6 +34,8 @@ pub struct ResponseTracker {
     status: Option<u16>,
     framing: Option<Framing>,
     reader: Option<ReplyReader>,
+    /// Present while a good reply may still give an id.
+    id_scanner: Option<Box<IdScanner>>,
     /// `None` if no plugin reports usage to the gateway.
     usage_report: Option<UsageReport>,
     /// The buffer budget for the unfinished line that the reader keeps.
@@ -79,6 +81,7 @@ impl ResponseTracker {
             status: None,
             framing: None,
             reader: None,
+            id_scanner: None,
             claim,
             decision,
             reply_bytes: 0,
@@ -127,8 +130,14 @@ impl ResponseTracker {
         (self.status, self.framing) = (headers.status(), headers.framing());
         self.headers_at = Some(now);
         let is_ours = served.is_none_or(|served| served.parse() == Ok(self.in_flight.address()));
-        if !is_ours {
+        let ids = std::mem::take(&mut self.summary.ids);
+        // A server that has restarted is right not to know its old ids.
+        let names_id = ids.has_reference() || self.assignment().features.issuer.is_some();
+        if !is_ours || names_id && self.status == Some(404) {
             self.in_flight.stop_watching();
+        }
+        if is_ours && self.status < Some(300) && self.framing != Some(Framing::Opaque) {
+            self.id_scanner = ids.into_scanner().map(Box::new);
         }
         if let Some(status @ 300..) = self.status {
             self.fail(Fault::Status(status), now);
@@ -181,6 +190,10 @@ impl ResponseTracker {
     pub fn handle_chunk(&mut self, chunk: &[u8], is_last: bool, now: Instant) -> Option<Vec<u8>> {
         if let Some(recording) = &mut self.summary.recording {
             recording.read_reply(chunk);
+        }
+        if let Some(scanner) = &mut self.id_scanner {
+            scanner.feed(chunk, |id, kind| self.in_flight.issue(id, kind));
+            self.id_scanner.take_if(|scanner| scanner.is_done());
         }
         if self.reader.is_none() {
             self.reader = Some(self.new_reader());

@@ -80,7 +80,7 @@ class Handler(BaseHTTPRequestHandler):
         self.server.seen.append(Seen(self.path, self.headers, self.body))
         self.server.answer(self)
 
-    do_HEAD = do_POST
+    do_HEAD = do_DELETE = do_POST
 
     def read_body(self):
         if self.headers["transfer-encoding"] != "chunked":

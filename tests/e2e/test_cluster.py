@@ -12,6 +12,7 @@ from cluster import manifest
 from fakes import TOKEN, hold, vllm
 from gateway import await_health, chat, health
 from processes import Picker, direct, wait_for
+from test_models import await_lists
 
 READY = "inference_pool_ready_pods"
 OPEN_METRICS = {"auth": False}
@@ -60,6 +61,20 @@ def model_sent(usher, server, model, headers=None):
 def rule(model, **weights):
     targets = [{"modelRewrite": name, "weight": weight} for name, weight in weights.items()]
     return {"matches": [{"model": {"value": model}}], "targets": targets}
+
+
+def test_a_model_whose_pod_is_not_ready_is_not_answered_by_another(space, deploy, pair):
+    a, b = pair
+    a.models, b.models = ["m"], ["coder"]
+    space.pod("a", "127.0.0.2")
+    space.pod("b", "127.0.0.3")
+    usher = deploy(pool={"matchLabels": {"app": "llm"}, "targetPorts": [a.port]})
+    await_lists(usher, ["m"], ["coder"])
+    assert usher.send(chat(model="coder")).headers["x-server"] == b.address
+    space.pod("b", "127.0.0.3", ready=False)
+    await_lists(usher, ["m"])
+    assert usher.send(chat(model="coder")).status == 503
+    assert not a.seen
 
 
 def test_pods_come_and_go(space, deploy, pair):

@@ -179,6 +179,12 @@ impl Api {
         !matches!(self, Self::ModelOnly | Self::Unlisted)
     }
 
+    /// Whether its server may keep what it makes, for later requests to name.
+    pub fn may_store(self) -> bool {
+        use Api::*;
+        matches!(self, Responses | Conversations | Images | ModelOnly | Unlisted | Unnamed)
+    }
+
     /// Whether a good reply holds generated tokens.
     pub fn generates(self) -> bool {
         matches!(self, Self::Completions | Self::Chat | Self::Responses | Self::Messages)

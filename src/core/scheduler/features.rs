@@ -7,7 +7,7 @@ use crate::core::{
     health::Identity,
     index::{Chain, IndexSpec, TokenKeys, hash_blocks},
     payload::{MediaItem, Modalities, OutputLength, Request},
-    pool::Endpoint,
+    pool::{Endpoint, Issuer},
 };
 
 /// A tokenizer's result for a prompt.
@@ -35,6 +35,8 @@ pub struct RequestFeatures {
     pub streams: bool,
     /// Set if the policy has a session gate, and the request names its session.
     pub turn: Option<SessionTurn>,
+    /// The server that issued an id that the request names.
+    pub issuer: Option<Issuer>,
     pub target_model: String,
     pub prompt_tokens: u32,
     /// Real tokens for each one that was estimated from the text; 1 with no tokenizer.
@@ -58,6 +60,7 @@ impl RequestFeatures {
             identity: None,
             streams: false,
             turn: None,
+            issuer: None,
             target_model: String::new(),
             prompt_tokens: 0,
             token_ratio: 1.0,

@@ -1,4 +1,5 @@
-//! This replica's dispatch, first-token and finish events, buffered until they are published.
+//! This replica's dispatch, first-token and finish events, and the ids that it has seen issued,
+//! buffered until they are published.
 
 use std::{collections::BTreeMap, mem, sync::Arc};
 
@@ -6,7 +7,10 @@ use foldhash::HashSet;
 use parking_lot::Mutex;
 
 use super::{Outcome, RequestFeatures, Stage};
-use crate::core::{pool::Endpoint, signal::Signal};
+use crate::core::{
+    pool::{Endpoint, IssuedId},
+    signal::Signal,
+};
 
 /// The buffer's limits. Events beyond them are dropped, as when the store is unreachable.
 const MAX_EVENTS: usize = 8192;
@@ -29,6 +33,7 @@ pub struct Journal {
 #[derive(Debug, Default)]
 struct State {
     events: Vec<(u64, Event)>,
+    ids: Vec<IssuedId>,
     bytes: usize,
     dropped: u64,
     open: BTreeMap<u64, Open>,
@@ -43,6 +48,7 @@ struct Open {
 pub struct Page {
     /// The events, each with its request's number.
     pub events: Vec<(u64, Event)>,
+    pub ids: Vec<IssuedId>,
     pub dropped: u64,
     /// Earlier events of the requests in flight, said again because some may have been lost.
     pub repeats: Vec<(u64, Event)>,
@@ -76,6 +82,16 @@ impl Journal {
         self.has_news.notify_one();
     }
 
+    pub fn note_id(&self, issued: IssuedId) {
+        let mut state = self.state.lock();
+        match state.ids.len() < MAX_EVENTS {
+            true => state.ids.push(issued),
+            false => state.dropped += 1,
+        }
+        drop(state);
+        self.has_news.notify_one();
+    }
+
     /// Empties the journal. `follows_loss` says that the pages before this may not have arrived.
     pub fn take(&self, lists_open: bool, follows_loss: bool) -> Page {
         let mut state = self.state.lock();
@@ -92,6 +108,6 @@ impl Journal {
             }
         }
         let open = (lists_open || dropped > 0).then(|| state.open.keys().copied().collect());
-        Page { events, dropped, repeats, open }
+        Page { events, ids: mem::take(&mut state.ids), dropped, repeats, open }
     }
 }

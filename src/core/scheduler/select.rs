@@ -89,11 +89,13 @@ impl<'a> Selector<'a> {
         self.admit(&all)?;
         let best_in = |index| BestMatch { available: most_matched(&all, index), ranked: 0 };
         self.selection.best_matches = (0..policy.indexes.len()).map(best_in).collect();
-        if self.gate.is_none() || !policy.screeners.iter().any(|step| step.plugin.draws(self.ctx)) {
+        let issuer = self.find_issuer(&all);
+        let draws = || policy.screeners.iter().any(|step| step.plugin.draws(self.ctx));
+        if self.gate.is_none() && issuer.is_none() || !draws() {
             self.screen(&mut all)?;
-            return self.select_among(all);
+            return self.select_among(all, issuer);
         }
-        // A request does not wait for the group that was drawn while another has room.
+        // Groups are drawn until one has room for the request, and holds its issuer if it has one.
         let mut full = None;
         while !all.is_empty() {
             let mut drawn = all.clone();
@@ -101,7 +103,10 @@ impl<'a> Selector<'a> {
                 break;
             }
             all.retain(|other| drawn.iter().all(|c| c.position != other.position));
-            match self.select_among(drawn) {
+            if issuer.is_some_and(|issuer| drawn.iter().all(|c| c.position != issuer)) {
+                continue;
+            }
+            match self.select_among(drawn, issuer) {
                 Err(Unassigned::MustWait(Wait::NoRoom(Some(Reach(group))))) => {
                     full = Some(Reach(full.map_or(0, |Reach(others)| others) ^ group));
                 }
@@ -124,13 +129,20 @@ impl<'a> Selector<'a> {
         Ok(())
     }
 
-    fn select_among(&mut self, mut all: Vec<Candidate>) -> Result<Selection, Unassigned> {
+    fn select_among(
+        &mut self,
+        mut all: Vec<Candidate>,
+        issuer: Option<usize>,
+    ) -> Result<Selection, Unassigned> {
         let PluginContext { features, headers, profile, .. } = self.ctx;
         let policy = &features.policy;
         self.selection.reasoning.clear();
         let helper_stages = if features.has_body { &policy.handler.helper_stages[..] } else { &[] };
         let needs_others = !helper_stages.is_empty() || !policy.cache_sources.is_empty();
         let others = if needs_others { all.clone() } else { Vec::new() };
+        if let Some(&issuer) = issuer.and_then(|at| all.iter().find(|c| c.position == at)) {
+            all = vec![issuer];
+        }
         self.keep_with_room(profile, &mut all)?;
         self.pass_session_gate(&all)?;
         let kept = if self.alternatives > 0 { all.clone() } else { Vec::new() };

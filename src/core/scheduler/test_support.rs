@@ -11,7 +11,7 @@ use crate::core::{
     health::{Fault, Identity},
     index::{Chain, KeyChange, TokenKeys},
     payload::MediaItem,
-    pool::Pool,
+    pool::{Issuer, Pool},
 };
 pub use crate::core::{pool::Reading, scheduler::Unassigned};
 use crate::testing::{policy, pool_of};
@@ -79,6 +79,7 @@ pub struct Fixture {
     pub media_items: Vec<MediaItem>,
     /// Whether the requests have keys for the exact index.
     pub is_tokenized: bool,
+    pub issuer: Option<Issuer>,
 }
 
 impl Fixture {
@@ -100,6 +101,7 @@ impl Fixture {
             conversation,
             media_items,
             is_tokenized,
+            issuer: None,
         };
         (0..endpoints).for_each(|index| fixture.report(index, waiting(0)));
         fixture
@@ -253,6 +255,7 @@ impl Fixture {
             target_model: self.model.into(),
             identity: Some(Identity { body, conversation: self.conversation.unwrap_or(body) }),
             streams: self.streams,
+            issuer: self.issuer,
             media_items: self.media_items.clone(),
             turn: SessionTurn::of(&self.policy, &self.headers, (shared as usize + 1) * 256),
             prompt_tokens: (shared as u32 + 1) * 64,

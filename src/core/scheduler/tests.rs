@@ -1,5 +1,6 @@
 mod forecasts;
 mod hold;
+mod issuers;
 mod models;
 mod room;
 mod stages;

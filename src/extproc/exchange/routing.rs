@@ -69,6 +69,19 @@ impl Exchange {
         {
             return self.answer_client(answer, now);
         }
+        match self.router.may_hear_of(&summary.ids) {
+            true => self.await_issuer(held, summary, features),
+            false => self.admit(held, summary, features, now),
+        }
+    }
+
+    pub(super) fn admit(
+        &mut self,
+        held: Held,
+        summary: RequestSummary,
+        features: RequestFeatures,
+        now: Instant,
+    ) {
         let summary = RequestSummary { prompt_tokens: features.prompt_tokens, ..summary };
         let streams = summary.asks_for_stream && self.modes.response.has_chunks();
         let bytes = if let Held::Body { body, .. } = &held { body.len() } else { 0 };
@@ -118,6 +131,8 @@ impl Exchange {
         features: RequestFeatures,
     ) -> RouteRequest {
         let labels = summary.labels(&self.headers, &self.router);
+        let features =
+            RequestFeatures { issuer: self.router.ids.issuer_of(&summary.ids), ..features };
         let request = RouteRequest::new(&self.router, features, labels, Arc::clone(&self.headers));
         RouteRequest { subset: self.subset.take(), ..request }
     }

@@ -12,6 +12,7 @@ use tracing::{info, warn};
 use super::{
     Exchange,
     forward::BodyEnd,
+    issuer_wait::IssuerWait,
     lookout::Lookout,
     progress::Progress,
     routing::{Held, PendingRequest},
@@ -50,6 +51,8 @@ pub(super) enum Upload {
     Parsing {
         end: BodyEnd,
     },
+    /// No message is taken meanwhile.
+    AwaitingIssuer(IssuerWait),
     Queued(Box<(Ticket, PendingRequest)>),
     /// Routed already; the body, or the rest of it, passes unread.
     Forwarding {
@@ -62,7 +65,11 @@ impl Upload {
     pub fn holds_body(&self) -> bool {
         matches!(
             self,
-            Self::Collecting { .. } | Self::Looking(_) | Self::Parsing { .. } | Self::Queued(_)
+            Self::Collecting { .. }
+                | Self::Looking(_)
+                | Self::Parsing { .. }
+                | Self::AwaitingIssuer(_)
+                | Self::Queued(_)
         )
     }
 
@@ -187,7 +194,10 @@ impl Exchange {
                 }
             }
             // Some Envoy releases send the last chunk twice.
-            Upload::Parsing { .. } | Upload::Queued(_) | Upload::Done => {}
+            Upload::Parsing { .. }
+            | Upload::AwaitingIssuer(_)
+            | Upload::Queued(_)
+            | Upload::Done => {}
             Upload::AwaitingHeaders => return Err(skipped_headers()),
         }
         match is_last {
@@ -233,7 +243,7 @@ impl Exchange {
             Upload::Discarding { refusal, .. } => return Err(refusal),
             Upload::AwaitingHeaders => return Err(skipped_headers()),
             Upload::Parsing { .. } | Upload::Done => {}
-            queued @ Upload::Queued(_) => self.upload = queued,
+            waiting @ (Upload::AwaitingIssuer(_) | Upload::Queued(_)) => self.upload = waiting,
         }
         Ok(None)
     }

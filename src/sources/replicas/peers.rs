@@ -95,10 +95,13 @@ impl Peers {
             VERSION => Batch::decode(entry).map_err(|_| Skipped::Malformed),
             _ => Err(Skipped::Newer),
         };
-        let Batch { replica, events, late, .. } = match batch {
+        let Batch { replica, events, late, ids, .. } = match batch {
             Ok(batch) => batch,
             Err(reason) => return self.router.metrics.sharing.skip(reason),
         };
+        for issued in ids.into_iter().filter(|_| replica != self.own_id) {
+            self.router.ids.hear_from_peer(issued.into());
+        }
         let moment = Moment { is_past: moment.is_past || late, ..moment };
         let fresh =
             || Peer { heard_at: moment.at, open: HashMap::default(), counted: HashMap::default() };

@@ -3,10 +3,13 @@ use prost::Message as _;
 use super::{store::EntryId, *};
 use crate::app::flags::ServeFlags;
 use crate::core::{
-    payload::{Api, Request},
+    payload::{Api, Id, IdKind, Request},
+    pool::Issuer,
     scheduler::{Journal, Outcome, RequestFeatures},
 };
-use crate::router::{InFlightGuard, RouteRequest};
+use crate::router::{
+    InFlightGuard, RequestSummary, RouteRequest, headers::Headers, read_headers_alone,
+};
 use crate::telemetry::Metrics;
 use crate::testing::{found, policy, pool_of};
 
@@ -242,4 +245,25 @@ fn events_that_nobody_takes_are_bounded() {
     (0..5000).for_each(|_| drop(replica.send("a")));
     let page = replica.journal.take(false, false);
     assert_eq!((page.events.len(), page.dropped, page.open), (8192, 10_000 - 8192, Some(vec![])));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_waits_briefly_for_an_id_that_another_replica_has_seen() {
+    let (mut writer, mut reader, mut stream) =
+        (Replica::new(7, 2), Replica::new(8, 2), Stream::new());
+    let router = Arc::clone(&reader.router);
+    router.metrics.sharing.is_connected.store(true, Relaxed);
+    let path = Headers(vec![(":path".into(), b"/v1/responses/resp_0123456789ab".into())]);
+    let (RequestSummary { ids, .. }, _) = read_headers_alone(&router, &path, false, false);
+    let started = tokio::time::Instant::now();
+    router.await_issuer(&ids).await;
+    assert!(router.may_hear_of(&ids));
+
+    let sent = writer.send("a");
+    sent.issue(Id::of(b"resp_0123456789ab").unwrap(), IdKind::Object);
+    writer.sync(&mut stream, false);
+    tokio::join!(router.await_issuer(&ids), async { reader.sync(&mut stream, false) });
+    assert_eq!(started.elapsed(), Duration::from_millis(250));
+    assert_eq!(router.ids.issuer_of(&ids), Some(Issuer::of(&sent.assignment().endpoint.target)));
+    assert!(!router.may_hear_of(&ids));
 }

@@ -5,7 +5,7 @@ use prost::Message as _;
 use super::prefix_history::PrefixHistory;
 use crate::core::{
     index::{Chain, IndexSpec},
-    payload,
+    payload, pool,
     scheduler::{self, Outcome, Page},
 };
 
@@ -43,6 +43,28 @@ impl From<OutputLength> for payload::OutputLength {
     }
 }
 
+impl From<pool::IssuedId> for IssuedId {
+    fn from(pool::IssuedId { id, kind, issuer }: pool::IssuedId) -> Self {
+        let kind = match kind {
+            payload::IdKind::Object => IdKind::Object,
+            payload::IdKind::Part => IdKind::Part,
+            payload::IdKind::Generation => IdKind::Generation,
+        };
+        Self { id: id.0, issuer: issuer.0, kind: kind.into() }
+    }
+}
+
+impl From<IssuedId> for pool::IssuedId {
+    fn from(issued: IssuedId) -> Self {
+        let kind = match issued.kind() {
+            IdKind::Object => payload::IdKind::Object,
+            IdKind::Part => payload::IdKind::Part,
+            IdKind::Generation => payload::IdKind::Generation,
+        };
+        Self { id: payload::Id(issued.id), kind, issuer: pool::Issuer(issued.issuer) }
+    }
+}
+
 /// Encodes a page of the journal as stream entries.
 pub fn encode(page: Page, replica: u64, late: bool, history: &PrefixHistory) -> Vec<Vec<u8>> {
     let heartbeat =
@@ -51,13 +73,16 @@ pub fn encode(page: Page, replica: u64, late: bool, history: &PrefixHistory) -> 
     let kinds =
         page.events.into_iter().map(|(request, event)| kind_of(request, event, Some(history)));
     let repeats = page.repeats.into_iter().map(|(request, event)| kind_of(request, event, None));
+    let ids = page.ids.into_iter().map(|id| Batch { ids: vec![id.into()], ..Batch::default() });
+    let of_event = |kind| Batch { events: vec![Event { kind: Some(kind) }], ..Batch::default() };
     let mut entries: Vec<Vec<u8>> = Vec::new();
-    for kind in kinds.chain(repeats).chain(heartbeat) {
-        let events = vec![Event { kind: Some(kind) }];
+    for batch in ids.chain(kinds.chain(repeats).chain(heartbeat).map(of_event)) {
         // Concatenated protobuf messages decode as one, with their repeated fields appended.
         match entries.last_mut().filter(|entry| entry.len() < ENTRY_BYTES) {
-            Some(entry) => entry.extend(Batch { events, ..Batch::default() }.encode_to_vec()),
-            None => entries.push(Batch { version: VERSION, replica, events, late }.encode_to_vec()),
+            Some(entry) => entry.extend(batch.encode_to_vec()),
+            None => {
+                entries.push(Batch { version: VERSION, replica, late, ..batch }.encode_to_vec())
+            }
         }
     }
     entries

@@ -166,3 +166,18 @@ fn a_request_that_wants_only_a_hit_gets_its_answer_at_once() {
     let verdict = fixture.offer(turn(4), HoldTerms { behind: Some(&full), ..<_>::default() });
     assert_eq!(verdict.err(), Some(Unassigned::NotCached));
 }
+
+#[test]
+fn a_crowded_model_holds_up_no_other_and_takes_none_of_its_room() {
+    let mut fixture = models::serving("[]", &["m", "other"]);
+    (0..2)
+        .for_each(|at| fixture.report(at, Reading { capacity_tokens: Some(64_000), ..waiting(0) }));
+    fixture.occupy(&[1, 0]);
+    for _ in 0..4 {
+        fixture.now += 10 * SECOND;
+        (1..4).for_each(|session| _ = fixture.serve(turn(session)));
+    }
+    assert!(hold_of(&mut fixture, turn(4)).is_some());
+    fixture.model = "other";
+    assert_eq!(hold_of(&mut fixture, turn(5)), None);
+}

@@ -10,14 +10,14 @@ use crate::core::{
 };
 use crate::testing::found;
 
-const OWN: &str = "[]";
-const QUEUE_SCORER: &str = "[{type: queue-scorer}]";
-const LIMITED: &str = "[{type: concurrency-detector, name: d, parameters: {maxConcurrency: 1}}]\n\
+pub(super) const OWN: &str = "[]";
+pub(super) const QUEUE_SCORER: &str = "[{type: queue-scorer}]";
+pub(super) const LIMITED: &str = "[{type: concurrency-detector, name: d, parameters: {maxConcurrency: 1}}]\n\
     featureGates: [flowControl]\nflowControl: {saturationDetector: {pluginRef: d}}";
 
 /// Each list is names with spaces between, where `a<m` is an adapter of `m`. `?` is never read,
 /// and a list that begins with `~` comes from metrics.
-fn serving(plugins: &str, lists: &[&str]) -> Fixture {
+pub(super) fn serving(plugins: &str, lists: &[&str]) -> Fixture {
     let fixture = Fixture::new(plugins, lists.len());
     lists.iter().enumerate().for_each(|(index, names)| list(&fixture, index, names));
     fixture
@@ -36,7 +36,7 @@ fn list(fixture: &Fixture, index: usize, names: &str) {
 }
 
 /// The endpoints that 60 requests for a model go to.
-fn reached(fixture: &mut Fixture, model: &'static str) -> Vec<usize> {
+pub(super) fn reached(fixture: &mut Fixture, model: &'static str) -> Vec<usize> {
     fixture.model = model;
     let open = Vec::from_iter((0..60).map(|request| fixture.send(prompt(1, 0, request))));
     let mut indexes = Vec::from_iter(open.iter().map(index_of));
@@ -52,7 +52,7 @@ fn refusal(fixture: &mut Fixture, model: &'static str) -> Option<Unassigned> {
 }
 
 /// Sends requests, of which those that reach `broken` end with `status`.
-fn run(fixture: &mut Fixture, models: &[&'static str], broken: &[usize], status: u16) {
+pub(super) fn run(fixture: &mut Fixture, models: &[&'static str], broken: &[usize], status: u16) {
     for (request, model) in (0..300).zip(models.iter().cycle()) {
         fixture.model = model;
         fixture.now += std::time::Duration::from_millis(1);

@@ -4,11 +4,11 @@ use super::*;
 use crate::core::health::Fault;
 
 const ROLES: [&str; 3] = ["encode", "prefill", "decode"];
-const ALWAYS: &str = "{type: always-disagg-pd-decider, name: d}";
-const HANDLER: &str =
+pub(super) const ALWAYS: &str = "{type: always-disagg-pd-decider, name: d}";
+pub(super) const HANDLER: &str =
     "{type: disagg-profile-handler, parameters: {deciders: {prefill: d, encode: d}}}";
 
-fn staged(plugins: &str, roles: &str) -> Fixture {
+pub(super) fn staged(plugins: &str, roles: &str) -> Fixture {
     let profile = |role| {
         let steps = format!("{{pluginRef: {role}-filter}}, {{pluginRef: usher-cost-scorer}}");
         format!("{{name: {role}, plugins: [{steps}]}}")
@@ -25,7 +25,7 @@ fn staged(plugins: &str, roles: &str) -> Fixture {
     fixture
 }
 
-fn parts(assignment: &Assignment) -> Vec<usize> {
+pub(super) fn parts(assignment: &Assignment) -> Vec<usize> {
     assignment.parts().map(index_of).collect()
 }
 
