@@ -110,7 +110,8 @@ impl Applier {
         let exporters = exporters.collect::<anyhow::Result<Vec<_>>>()?;
         let current = self.router.tokenizer.load_full();
         let kept = current.filter(|old| Some(&old.spec) == config.tokenizer.as_ref());
-        let fresh = config.tokenizer.filter(|_| kept.is_none()).map(Tokenizer::new).transpose()?;
+        let start = |spec| Tokenizer::new(spec, Arc::clone(&self.router.pool));
+        let fresh = config.tokenizer.filter(|_| kept.is_none()).map(start).transpose()?;
         let opened = match (&self.lists, config.endpoints_file) {
             (Some(_), None) => bail!("file-discovery cannot be removed without a restart"),
             (Some(lists), Some(file)) if self.listing.0.as_ref() != Some(&file) => {

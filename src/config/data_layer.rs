@@ -137,17 +137,22 @@ pub fn read_one<T>(
 }
 
 pub(super) fn read_source(parameters: &mut Fields) -> Overrides {
+    parameters.no_effect("families", "usher always reads just the metrics that it uses");
+    Overrides {
+        ca_file: parameters.text("caCertPath").map(PathBuf::from),
+        identity: read_identity(parameters),
+        ..read_location(parameters)
+    }
+}
+
+/// The paths of a client's certificate and key.
+pub(super) fn read_identity(parameters: &mut Fields) -> Option<(PathBuf, PathBuf)> {
     let certificate = parameters.text("clientCertPath").map(PathBuf::from);
     let key = parameters.text("clientKeyPath").map(PathBuf::from);
     if certificate.is_some() != key.is_some() {
         parameters.error("clientCertPath", "and clientKeyPath must be given together");
     }
-    parameters.no_effect("families", "usher always reads just the metrics that it uses");
-    Overrides {
-        ca_file: parameters.text("caCertPath").map(PathBuf::from),
-        identity: certificate.zip(key),
-        ..read_location(parameters)
-    }
+    certificate.zip(key)
 }
 
 /// Where a page is, and how often to fetch it.

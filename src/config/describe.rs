@@ -73,8 +73,8 @@ impl fmt::Display for Config {
         }
         policy.indexes.iter().try_for_each(|spec| row("index", index(spec)))?;
         self.events.iter().try_for_each(|settings| row("events", events(settings)))?;
-        for TokenizerSpec { url, model, timeout, .. } in self.tokenizer.iter() {
-            row("tokenizer", format!("{url}, for {model:?}, within {timeout:?}"))?;
+        for TokenizerSpec { renderers, model, timeout, .. } in self.tokenizer.iter() {
+            row("tokenizer", format!("{renderers}, for {model:?}, within {timeout:?}"))?;
         }
         policy.loads.iter().try_for_each(|spec| row("load", load(spec)))?;
         for PredictorSpec { info, .. } in &policy.predictors {
@@ -174,13 +174,15 @@ fn index(spec: &IndexSpec) -> String {
     )
 }
 
-fn events(Settings { index, topic_prefix, pod_port, replay_port, listener }: &Settings) -> String {
+fn events(settings: &Settings) -> String {
+    let Settings { index, topic_prefix, pod_port, replay_port, snapshot_port, listener } = settings;
     let tiers = index.tiers.iter().map(|(name, worth)| format!("{}={worth}", name.escape_debug()));
     let parts = [
         Some(format!("topics that start with {topic_prefix:?}")),
         pod_port.map(|port| format!("from each pod's port {port}")),
         listener.map(|(_, port)| format!("from publishers that call port {port}")),
         replay_port.map(|port| format!("replay from port {port}")),
+        snapshot_port.map(|port| format!("snapshots from port {port}")),
         Some(format!("blocks of {} tokens", index.block_tokens)),
         Some(format!("tiers {}", Vec::from_iter(tiers).join(", "))),
         index.speculation.map(|time| format!("picks count for {time:?}")),

@@ -3,22 +3,23 @@
 
 mod burst;
 mod exact;
+mod index;
 mod latency;
+mod load;
 mod media;
+mod tokenizer;
 
-use std::sync::Arc;
+use index::{Index, IndexSettings};
 
 use super::{
     declarations::{Class, Declaration, Declarations},
     kinds::*,
 };
 use crate::core::{
-    index::{Extent, IndexSpec, MAX_BLOCK_TOKENS, MIN_BLOCK_TOKENS},
+    index::IndexSpec,
     payload::MediaCosts,
-    plugins::{
-        Attributes, ENCODER_PRODUCER, ENCODER_SCORER, Inputs, PRECISE_SCORER, PREFIX_SCORER,
-    },
-    scheduler::{IndexRef, LoadRef, LoadSpec, OutputEstimate, PredictorRef, PredictorSpec},
+    plugins::{Attributes, ENCODER_PRODUCER, ENCODER_SCORER, Inputs, PREFIX_SCORER},
+    scheduler::{IndexRef, LoadRef, LoadSpec, PredictorRef, PredictorSpec},
 };
 use crate::router::tokenizer::TokenizerSpec;
 use crate::sources::kv_events;
@@ -26,28 +27,6 @@ use crate::support::yaml::{Fields, Report, suggestion};
 
 const PREFIX_KEY: &str = "prefixMatchInfoProducerName";
 const LOAD_KEY: &str = "inFlightLoadProducerName";
-
-/// usher's default cache capacity. Too large a guess costs far less than too small a one.
-const OWN_CAPACITY: Extent = Extent::Tokens(500_000);
-const UPSTREAM_CAPACITY: Extent = Extent::Blocks(31_250);
-const UPSTREAM_REACH: Extent = Extent::Tokens(131_072);
-
-/// One index's configured settings. Their defaults depend on which plugin reads the index.
-#[derive(Clone, Debug, Default, PartialEq)]
-struct IndexSettings {
-    auto_tune: Option<bool>,
-    block_tokens: Option<u32>,
-    capacity: Option<u64>,
-    reach: Option<Option<Extent>>,
-}
-
-struct Index {
-    name: String,
-    line: u64,
-    settings: IndexSettings,
-    events: Option<kv_events::Settings>,
-    burst: Option<IndexSpec>,
-}
 
 /// What the policy reads, and the background work that feeds it.
 pub struct Produced {
@@ -110,7 +89,7 @@ impl Producers {
         };
         for declaration in &mut declarations.all {
             if declaration.is(PREFIX) {
-                let settings = read_index(&mut declaration.parameters, false);
+                let settings = index::read(&mut declaration.parameters, false);
                 producers.declare(&declaration.name, declaration.line, settings);
             } else if declaration.is(BURST) {
                 let Declaration { name, line, parameters, .. } = declaration;
@@ -119,7 +98,7 @@ impl Producers {
             } else if declaration.is(TOKENS) {
                 producers.media = media::read(&mut declaration.parameters);
                 producers.tokenizer =
-                    exact::read_tokenizer(&declaration.name, &mut declaration.parameters);
+                    tokenizer::read(&declaration.name, &mut declaration.parameters);
             }
         }
         producers.read_exact(declarations);
@@ -131,50 +110,8 @@ impl Producers {
         for declaration in declarations.all.iter_mut().filter(|d| d.is(LATENCY)) {
             producers.read_predictor(&declaration.name, &mut declaration.parameters);
         }
-        // Autoscalers read the gauges of the default producer, so it is there under every policy.
-        if !declarations.all.iter().any(|d| d.is(LOAD) && d.name == LOAD) {
-            declarations.add_default(LOAD);
-        }
-        let buckets_line = declarations.all.iter().find(|d| d.is(OUTPUT_BUCKETS)).map(|d| d.line);
-        for Declaration { name, parameters, .. } in
-            declarations.all.iter_mut().filter(|d| d.is(LOAD))
-        {
-            let load = producers.read_load(name, parameters, buckets_line.is_some());
-            producers.loads.push(load);
-        }
-        if let Some(line) =
-            buckets_line.filter(|_| producers.loads.iter().all(|l| l.output.is_none()))
-        {
-            let message =
-                format!("{OUTPUT_BUCKETS} has no effect without addEstimatedOutputTokens");
-            declarations.report.note(line, message);
-        }
+        producers.read_loads(declarations);
         producers
-    }
-
-    /// Reads the exact index's declaration. A producer's takes precedence over a scorer's.
-    fn read_exact(&mut self, declarations: &mut Declarations) {
-        for kind in [PRECISE, PRECISE_SCORER] {
-            for Declaration { name, line, parameters, .. } in
-                declarations.all.iter_mut().filter(|d| d.is(kind))
-            {
-                let events = Some(exact::read(parameters));
-                match self.exact_position() {
-                    None => {
-                        let position = self.declare(name, *line, IndexSettings::default());
-                        self.declared[position].events = events;
-                    }
-                    Some(_) if kind == PRECISE => {
-                        parameters.report.error(*line, "there can be only one exact index")
-                    }
-                    Some(_) => {
-                        let message =
-                            format!("{name} reads the exact index that is declared already");
-                        parameters.report.note(*line, message);
-                    }
-                }
-            }
-        }
     }
 
     /// Adds an approximate index, and returns its position in `declared`.
@@ -185,46 +122,6 @@ impl Producers {
 
     fn exact_position(&self) -> Option<usize> {
         self.declared.iter().position(|index| index.events.is_some())
-    }
-
-    /// Older configs have the index's parameters on its scorer.
-    fn take_settings_from_scorer(&mut self, parameters: &mut Fields) {
-        let settings = read_index(parameters, true);
-        if settings == IndexSettings::default() {
-            return;
-        }
-        let name = parameters.peek(PREFIX_KEY).unwrap_or(PREFIX);
-        if name == PREFIX && self.declared.iter().all(|index| index.name != PREFIX) {
-            self.declare(PREFIX, parameters.line, settings);
-        } else {
-            let message = format!("the index's parameters have no effect here: {name} has its own");
-            parameters.report.note(parameters.line, message);
-        }
-    }
-
-    fn read_load(&mut self, name: &str, parameters: &mut Fields, has_buckets: bool) -> LoadSpec {
-        parameters.no_effect("syncCrossReplicaState", super::data_layer::SHARED_BY_FLAG);
-        let estimate = OutputEstimate {
-            ratio: (!has_buckets).then(|| parameters.number_or("outputRatio", 0.0..=f64::MAX, 1.5)),
-            cap: parameters.count("maxEstimatedOutputTokens"),
-        };
-        let adds_output = parameters.flag_or("addEstimatedOutputTokens", false);
-        for key in ["outputRatio", "maxEstimatedOutputTokens"].into_iter().filter(|_| !adds_output)
-        {
-            parameters.no_effect(key, "addEstimatedOutputTokens is false");
-        }
-        if adds_output && has_buckets {
-            parameters.no_effect("outputRatio", "outlen-bucket estimates the output");
-        } else if adds_output && !parameters.has("outputRatio") {
-            let message = "each reply is taken as 1.5 times its prompt, where Router v1.0.0 takes \
-                           1,000 tokens; declare outlen-bucket for its estimates";
-            parameters.report.note(parameters.line_of("addEstimatedOutputTokens"), message);
-        }
-        LoadSpec {
-            name: name.into(),
-            index: parameters.has(PREFIX_KEY).then(|| self.prefix(parameters).0),
-            output: adds_output.then_some(estimate),
-        }
     }
 
     /// Whether some plugin names a producer of this type.
@@ -351,61 +248,4 @@ impl Inputs for Producers {
             0
         }))
     }
-}
-
-impl Index {
-    fn spec(&self, serves_own_policy: bool) -> IndexSpec {
-        if let Some(burst) = &self.burst {
-            return burst.clone();
-        }
-        let IndexSettings { auto_tune, block_tokens, capacity, reach } = self.settings;
-        let follows_engine = auto_tune.unwrap_or(true);
-        let (usual_capacity, usual_reach) = match serves_own_policy || self.events.is_some() {
-            true => (OWN_CAPACITY, None),
-            false => (UPSTREAM_CAPACITY, Some(UPSTREAM_REACH)),
-        };
-        IndexSpec {
-            name: Arc::from(&*self.name),
-            block_tokens: block_tokens.unwrap_or(MIN_BLOCK_TOKENS),
-            follows_engine_blocks: follows_engine && !serves_own_policy,
-            follows_engine_capacity: follows_engine,
-            follows_engine_hits: serves_own_policy,
-            capacity: capacity.map_or(usual_capacity, Extent::Blocks),
-            reach: reach.unwrap_or(usual_reach),
-            exact: self.events.as_ref().map(|events| Arc::clone(&events.index)),
-            burst: None,
-        }
-    }
-}
-
-fn read_index(parameters: &mut Fields, is_on_scorer: bool) -> IndexSettings {
-    let sizes = ["blockSizeTokens", "blockSize", "hashBlockSize"]
-        .map(|key| Some((key, parameters.positive(key)?)));
-    let block_tokens = sizes.into_iter().flatten().next().map(|(key, asked)| {
-        let tokens = asked.clamp(MIN_BLOCK_TOKENS.into(), MAX_BLOCK_TOKENS.into());
-        if tokens != asked {
-            let message = format!(
-                "{key} is {asked}, but blocks of {tokens} tokens are used: the nearest allowed"
-            );
-            parameters.report.note(parameters.line_of(key), message);
-        }
-        tokens as u32
-    });
-
-    let tokens = parameters.count("maxPrefixTokensToMatch");
-    let blocks = parameters.count("maxPrefixBlocksToMatch");
-    let in_blocks = |blocks| (blocks > 0).then_some(Extent::Blocks(blocks));
-    let reach = match (tokens, blocks) {
-        (Some(0), blocks) => Some(in_blocks(blocks.unwrap_or(2048))),
-        // Only the older picker takes parameters on the scorer, and it has no default in tokens.
-        (None, Some(blocks)) if is_on_scorer => Some(in_blocks(blocks)),
-        _ => {
-            let reason = "it counts only if maxPrefixTokensToMatch is 0";
-            parameters.no_effect("maxPrefixBlocksToMatch", reason);
-            tokens.map(|tokens| Some(Extent::Tokens(tokens)))
-        }
-    };
-    let auto_tune = parameters.flag("autoTune");
-    let capacity = parameters.positive("lruCapacityPerServer");
-    IndexSettings { auto_tune, block_tokens, capacity, reach }
 }

@@ -8,8 +8,6 @@ const LATENCY: &[&str] =
 
 const ADVICE: &[(&[&str], &str)] = &[
     (LATENCY, "use predicted-latency-producer and latency-scorer, or pass --policy=usher"),
-    (EVICTION, "remove it; usher never ends a request that is running"),
-    (&["vllmgrpc-parser", "vertexai-parser"], "passthrough-parser routes those requests by load"),
     (
         &[
             "decision-tree-filter",

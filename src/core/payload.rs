@@ -31,6 +31,7 @@ pub use ids::{Id, IdKind, IdScanner, NamedIds};
 pub use kv_transfer::{TransferLimits, TransferParams};
 pub use media::{FrameCost, MediaCosts, Modalities, Modality, Sampling, VideoCost, VideoHints};
 pub use media_items::MediaItem;
+pub use members::{Change, values_of, with_members};
 pub use output_length::OutputLength;
 pub use prompt::{BYTES_PER_TOKEN, Piece, Prompt};
 pub use reply::{Framing, Rename, ReplyReader};

@@ -27,6 +27,7 @@ mod topology;
 mod topology_stamp;
 
 pub use attributes::{Attributes, DCGM_EXTRACTOR, METRICS_EXTRACTOR};
+pub use filters::labels::read_label_selector;
 pub use max_saturation::MaxSaturation;
 use prelude::*;
 pub use topology::{TOPOLOGY_EXTRACTOR, TopologyLabels};

@@ -1,11 +1,17 @@
 //! Gets a request's real tokens from vLLM's render endpoint.
 
+mod render_copy;
+mod renderers;
+
 use std::{
     collections::BTreeMap,
     error::Error,
     num::NonZeroUsize,
     pin::pin,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -16,6 +22,7 @@ use http::{
 use http_body_util::BodyExt as _;
 use lru::LruCache;
 use parking_lot::Mutex;
+pub use renderers::{Discovery, Renderers};
 use serde::Deserialize;
 use tokio::{
     sync::{Semaphore, oneshot, watch},
@@ -28,13 +35,13 @@ use super::Claim;
 use crate::core::{
     index::{Cursor, Mark, TokenKeys},
     payload::{Api, MediaItem, Request},
+    pool::Pool,
     scheduler::Tokenized,
 };
 use crate::support::{
     http_client::{self, HttpClient, root_cause},
     loan::LoanedBody,
     log::Throttle,
-    tls::Trust,
 };
 use crate::telemetry::{RenderFailure, RenderMetrics};
 
@@ -52,9 +59,10 @@ const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 pub struct TokenizerSpec {
     /// The plugin's name, for its metrics.
     pub name: String,
-    /// The base URL, with no trailing slash.
-    pub url: String,
+    pub renderers: Renderers,
     pub model: String,
+    /// Whether a call asks for the least output, so that any prompt that fits the context renders.
+    pub asks_for_one_token: bool,
     pub timeout: Duration,
     pub media_timeout: Duration,
 }
@@ -82,6 +90,8 @@ pub struct Tokenizer {
     pub spec: TokenizerSpec,
     pub metrics: RenderMetrics,
     client: HttpClient<LoanedBody>,
+    pool: Arc<Pool>,
+    turns: AtomicUsize,
     is_down: watch::Sender<bool>,
     record: Mutex<Record>,
     /// The right to go on with a call that no request waits for.
@@ -134,19 +144,27 @@ struct Failure {
     cause: String,
     /// Whether it counts against the tokenizer. False if the fault may be this request's alone.
     counts: bool,
+    /// Whether another server might do better.
+    is_worth_a_retry: bool,
 }
 
 impl Failure {
     fn of_tokenizer(kind: RenderFailure, cause: impl Into<String>) -> Self {
-        Self { kind, cause: cause.into(), counts: true }
+        Self { kind, cause: cause.into(), counts: true, is_worth_a_retry: true }
+    }
+
+    fn late(limit: Duration) -> Self {
+        Self::of_tokenizer(RenderFailure::Timeout, format!("no answer within {limit:?}"))
     }
 }
 
 impl Tokenizer {
-    pub fn new(spec: TokenizerSpec) -> anyhow::Result<Self> {
-        let trust = Trust { verifies: spec.url.starts_with("https"), ..Trust::default() };
+    pub fn new(spec: TokenizerSpec, pool: Arc<Pool>) -> anyhow::Result<Self> {
+        let trust = spec.renderers.trust();
         Ok(Self {
             spec,
+            pool,
+            turns: AtomicUsize::new(0),
             metrics: RenderMetrics::default(),
             client: http_client::with_buffer(trust.client_config()?, 256 << 10),
             is_down: watch::Sender::new(false),
@@ -186,19 +204,8 @@ impl Tokenizer {
             }
             return None;
         }
-        let original = body;
-        // With room for both edits, so that neither doubles the copy.
-        let mut body = Vec::with_capacity(original.len() + self.spec.model.len() + 64);
-        body.extend_from_slice(original);
         let has_media = request.prompt.has_media();
-        request.set_model(&mut body, &self.spec.model);
-        // Otherwise the reply holds each image's pixels.
-        if has_media
-            && request.api != Api::Completions
-            && let Some(brace) = body.iter().position(|&byte| byte == b'{')
-        {
-            body.splice(brace + 1..brace + 1, *br#""mm_payload":"none","#);
-        }
+        let body = render_copy::of(body, &self.spec, has_media && request.api != Api::Completions)?;
         let mut authorization = authorization.and_then(|text| HeaderValue::from_str(text).ok());
         authorization.iter_mut().for_each(|value| value.set_sensitive(true));
         Some(RenderJob {
@@ -318,10 +325,8 @@ impl RenderJob {
 
     async fn render(mut self) -> Result<Tokenized, Failure> {
         let limit = self.timeout;
-        let late = |_| {
-            Failure::of_tokenizer(RenderFailure::Timeout, format!("no answer within {limit:?}"))
-        };
-        let reply = timeout(limit, self.post()).await.map_err(late)??;
+        let reply =
+            timeout(limit, self.ask_in_turn()).await.map_err(|_| Failure::late(limit))??;
         let read = match reply.len() > INLINE_REPLY_BYTES {
             true => tokio::task::spawn_blocking(move || self.read(&reply)).await.ok().flatten(),
             false => self.read(&reply),
@@ -341,14 +346,34 @@ impl RenderJob {
             (403, _) => ("; vLLM needs --enable-scale-out", true),
             _ => ("", true),
         };
-        Failure { kind: RenderFailure::Status, cause: format!("HTTP {status}{hint}"), counts }
+        let is_worth_a_retry = matches!(status.as_u16(), 408 | 429 | 500..);
+        let cause = format!("HTTP {status}{hint}");
+        Failure { kind: RenderFailure::Status, cause, counts, is_worth_a_retry }
     }
 
-    async fn post(&mut self) -> Result<Vec<u8>, Failure> {
+    async fn ask_in_turn(&mut self) -> Result<Vec<u8>, Failure> {
+        let Tokenizer { spec, pool, turns, .. } = &*self.tokenizer;
+        let urls = spec.renderers.urls(pool, &spec.model, turns.fetch_add(1, Relaxed));
+        let limit = spec.renderers.attempt_timeout().unwrap_or(self.timeout);
+        let cause = "no endpoint is up and fits endpointDiscovery";
+        let mut failure = Failure::of_tokenizer(RenderFailure::Connection, cause);
+        for url in urls {
+            match timeout(limit, self.post(&url))
+                .await
+                .unwrap_or_else(|_| Err(Failure::late(limit)))
+            {
+                Err(failed) if failed.is_worth_a_retry => failure = failed,
+                result => return result,
+            }
+        }
+        Err(failure)
+    }
+
+    async fn post(&mut self, base_url: &str) -> Result<Vec<u8>, Failure> {
         let broken = |error: &(dyn Error + 'static)| {
             Failure::of_tokenizer(RenderFailure::Connection, root_cause(error))
         };
-        let url = format!("{}/v1/{}/render", self.tokenizer.spec.url, self.route);
+        let url = format!("{base_url}/v1/{}/render", self.route);
         let mut request = http::Request::post(url).header(CONTENT_TYPE, "application/json");
         if let Some(value) = &self.authorization {
             request = request.header(AUTHORIZATION, value);
@@ -368,7 +393,12 @@ impl RenderJob {
             if length > MAX_REPLY_BYTES || !self.claim.resize_if_spare(self.body.len() + 2 * length)
             {
                 let cause = "its reply is over 32 MiB, or --max-buffered-bytes is half used".into();
-                return Err(Failure { kind: RenderFailure::Status, cause, counts: false });
+                return Err(Failure {
+                    kind: RenderFailure::Status,
+                    cause,
+                    counts: false,
+                    is_worth_a_retry: false,
+                });
             }
             reply.extend_from_slice(&chunk);
         }

@@ -7,6 +7,7 @@ mod feed;
 mod groups;
 mod mirror;
 mod neighbours;
+mod snapshot;
 mod subscription;
 #[cfg(test)]
 mod tests;
@@ -30,6 +31,7 @@ pub struct Settings {
     /// Rank 0's port, if pods are subscribed to as they are discovered.
     pub pod_port: Option<u16>,
     pub replay_port: Option<u16>,
+    pub snapshot_port: Option<u16>,
     /// Where publishers connect to us instead; with no IP, on every interface.
     pub listener: Option<(Option<IpAddr>, u16)>,
 }

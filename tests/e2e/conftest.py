@@ -1,10 +1,13 @@
+import json
 import os
 import resource
 import shutil
+import ssl
 import subprocess
 from contextlib import ExitStack
 
 import pytest
+import yaml
 
 from cluster import Cluster, Namespace
 from fakes import Fake
@@ -33,6 +36,24 @@ def fake(own):
 @pytest.fixture
 def gateway(own):
     return lambda *args, **kwargs: own(Gateway(*args, **kwargs))
+
+
+@pytest.fixture
+def listed(tmp_path):
+    """Adds pods, each with its labels, to a config."""
+
+    def add(text, pods):
+        entries = [
+            {"name": f"pod{n}", "address": "127.0.0.1", "port": pod.port, "labels": labels}
+            for n, (pod, labels) in enumerate(pods.items())
+        ]
+        (path := tmp_path / "endpoints.yaml").write_text(json.dumps({"endpoints": entries}))
+        document = yaml.safe_load(text)
+        document["plugins"].append({"type": "file-discovery", "parameters": {"path": str(path)}})
+        document.setdefault("dataLayer", {})["discovery"] = {"pluginRef": "file-discovery"}
+        return json.dumps(document)
+
+    return add
 
 
 @pytest.fixture(params=[1, 3], ids=["1-thread", "3-threads"])
@@ -65,6 +86,17 @@ def certificate(tmp_path):
         return str(folder / "tls.crt"), str(folder / "tls.key")
 
     return make
+
+
+@pytest.fixture
+def mutual_tls(certificate):
+    """A server's TLS context, and the parameters with which a plugin can call it."""
+    (server_cert, server_key), (client_cert, client_key) = certificate("pod"), certificate("usher")
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=client_cert)
+    tls.verify_mode = ssl.CERT_REQUIRED
+    tls.load_cert_chain(server_cert, server_key)
+    paths = {"caCertPath": server_cert, "clientCertPath": client_cert, "clientKeyPath": client_key}
+    return tls, paths
 
 
 @pytest.fixture(scope="session")

@@ -2,9 +2,6 @@
 
 import json
 
-import pytest
-import yaml
-
 from fakes import vllm
 from gateway import chat
 from processes import wait_for
@@ -32,24 +29,6 @@ def await_destinations(usher, *pods):
         return {usher.send(chat()).headers["x-server"] for _ in range(12)}
 
     wait_for(lambda: destinations() == expected, f"requests to {expected}")
-
-
-@pytest.fixture
-def listed(tmp_path):
-    """Adds pods, each with its labels, to a config."""
-
-    def add(text, pods):
-        entries = [
-            {"name": f"pod{n}", "address": "127.0.0.1", "port": pod.port, "labels": labels}
-            for n, (pod, labels) in enumerate(pods.items())
-        ]
-        (path := tmp_path / "endpoints.yaml").write_text(json.dumps({"endpoints": entries}))
-        document = yaml.safe_load(text)
-        document["plugins"].append({"type": "file-discovery", "parameters": {"path": str(path)}})
-        document.setdefault("dataLayer", {})["discovery"] = {"pluginRef": "file-discovery"}
-        return json.dumps(document)
-
-    return add
 
 
 def test_a_busy_gpu_is_avoided_until_its_exporter_falls_silent(fake, gateway, listed, tmp_path):

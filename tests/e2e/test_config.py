@@ -1,7 +1,6 @@
 """Configs in a running picker: loading, reloading, file discovery, and `usher check`."""
 
 import json
-import ssl
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -170,13 +169,9 @@ def test_scraping_can_be_turned_off(fake, gateway):
     assert server.scrapes == 0
 
 
-def test_scrapes_can_use_mutual_tls(fake, gateway, certificate):
-    (server_cert, server_key), (client_cert, client_key) = certificate("pod"), certificate("usher")
-    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=client_cert)
-    tls.verify_mode = ssl.CERT_REQUIRED
-    tls.load_cert_chain(server_cert, server_key)
-    source = {"scheme": "https", "insecureSkipVerify": False, "caCertPath": server_cert}
-    source |= {"clientCertPath": client_cert, "clientKeyPath": client_key}
+def test_scrapes_can_use_mutual_tls(fake, gateway, mutual_tls):
+    tls, paths = mutual_tls
+    source = {"scheme": "https", "insecureSkipVerify": False, **paths}
     text = config(("metrics-data-source", source))
     gateway([fake(tls=tls)], "--config-text", text).await_metric(READY, 1)
 

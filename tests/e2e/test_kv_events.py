@@ -23,14 +23,14 @@ SECRET = 918273645
 class Publisher:
     """Publishes and replays as vLLM does."""
 
-    def __init__(self, events, replay=None, topic="kv@pod@m", connects=False):
+    def __init__(self, events, replay=None, topic="kv@pod@m", connects=False, snapshots=None):
         self.context, self.topic, self.kept = zmq.Context(), topic.encode(), []
         # An XPUB socket tells when a subscription is in place.
         self.live = self.context.socket(zmq.XPUB)
         self.live.rcvtimeo = 15_000
         (self.live.connect if connects else self.live.bind)(f"tcp://{events}")
         self.is_done = threading.Event()
-        self.thread = threading.Thread(target=self.replay, args=[replay])
+        self.thread = threading.Thread(target=self.answer, args=[replay or snapshots])
         self.thread.start()
 
     def __enter__(self):
@@ -41,7 +41,7 @@ class Publisher:
         self.thread.join()
         self.context.destroy(linger=0)
 
-    def replay(self, address):
+    def answer(self, address):
         if not address:
             return
         with self.context.socket(zmq.ROUTER) as router:
@@ -49,18 +49,24 @@ class Publisher:
             while not self.is_done.is_set():
                 if router.poll(20):
                     client, _, first = router.recv_multipart()
-                    wanted = [frames for frames in self.kept if frames[0] >= first]
-                    for frames in [*wanted, [b"\xff" * 8, b""]]:
+                    for frames in self.snapshot() if first == b"snapshot" else self.replay(first):
                         router.send_multipart([client, b"", *frames])
+
+    def replay(self, first):
+        return [*(frames for frames in self.kept if frames[0] >= first), [b"\xff" * 8, b""]]
+
+    def snapshot(self):
+        batches = [batch for _, batch in self.kept]
+        return [[(len(batches) - 1).to_bytes(8, "big", signed=True), bytes(16), *batches]]
 
     def await_subscriber(self):
         while self.live.recv() != b"\x01kv@":
             pass
 
-    def store(self, block, is_lost=False, rank=0):
+    def store(self, block, is_lost=False, rank=0, medium=None):
         """Stores that block of the one prompt, of 16 tokens each."""
         tokens = list(range(SECRET + 16 * block, SECRET + 16 * block + 16))
-        event = ["BlockStored", [block + 1], block or None, tokens, 16, None]
+        event = ["BlockStored", [block + 1], block or None, tokens, 16, None, medium]
         frames = [len(self.kept).to_bytes(8, "big"), msgpack.packb([time.time(), [event], rank])]
         self.kept.append(frames)
         if not is_lost:
@@ -115,6 +121,24 @@ def test_a_late_subscriber_and_a_gap_are_filled_by_replay(own, fake, gateway, po
     assert usher.metric("llm_d_epp_kv_cache_events_zmq_errors_total", operation="connect") > 0
     assert usher.metric("llm_d_epp_kv_cache_index_max_pod_hit_count_total") == 100
     assert str(SECRET)[:7] not in usher.picker.output()
+
+
+def test_a_snapshot_fills_a_gap_and_one_that_fails_leaves_the_live_events(own, fake, gateway, pods):
+    live, snapshots = free_port(), free_port()
+    served = own(Publisher(f"127.0.0.2:{live}", snapshots=f"127.0.0.2:{snapshots}"))
+    unserved = own(Publisher(f"127.0.0.3:{live}"))
+    served.store(0)
+    events = {"podDiscoveryConfig": {"socketPort": live, "snapshotSocketPort": snapshots}}
+    usher = gateway(pods, "--config-text", exact(fake(answer=render), events))
+    served.await_subscriber()
+    unserved.await_subscriber()
+    usher.await_metric(BLOCKS, 1)
+    for block in range(1, 12):
+        served.store(block, is_lost=block == 3)
+    unserved.store(0)
+    usher.await_metric(BLOCKS, 13)
+    assert (usher.metric(BREAKS), usher.metric("usher_kv_index_partial")) == (0, 0)
+    assert usher.metric("llm_d_epp_kv_cache_events_zmq_errors_total", operation="snapshot") == 1
 
 
 @pytest.mark.parametrize("replays", [True, False])
@@ -249,3 +273,12 @@ def test_each_api_is_rendered_with_its_clients_key_and_a_bad_key_is_no_outage(fa
     assert usher.metric(f"{renders}_duration_seconds_count", result="success") == 2
     assert usher.metric(f"{renders}_failures_total", reason="status") == 4
     assert "Bearer" not in usher.picker.output()
+
+
+def test_the_tokenizer_can_use_mutual_tls(fake, gateway, pods, mutual_tls):
+    tls, paths = mutual_tls
+    tokenizer = fake(answer=render, tls=tls)
+    vllm = {"url": f"https://{tokenizer.address}", **paths}
+    text = config(("token-producer", {"modelName": "base", "vllm": vllm}))
+    assert gateway(pods, "--config-text", text).send(chat()).status == 200
+    assert len(tokenizer.seen) == 1

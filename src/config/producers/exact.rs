@@ -1,4 +1,4 @@
-//! The `precise-prefix-cache-producer`, and the `token-producer` that gives it real tokens.
+//! `precise-prefix-cache-producer`: the exact index, and the events that feed it.
 
 use std::{
     net::{IpAddr, SocketAddr},
@@ -6,45 +6,53 @@ use std::{
     time::Duration,
 };
 
-use crate::core::index::{ExactSpec, MAX_BLOCK_TOKENS, MAX_TIERS};
-use crate::router::tokenizer::TokenizerSpec;
+use super::{IndexSettings, Producers};
+use crate::config::{
+    declarations::{Declaration, Declarations},
+    kinds::PRECISE,
+};
+use crate::core::{
+    index::{ExactSpec, MAX_BLOCK_TOKENS, MAX_TIERS},
+    plugins::PRECISE_SCORER,
+};
 use crate::sources::kv_events::Settings;
-use crate::support::{address, text, yaml::Fields};
+use crate::support::{text, yaml::Fields};
 
 const OWN_MEMORY: &str = "the index is in usher's memory, within --prefix-index-memory";
 
-pub fn read_tokenizer(name: &str, parameters: &mut Fields) -> Option<TokenizerSpec> {
-    if parameters.has("udsTokenizerConfig") {
-        parameters
-            .error("udsTokenizerConfig", "names a sidecar that usher cannot call; use vllm.url");
+impl Producers {
+    /// Reads the exact index's declaration. A producer's takes precedence over a scorer's.
+    pub(super) fn read_exact(&mut self, declarations: &mut Declarations) {
+        for kind in [PRECISE, PRECISE_SCORER] {
+            for Declaration { name, line, parameters, .. } in
+                declarations.all.iter_mut().filter(|d| d.is(kind))
+            {
+                let events = Some(read(parameters));
+                match self.exact_position() {
+                    None => {
+                        let position = self.declare(name, *line, IndexSettings::default());
+                        self.declared[position].events = events;
+                    }
+                    Some(_) if kind == PRECISE => {
+                        parameters.report.error(*line, "there can be only one exact index")
+                    }
+                    Some(_) => {
+                        let message =
+                            format!("{name} reads the exact index that is declared already");
+                        parameters.report.note(*line, message);
+                    }
+                }
+            }
+        }
     }
-    if !(parameters.mentions("vllm") | parameters.has("modelName")) {
-        return None;
-    }
-    let model = parameters.required_text("modelName");
-    let mut vllm = parameters.child("vllm");
-    let parse =
-        |text: &str| Some(address::url_of(text)?.to_string().trim_end_matches('/').to_owned());
-    // Checked first, since a password would show in the config's description and in other errors.
-    if vllm.text("url").is_some_and(|url| url.contains('@')) {
-        vllm.error("url", "has a user or password, which usher cannot send");
-        return None;
-    }
-    let timeout = vllm.duration("timeout").unwrap_or(Duration::from_secs(5));
-    Some(TokenizerSpec {
-        name: name.into(),
-        url: vllm.parsed("url", "an HTTP URL", parse).unwrap_or("http://localhost:8000".into()),
-        media_timeout: vllm.duration("mmTimeout").unwrap_or(Duration::from_secs(30)),
-        timeout,
-        model: model?,
-    })
 }
 
-pub fn read(parameters: &mut Fields) -> Settings {
+fn read(parameters: &mut Fields) -> Settings {
     let index = Arc::new(read_index(parameters));
     let mut events = parameters.child("kvEventsConfig");
     events.choice("engineType", &[("vllm", ()), ("sglang", ())]);
     events.no_effect("concurrency", "one thread follows all events");
+    events.no_effect("tracing", "only requests are traced");
     let mut pods = events.child("podDiscoveryConfig");
     for key in ["podLabelSelector", "podNamespace"] {
         pods.no_effect(key, "the pool's endpoints are followed");
@@ -55,6 +63,7 @@ pub fn read(parameters: &mut Fields) -> Settings {
         port.filter(|&port| port > 0).map(|port| port as u16)
     };
     let (pod_port, replay_port) = (port("socketPort").unwrap_or(5557), port("replaySocketPort"));
+    let snapshot_port = port("snapshotSocketPort");
     let listener =
         events.parsed("zmqEndpoint", "an address such as tcp://*:5557", parse_listener).flatten();
     let discovers = events.flag_or("discoverPods", listener.is_none());
@@ -67,6 +76,7 @@ pub fn read(parameters: &mut Fields) -> Settings {
         topic_prefix: topic_prefix.unwrap_or("kv@".into()),
         pod_port: discovers.then_some(pod_port),
         replay_port,
+        snapshot_port,
         listener,
     }
 }

@@ -7,8 +7,6 @@ use crate::config::router_types::{EVICTION, ROUTER_TYPES, Standing};
 use crate::core::scheduler::test_support::{Fixture, prompt, waiting};
 use crate::testing::{found, shared_files};
 
-const PENDING: &[&str] = &[];
-
 /// The parameters that a type requires, and the plugins that it needs beside it.
 fn least_for(kind: &str) -> (&'static str, &'static str) {
     match kind {
@@ -72,7 +70,7 @@ fn faults_of(text: &str) -> Vec<String> {
 fn each_type_routes_a_request_or_is_refused_by_name_with_its_reason() {
     assert_eq!(BTreeSet::from(ROUTER_TYPES.map(|(kind, _)| kind)).len(), 104);
     let mut wrong = Vec::new();
-    for (kind, standing) in ROUTER_TYPES.into_iter().filter(|(kind, _)| !PENDING.contains(kind)) {
+    for (kind, standing) in ROUTER_TYPES {
         let (parameters, others) = least_for(kind);
         let plugins = format!("[{{type: {kind}, parameters: {{{parameters}}}}}, {others}]");
         let faults =
@@ -108,7 +106,7 @@ fn the_reference_page_has_the_same_table() {
     let page = include_str!("../../../docs/plugins.md");
     let (working, lacking) = page.split_once("## What usher lacks").unwrap();
     let mut refused: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for (kind, standing) in ROUTER_TYPES.into_iter().filter(|(kind, _)| !PENDING.contains(kind)) {
+    for (kind, standing) in ROUTER_TYPES {
         let quoted = format!("`{kind}`");
         assert_eq!(working.contains(&quoted), standing == Standing::Works, "{kind}");
         if let Standing::Refused(reason) = standing {
@@ -134,7 +132,7 @@ fn each_sample_config_loads_and_routes_a_request() {
     for (name, bytes) in files {
         let text = String::from_utf8(bytes).unwrap().replace("${MODEL_NAME}", "m");
         let faults = faults_of(&text.replace("${VLLM_RENDER_URL}", "http://127.0.0.1:8000"));
-        if !faults.is_empty() && !PENDING.iter().any(|kind| text.contains(kind)) {
+        if !faults.is_empty() {
             wrong.push((name, faults));
         }
     }

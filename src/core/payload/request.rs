@@ -104,6 +104,7 @@ impl Request {
     }
 
     /// Makes `target` the top-level model of the `body` that was scanned. No other byte changes.
+    #[cfg(any(test, feature = "internals"))]
     pub fn set_model(&self, body: &mut Vec<u8>, target: &str) {
         self.edit(body, Some(target), false);
     }

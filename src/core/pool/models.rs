@@ -8,6 +8,8 @@ pub struct Model {
     pub name: String,
     /// The base model, if this is a LoRA adapter.
     pub parent: Option<String>,
+    /// The longest prompt and reply together, if the list says.
+    pub context_tokens: Option<u64>,
     /// The server's own entry in `/v1/models`. It is empty for a name that metrics gave.
     pub card: Map<String, Value>,
 }

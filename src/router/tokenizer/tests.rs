@@ -12,9 +12,15 @@ async fn tokenizer() -> (Arc<Tokenizer>, TcpListener) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let (url, timeout) =
         (format!("http://{}", listener.local_addr().unwrap()), Duration::from_secs(60));
-    let spec =
-        TokenizerSpec { name: "t".into(), url, model: "m".into(), timeout, media_timeout: timeout };
-    (Arc::new(Tokenizer::new(spec).unwrap()), listener)
+    let spec = TokenizerSpec {
+        name: "t".into(),
+        renderers: Renderers::Service { url, trust: Default::default() },
+        model: "m".into(),
+        asks_for_one_token: false,
+        timeout,
+        media_timeout: timeout,
+    };
+    (Arc::new(Tokenizer::new(spec, Arc::default()).unwrap()), listener)
 }
 
 /// Answers with `tokens` token ids, and with whichever status is then set.

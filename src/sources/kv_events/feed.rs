@@ -13,9 +13,10 @@ use tracing::{info, warn};
 use twox_hash::XxHash3_64;
 
 use super::{
-    decode::{Kind, decode},
+    decode::{Batch, Kind, decode},
     groups::Groups,
     mirror::Mirror,
+    snapshot::Snapshot,
     zmtp::Socket,
 };
 use crate::core::{
@@ -32,6 +33,9 @@ const REPLAY_PASSES: usize = 20;
 const REPLAY_END: u64 = u64::MAX;
 /// As many as vLLM keeps for replay.
 const REMEMBERED_REPLAYS: usize = 10_000;
+const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(30);
+/// A snapshot is costly for the engine, so one that did not help is not asked for again at once.
+const SNAPSHOT_PAUSE: Duration = Duration::from_secs(30);
 /// The most changes applied under one lock, so that a large batch does not hold up the picks.
 const CHANGES_PER_LOCK: usize = 1024;
 const BLIND: &str = "KV events are only of sliding-window or Mamba layers, so the approximate \
@@ -56,16 +60,26 @@ impl Message {
     }
 }
 
+/// Where a publisher gives what a subscriber has missed.
+#[derive(Clone, Copy, Default)]
+pub struct Recovery {
+    pub replayer: Option<SocketAddr>,
+    pub snapshots: Option<SocketAddr>,
+}
+
 pub struct Feed {
     router: Arc<Router>,
     pub endpoint: Arc<Endpoint>,
-    replayer: Option<SocketAddr>,
+    recovery: Recovery,
     pub publisher: Arc<Publisher>,
     mirror: Mirror,
     /// The number and digest of the last message that was applied.
     last: Option<(u64, u64)>,
     /// The fingerprints of replayed messages, which may still arrive live as duplicates.
     replayed: VecDeque<(u64, u64)>,
+    /// The last number that a snapshot covered, while live messages up to it may still arrive.
+    covered: Option<u64>,
+    next_snapshot_at: Instant,
     pub is_connected: bool,
     /// Whether the blocks are in the index. After a disconnect they are hidden until confirmed.
     is_visible: bool,
@@ -81,17 +95,19 @@ impl Feed {
         router: Arc<Router>,
         endpoint: Arc<Endpoint>,
         spec: Arc<ExactSpec>,
-        replayer: Option<SocketAddr>,
+        recovery: Recovery,
         publisher: Arc<Publisher>,
     ) -> Self {
         Self {
             router,
             endpoint,
-            replayer,
+            recovery,
             publisher,
             mirror: Mirror::new(spec),
             last: None,
             replayed: VecDeque::new(),
+            covered: None,
+            next_snapshot_at: Instant::now(),
             is_connected: false,
             is_visible: false,
             has_lost_events: false,
@@ -100,10 +116,20 @@ impl Feed {
         }
     }
 
-    /// Marks the subscription as live, and replays the messages that were missed.
+    /// Marks the subscription as live, and catches up on what was missed.
     pub async fn connect(&mut self) {
         info!(endpoint = self.endpoint.target.name, "following KV events");
-        if let (Some(last), Some(replayer)) = (self.last, self.replayer) {
+        self.next_snapshot_at = Instant::now();
+        if !self.load_snapshot().await {
+            self.resume().await;
+        }
+        self.is_connected = true;
+        self.with_exact_index(|exact_index| exact_index.feeds += 1);
+    }
+
+    /// Keeps the blocks from before a disconnect if a replay shows that the engine did not restart.
+    async fn resume(&mut self) {
+        if let (Some(last), Some(replayer)) = (self.last, self.recovery.replayer) {
             let first = async { next_replayed(&mut ask_replayer(replayer, last.0).await?).await };
             match first.await.map(|first| first.map(|first| first.fingerprint())) {
                 Ok(Some(first)) if first == last || first.0 > last.0 => self.set_visible(true),
@@ -115,8 +141,6 @@ impl Feed {
             self.set_visible(true);
             self.replay().await;
         }
-        self.is_connected = true;
-        self.with_exact_index(|exact_index| exact_index.feeds += 1);
     }
 
     /// Hides the feed's blocks, and returns whether it was connected.
@@ -128,11 +152,16 @@ impl Feed {
         self.set_visible(false);
         self.count_as([false; 2]);
         self.replayed.clear();
+        self.covered = None;
         was_connected
     }
 
     pub async fn receive(&mut self, message: Message) {
         self.publisher.messages.fetch_add(1, Relaxed);
+        self.covered.take_if(|covered| *covered < message.number);
+        if self.covered.is_some() {
+            return;
+        }
         while self.replayed.pop_front_if(|&mut (number, _)| number < message.number).is_some() {}
         // A backlog of live messages may be older than all that the replay had.
         let is_overtaken = message.number > 0
@@ -157,6 +186,9 @@ impl Feed {
             }
             self.has_lost_events |= had_lost_events;
         }
+        if message.number > self.next() || self.has_lost_events {
+            self.load_snapshot().await;
+        }
         if message.number >= self.next() {
             self.accept(&message);
         }
@@ -167,8 +199,37 @@ impl Feed {
         self.last.map_or(0, |(number, _)| number.saturating_add(1))
     }
 
+    /// Replaces the blocks with those of a snapshot, and tells whether it could.
+    async fn load_snapshot(&mut self) -> bool {
+        let is_due = Instant::now() >= self.next_snapshot_at;
+        let Some(address) = self.recovery.snapshots.filter(|_| is_due) else { return false };
+        let mut has_begun = false;
+        let load = async {
+            let mut snapshot = Snapshot::ask(address).await?;
+            has_begun = true;
+            self.reset();
+            self.set_visible(true);
+            while let Some(payload) = snapshot.next_frame().await? {
+                self.apply(&decode(&payload).ok_or(io::Error::other("an event is unreadable"))?);
+            }
+            // Its message's digest is unknown, so a replay can never confirm it.
+            self.last = snapshot.last_number.map(|number| (number, 0));
+            self.covered = snapshot.last_number;
+            io::Result::Ok(())
+        };
+        let result = timeout(SNAPSHOT_TIMEOUT, load).await.unwrap_or_else(|late| Err(late.into()));
+        let Err(error) = result else { return true };
+        warn!(endpoint = self.endpoint.target.name, %address, %error, "no snapshot of its KV cache");
+        self.publisher.count_error("snapshot");
+        self.next_snapshot_at = Instant::now() + SNAPSHOT_PAUSE;
+        if has_begun {
+            self.reset();
+        }
+        false
+    }
+
     async fn replay(&mut self) {
-        let Some(replayer) = self.replayer else { return };
+        let Some(replayer) = self.recovery.replayer else { return };
         for _ in 0..REPLAY_PASSES {
             let before = self.next();
             match self.replay_once(replayer).await {
@@ -208,11 +269,16 @@ impl Feed {
             self.lose(Break::Lost, "KV events were lost, so its blocks are forgotten");
         }
         self.last = Some(message.fingerprint());
-        let metrics = &Arc::clone(&self.router).metrics.kv_events;
         let Some(batch) = decode(&message.payload) else {
+            self.next_snapshot_at = Instant::now() + SNAPSHOT_PAUSE;
             return self
                 .lose(Break::Unreadable, "a KV event is unreadable, so its blocks are forgotten");
         };
+        self.apply(&batch);
+    }
+
+    fn apply(&mut self, batch: &Batch) {
+        let metrics = &Arc::clone(&self.router).metrics.kv_events;
         // Ranks behind one port share their endpoint's room.
         let mut feeds = u32::from(!self.is_connected);
         self.with_exact_index(|index| feeds += index.feeds);

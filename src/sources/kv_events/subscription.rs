@@ -19,7 +19,7 @@ use tracing::warn;
 use super::{
     Settings, address_of,
     decode::rank_of,
-    feed::{Feed, Message, oldest_frames},
+    feed::{Feed, Message, Recovery, oldest_frames},
     neighbours::{port_offset, sender, shares_host},
     zmtp::Socket,
 };
@@ -40,8 +40,10 @@ fn feed_for(
     rank: u16,
     publisher: Arc<Publisher>,
 ) -> Feed {
-    let replayer = settings.replay_port.map(|port| address_of(endpoint.target.address, port, rank));
-    Feed::new(router.clone(), endpoint.clone(), settings.index.clone(), replayer, publisher)
+    let [replayer, snapshots] = [settings.replay_port, settings.snapshot_port]
+        .map(|port| Some(address_of(endpoint.target.address, port?, rank)));
+    let recovery = Recovery { replayer, snapshots };
+    Feed::new(router.clone(), endpoint.clone(), settings.index.clone(), recovery, publisher)
 }
 
 pub async fn follow_pods(router: Arc<Router>, settings: Arc<Settings>, port: u16) {

@@ -232,8 +232,13 @@ impl Rig {
 
     async fn feed(&self, endpoint: usize) -> Feed {
         let endpoint = Arc::clone(&self.router.pool.members()[endpoint]);
-        let mut feed =
-            Feed::new(Arc::clone(&self.router), endpoint, spec(16), None, Arc::default());
+        let mut feed = Feed::new(
+            Arc::clone(&self.router),
+            endpoint,
+            spec(16),
+            Default::default(),
+            Arc::default(),
+        );
         feed.connect().await;
         feed
     }

@@ -11,7 +11,7 @@ use tokio::{
     time::timeout,
 };
 
-const MAX_MESSAGE_BYTES: u64 = 8 << 20;
+pub const MAX_MESSAGE_BYTES: u64 = 8 << 20;
 const MAX_FRAMES: usize = 8;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(3);
 /// A subscription may be quiet for hours, so only the kernel can tell that its pod has vanished.
@@ -73,18 +73,26 @@ impl Socket {
     pub async fn receive(&mut self) -> io::Result<Vec<Vec<u8>>> {
         let (mut frames, mut room) = (Vec::new(), MAX_MESSAGE_BYTES);
         while frames.len() < MAX_FRAMES {
-            let (flags, frame) = self.read_frame(room).await?;
+            let (frame, has_more) = self.receive_frame(room).await?;
+            room -= frame.len() as u64;
+            frames.push(frame);
+            if !has_more {
+                return Ok(frames);
+            }
+        }
+        refuse("a message has too many frames")
+    }
+
+    /// The next frame of a message, and whether another follows.
+    pub async fn receive_frame(&mut self, limit: u64) -> io::Result<(Vec<u8>, bool)> {
+        loop {
+            let (flags, frame) = self.read_frame(limit).await?;
             if flags & COMMAND == 0 {
-                room -= frame.len() as u64;
-                frames.push(frame);
-                if flags & MORE == 0 {
-                    return Ok(frames);
-                }
+                return Ok((frame, flags & MORE != 0));
             } else if let Some([_, _, context @ ..]) = frame.strip_prefix(b"\x04PING") {
                 self.write([(COMMAND, &*[b"\x04PONG", context].concat())]).await?;
             }
         }
-        refuse("a message has too many frames")
     }
 
     async fn read_frame(&mut self, limit: u64) -> io::Result<(u8, Vec<u8>)> {

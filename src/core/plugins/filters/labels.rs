@@ -64,10 +64,14 @@ impl Filter for ByLabel {
 }
 
 pub fn build_selector(parameters: &mut Fields, _: &mut dyn Inputs) -> Arc<dyn Filter> {
+    Arc::new(read_label_selector(parameters))
+}
+
+pub fn read_label_selector(parameters: &mut Fields) -> Selector {
     let labels = parameters.labels("matchLabels").into_iter();
     let equalities = labels.map(|(key, value)| Expression::Equal(key, value));
     let expressions = parameters.sections("matchExpressions", read_expression);
-    Arc::new(Selector::from_iter(equalities.chain(expressions)))
+    Selector::from_iter(equalities.chain(expressions))
 }
 
 fn read_expression(fields: &mut Fields) -> Option<Expression> {

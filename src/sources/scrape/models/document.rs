@@ -32,8 +32,14 @@ pub fn read_model_list(page: &[u8]) -> Option<ModelList> {
         let aliases = card.get("aliases").and_then(Value::as_array).into_iter().flatten();
         for name in card.get("id").into_iter().chain(aliases).filter_map(name_in) {
             let parent = card.get("parent").and_then(name_in).filter(|&parent| parent != name);
+            let context_tokens = card.get("max_model_len").and_then(Value::as_u64);
             let card = if keeps_cards { card.clone() } else { Map::new() };
-            models.push(Model { name: name.into(), parent: parent.map(Into::into), card });
+            models.push(Model {
+                name: name.into(),
+                parent: parent.map(Into::into),
+                context_tokens,
+                card,
+            });
             if models.len() > MAX_MODELS {
                 return None;
             }
