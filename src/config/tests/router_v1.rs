@@ -131,6 +131,7 @@ fn each_sample_config_loads_and_routes_a_request() {
     let mut wrong = Vec::new();
     for (name, bytes) in files {
         let text = String::from_utf8(bytes).unwrap().replace("${MODEL_NAME}", "m");
+        let text = text.replace("<vllm-service>.<namespace>", "vllm.default");
         let faults = faults_of(&text.replace("${VLLM_RENDER_URL}", "http://127.0.0.1:8000"));
         if !faults.is_empty() {
             wrong.push((name, faults));
