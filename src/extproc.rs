@@ -19,7 +19,7 @@ use std::{
 
 use axum::{extract, routing::post};
 use batching::StreamActivity;
-pub use batching::gather_tokens;
+pub use batching::{BatchedWrites, gather_tokens};
 use codec::{Codec, Inbound, Outbound};
 use envoy_types::pb::envoy::service::ext_proc::v3::external_processor_server::SERVICE_NAME;
 use exchange::Exchange;
@@ -104,11 +104,11 @@ impl Driver {
     fn receive(&mut self, message: Inbound) {
         let now = Instant::now();
         self.idle_timeout = None;
-        self.activity.note_message(self.exchange.is_streaming());
         match self.exchange.handle(message, now) {
             Some(job) => self.start(job),
             None => self.exchange.count_work(now.elapsed()),
         }
+        self.activity.note_received(self.exchange.is_streaming());
     }
 
     fn start(&mut self, job: ParseJob) {
@@ -139,6 +139,7 @@ impl Stream for Driver {
         let this = self.get_mut();
         loop {
             if let Some(message) = this.exchange.poll_message() {
+                this.activity.note_sent();
                 return Poll::Ready(Some(Ok(message)));
             }
             // Otherwise only Envoy ends the stream: ending it early would lose what it still holds.

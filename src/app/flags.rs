@@ -148,7 +148,7 @@ pub struct RoutingFlags {
     /// Refuse larger gRPC messages [default: 1MiB more than --max-request-body]
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     grpc_max_recv_msg_size: Option<usize>,
-    /// The longest that a busy thread lets tokens gather, which saves most of its CPU; 0 for never
+    /// How long a busy thread lets the tokens after the first gather, to save CPU; 0 for never
     #[arg(long, value_name = "DURATION", default_value = "4ms", value_parser = values::brief_pause)]
     pub token_batch_window: Duration,
     /// The most memory that the prefix index may take, shared evenly among the endpoints

@@ -32,6 +32,7 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tracing::{debug, warn};
 
 use super::workers::Workers;
+use crate::extproc::BatchedWrites;
 use crate::support::{
     http_client::root_cause,
     http2::Adapter,
@@ -171,7 +172,7 @@ impl Server {
             is_used.store(true, Relaxed);
             routes.call(request)
         });
-        let io = TokioIo::new(Adapter::new(io, on_reset));
+        let io = TokioIo::new(BatchedWrites::new(Adapter::new(io, on_reset)));
         let mut connection = pin!(http2_settings().serve_connection(io, service));
         // A task of its own, so that a token polls nothing but its connection.
         let dismissed = self.stopping.child_token();

@@ -1,97 +1,123 @@
 //! Lets tokens gather on a busy worker thread, as a network card moderates its interrupts.
 //!
-//! Waking for a token costs several times as much as handling it. So a thread that has just handled
-//! nothing but tokens, and expects more at once, sleeps briefly before it waits on its sockets.
+//! Waking, reading and writing for one token costs several times as much as handling it. So a
+//! thread that expects more tokens at once naps between its reads, and holds back its writes until
+//! the batch ends. Any message other than a later token ends the batch.
+
+mod pacer;
+#[cfg(test)]
+mod tests;
 
 use std::{
     cell::RefCell,
-    mem, thread,
+    io,
+    pin::Pin,
+    task::{Context, Poll, ready},
+    thread,
     time::{Duration, Instant},
 };
 
-/// The minimum streams, and tokens per window, at which a pause is worth its delay.
-const MIN_STREAMS: usize = 8;
-const MIN_TOKENS: u32 = 2;
-/// The batch size beyond which little is saved, so a busier thread pauses for less than the window.
-const ENOUGH_TOKENS: u32 = 20;
+use pacer::Pacer;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 thread_local! {
-    static ACTIVITY: RefCell<Activity> = RefCell::default();
+    static PACER: RefCell<Pacer> = RefCell::default();
 }
 
-#[derive(Debug, Default)]
-struct Activity {
-    open_streams: usize,
-    /// Tokens handled since the thread last ran out of work.
-    tokens: u32,
-    saw_other: bool,
-    last_tokens_at: Option<Instant>,
-}
-
-impl Activity {
-    fn take_pause(&mut self, window: Duration, now: Instant) -> Option<Duration> {
-        let (tokens, saw_other) = (mem::take(&mut self.tokens), mem::take(&mut self.saw_other));
-        if tokens == 0 {
-            return None;
-        }
-        let gap = (now - self.last_tokens_at.replace(now)?) / tokens;
-        let is_worthwhile = gap * MIN_TOKENS < window && self.open_streams >= MIN_STREAMS;
-        (is_worthwhile && !saw_other).then(|| window.min(gap * ENOUGH_TOKENS))
+/// To be called whenever a worker thread has run out of work. A `window` of zero turns it off.
+pub fn gather_tokens(window: Duration) {
+    if let Some(nap) = PACER.with_borrow_mut(|pacer| pacer.next_nap(window, Instant::now())) {
+        thread::sleep(nap);
     }
+    // This also keeps the runtime from blocking on its sockets while it has replies to send.
+    PACER.with_borrow_mut(Pacer::wake_writers);
 }
 
 /// A guard that counts one open stream on its worker thread.
 #[derive(Debug)]
-pub(super) struct StreamActivity(());
+pub(super) struct StreamActivity {
+    awaits_first_token: bool,
+}
 
 impl StreamActivity {
     pub fn new() -> Self {
-        ACTIVITY.with_borrow_mut(|activity| activity.open_streams += 1);
-        Self(())
+        PACER.with_borrow_mut(Pacer::open_stream);
+        Self { awaits_first_token: true }
     }
 
-    /// Counts a message. A token is a streamed reply's chunk after its first output.
-    pub fn note_message(&self, is_token: bool) {
-        ACTIVITY.with_borrow_mut(|activity| match is_token {
-            true => activity.tokens = activity.tokens.saturating_add(1),
-            false => activity.saw_other = true,
+    /// Notes a message that has been handled, and whether the first token has passed by now.
+    pub fn note_received(&mut self, has_first_token: bool) {
+        PACER.with_borrow_mut(|pacer| {
+            if !self.awaits_first_token {
+                return pacer.note_token();
+            }
+            pacer.note_urgent_message();
+            if has_first_token {
+                self.awaits_first_token = false;
+                pacer.end_wait();
+            }
         });
+    }
+
+    /// A pick may come long after the last message, from a queue or another thread.
+    pub fn note_sent(&self) {
+        if self.awaits_first_token {
+            PACER.with_borrow_mut(Pacer::note_urgent_message);
+        }
     }
 }
 
 impl Drop for StreamActivity {
     fn drop(&mut self) {
-        ACTIVITY.with_borrow_mut(|a| a.open_streams = a.open_streams.saturating_sub(1));
+        PACER.with_borrow_mut(|pacer| pacer.close_stream(self.awaits_first_token));
     }
 }
 
-/// Pauses an idle worker thread so that tokens accumulate. A `window` of zero never pauses.
-pub fn gather_tokens(window: Duration) {
-    if let Some(pause) = ACTIVITY.with_borrow_mut(|a| a.take_pause(window, Instant::now())) {
-        thread::sleep(pause);
+/// A buffered connection whose flushes are put off until its thread's batch ends.
+///
+/// Its task is then woken and must flush again, as h2 does each time that it is polled.
+pub struct BatchedWrites<T> {
+    io: T,
+    has_unsent: bool,
+}
+
+impl<T> BatchedWrites<T> {
+    pub fn new(io: T) -> Self {
+        Self { io, has_unsent: false }
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+impl<T: AsyncRead + Unpin> AsyncRead for BatchedWrites<T> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context,
+        to: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.io).poll_read(cx, to)
+    }
+}
 
-    /// The pause in milliseconds, after `tokens` tokens in 4 ms.
-    fn pause(open_streams: usize, tokens: u32, saw_other: bool, window_ms: u64) -> Option<u128> {
-        let (start, window) = (Instant::now(), Duration::from_millis(window_ms));
-        let mut activity =
-            Activity { open_streams, tokens, saw_other, last_tokens_at: Some(start) };
-        let now = start + Duration::from_millis(4);
-        let pause = activity.take_pause(window, now);
-        assert_eq!(activity.take_pause(window, now), None, "it paused again with no new token");
-        pause.map(|pause| pause.as_millis())
+impl<T: AsyncWrite + Unpin> AsyncWrite for BatchedWrites<T> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.has_unsent = true;
+        Pin::new(&mut self.io).poll_write(cx, bytes)
     }
 
-    #[test]
-    fn only_many_streams_of_nothing_but_dense_tokens_pause_and_denser_ones_for_less() {
-        assert_eq!([3, 20, 80].map(|tokens| pause(8, tokens, false, 4)), [4, 4, 1].map(Some));
-        let (few_streams, sparse) = (pause(7, 20, false, 4), pause(8, 2, false, 4));
-        let (with_a_request, turned_off) = (pause(8, 20, true, 4), pause(8, 20, false, 0));
-        assert_eq!([few_streams, sparse, with_a_request, turned_off], [None; 4]);
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        let holds = |pacer: &mut Pacer| pacer.holds_write(cx.waker(), Instant::now);
+        // Pending would stop h2 from taking further tokens.
+        if !(self.has_unsent && PACER.with_borrow_mut(holds)) {
+            ready!(Pin::new(&mut self.io).poll_flush(cx))?;
+            self.has_unsent = false;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.io).poll_shutdown(cx)
     }
 }
