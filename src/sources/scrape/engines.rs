@@ -78,25 +78,33 @@ pub fn vllm_names() -> impl Iterator<Item = String> {
 }
 
 /// `None` if no name on the page belongs to a known engine.
-pub fn read_page(page: &str) -> Option<(Engine, Reading)> {
+pub fn read_page<'a>(page: &'a str) -> Option<(Engine, Reading)> {
     let mut found: [Option<Families>; mappings::ALL.len()] = Default::default();
     let (mut is_gufo, mut health) = (false, Families::default());
+    let mut unwanted = "";
     for (name, rest) in sample_lines(page) {
+        // A histogram's buckets are looked up once.
+        if name == unwanted {
+            continue;
+        }
+        unwanted = name;
         is_gufo |= name.starts_with("gufo_");
-        if matches!(name, START_TIME | DEVICE_LOSSES)
-            && let Some((sample, _)) = Sample::parse(rest)
-        {
-            health.push(name, sample);
+        let mut keep = |families: &mut Families<'a>, name| {
+            unwanted = "";
+            if let Some((sample, _)) = Sample::parse(rest) {
+                families.push(name, sample);
+            }
+        };
+        if matches!(name, START_TIME | DEVICE_LOSSES) {
+            keep(&mut health, name);
         }
         let name = name.strip_prefix("ray_").unwrap_or(name);
         for (mapping, families) in mappings::ALL.iter().zip(&mut found) {
             let Some(name) = name.strip_prefix(mapping.prefix) else { continue };
             let Some(name) = name.strip_prefix([':', '_']) else { continue };
             let families = families.get_or_insert_default();
-            if mapping.names.contains(&name)
-                && let Some((sample, _)) = Sample::parse(rest)
-            {
-                families.push(name, sample);
+            if mapping.names.contains(&name) {
+                keep(families, name);
             }
             break;
         }

@@ -12,11 +12,14 @@ pub struct Sample<'a> {
 
 /// Yields each sample line as its name and the rest, which [`Sample::parse`] reads.
 pub fn sample_lines(page: &str) -> impl Iterator<Item = (&str, &str)> {
-    let mut start = 0;
+    let (mut start, mut previous) = (0, "");
     let ends = memchr::memchr_iter(b'\n', page.as_bytes()).chain([page.len()]);
     ends.filter_map(move |end| {
         let line = page[std::mem::replace(&mut start, end + 1)..end].trim_ascii_start();
-        let (name, rest) = split_name(line);
+        // Most lines are buckets, which repeat a name. Comparing is far quicker than scanning.
+        let known = if line.starts_with(previous) { previous.len() } else { 0 };
+        let (name, rest) = line.split_at(known + split_name(&line[known..]).0.len());
+        previous = name;
         (!name.is_empty()).then_some((name, rest))
     })
 }
@@ -93,6 +96,13 @@ mod tests {
         assert_eq!((name, sample.value), ("a:b", 45.0));
         let values = ["x", "y", "z", "absent"].map(|name| sample.label(name));
         assert_eq!(values, ["1,2} 3", "q\"\\", "\n", ""]);
+    }
+
+    #[test]
+    fn a_name_may_repeat_extend_or_shorten_the_one_before() {
+        let page = "ab 1\nab{} 2\nab_c 3\na 4\naé 5\n# a\nb 6";
+        let names = Vec::from_iter(sample_lines(page).map(|(name, _)| name));
+        assert_eq!(names, ["ab", "ab", "ab_c", "a", "a", "b"]);
     }
 
     #[test]
