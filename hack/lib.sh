@@ -107,11 +107,11 @@ find_llama() {
   export USHER_LLAMA_SERVER=$server USHER_LLAMA_MODEL=$model
 }
 
-# Runs a module of hack/py. A peer listens on every interface, so with --peer all of it runs in a
+# Runs a module of hack/py. A peer listens on every interface, so with one all of it runs in a
 # network namespace that has only loopback.
 run_measurement() {
-  if [[ " $* " == *" --peer"[\ =]* ]]; then
-    command -v ip >/dev/null || fail "--peer needs ip; on Debian or Ubuntu: apt-get install iproute2"
+  if [[ " $* " =~ \ --(peer|smg|vllm-router)[\ =] ]]; then
+    command -v ip >/dev/null || fail "a peer needs ip; on Debian or Ubuntu: apt-get install iproute2"
     exec unshare --net --map-root-user sh -c 'ip link set lo up && exec "$@"' sh "$venv/bin/python" -m "$@"
   fi
   exec "$venv/bin/python" -m "$@"

@@ -19,6 +19,22 @@ STOCK = Path(__file__).parents[1] / "peers/stock.yaml"
 PEER = "peer"
 
 
+def cpu_seconds(pid: int) -> float:
+    # What clock_getcpuclockid gives on Linux. Unlike /proc, it counts in nanoseconds.
+    return time.clock_gettime(~pid << 3 | 2)
+
+
+def memory_mib(pid: int, field: str = "VmHWM") -> float:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) / 1024
+
+
+def descendants(pid: int) -> list[int]:
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    children = [int(child) for listed in lists for child in listed.read_text().split()]
+    return [each for child in children for each in (child, *descendants(child))]
+
+
 class Measured(Process):
     """A process that serves ext_proc on `port`."""
 
@@ -30,12 +46,10 @@ class Measured(Process):
             raise ChildProcessError(f"the picker has ended:\n{self.output()[-2000:]}")
 
     def cpu_seconds(self) -> float:
-        # What clock_getcpuclockid gives on Linux. Unlike /proc, it counts in nanoseconds.
-        return time.clock_gettime(~self.popen.pid << 3 | 2)
+        return cpu_seconds(self.popen.pid)
 
     def memory_mib(self, field: str = "VmHWM") -> float:
-        status = Path(f"/proc/{self.popen.pid}/status").read_text()
-        return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) / 1024
+        return memory_mib(self.popen.pid, field)
 
     def worker_cpu_seconds(self) -> list[float]:
         threads = sorted(Path(f"/proc/{self.popen.pid}/task").iterdir())

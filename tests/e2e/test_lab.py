@@ -212,6 +212,7 @@ def test_a_mock_keeps_a_cache_and_a_host_tier_for_each_rank(own):
     "arguments, expected",
     [
         (["bench", "prompt", "--repeats=1", "--seconds=0.3", "--only=usher"], "CPU ms/request"),
+        (["bench", "path-chat", "--repeats=1", "--seconds=0.3"], "of it, Envoy"),
         (["soak", "--seconds=1", "--only=usher", "--fault=pod-killed"], "pod-killed"),
         (["soak", "--seconds=1", "--only=usher", "--fault=pod-streams-errors"], "error event"),
         (

@@ -123,23 +123,36 @@ def with_added_latency(pickers: Pickers, baseline: Callable[[int], Figures]) -> 
 
 
 @contextmanager
-def prepare(
-    shape: Shape, peer: Program | None, before: list[str], seconds: float | None, page: Path | None
-) -> Iterator[Pickers]:
-    shape = replace(shape, seconds=seconds or shape.seconds)
+def mock_servers(shape: Shape, page: Path | None) -> Iterator[list[str]]:
     with ExitStack() as stack:
         if not (page and shape.has_full_pages):
             page = Path(stack.enter_context(tempfile.TemporaryDirectory()), "metrics")
             page.write_text(full_page() if shape.has_full_pages else TINY_PAGE)
         flags = (f"--token-interval={shape.token_interval}", f"--metrics-file={page}")
-        servers = [stack.enter_context(Mock(*flags)).address for _ in range(shape.pods)]
-        config = stack.enter_context(config_for(servers))
+        yield [stack.enter_context(Mock(*flags)).address for _ in range(shape.pods)]
+
+
+@contextmanager
+def prepare(
+    usual: Shape,
+    peer: Program | None,
+    before: list[str],
+    seconds: float | None,
+    envoy_workers: int | None,
+    page: Path | None,
+) -> Iterator[Pickers]:
+    shape = replace(
+        usual, seconds=seconds or usual.seconds, envoy_workers=envoy_workers or usual.envoy_workers
+    )
+    with mock_servers(shape, page) as servers, config_for(servers) as config:
 
         def row(program: Program, sees_tokens: bool = True) -> Callable[[int], Figures]:
             return partial(measure, shape, partial(Compatible, program, config), sees_tokens)
 
         pickers = {"usher": row(usher()), "usher, own": row(usher("--policy=usher"))}
-        if shape in (replace(s, seconds=shape.seconds) for s in (CHAT, AGENT)):
+        if usual == CHAT:
+            pickers["usher, no batches"] = row(usher("--token-batch-window=0"))
+        if usual in (CHAT, AGENT):
             pickers["usher, no tokens"] = row(usher(), sees_tokens=False)
         pickers |= {Path(old).name: row(replace(usher(), binary=old)) for old in before}
         if peer:
