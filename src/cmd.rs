@@ -65,8 +65,13 @@ impl Cli {
         io::stdout().write_all(&script)
     }
 
+    /// The command line, with the Go picker's flags that have no effect.
+    pub fn with_inert_flags() -> clap::Command {
+        inert::add_to(Self::command())
+    }
+
     pub fn read(words: Vec<OsString>) -> Result<(Self, Remarks), clap::Error> {
-        let command = inert::add_to(Self::command());
+        let command = Self::with_inert_flags();
         let (words, warnings) = go_syntax::normalise(&command, words);
         let matches = command.try_get_matches_from(words)?;
         let remarks = Remarks { warnings, notices: inert::notices(&matches) };
@@ -89,7 +94,10 @@ pub enum Command {
     /// Compare configs on simulated servers, in virtual time
     Simulate(Box<simulate::Args>),
     /// Print a script with which a shell completes usher's commands and flags
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        /// The shell that will run the script
+        shell: clap_complete::Shell,
+    },
 }
 
 /// Runs the `usher` command with this process's arguments.

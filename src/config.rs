@@ -59,10 +59,12 @@ const API_VERSIONS: [(&str, bool); 3] = [
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum PolicyChoice {
-    /// The config's plugins, or usher's own policy if it has no filter, scorer or picker
+    /// Run the config's plugins, or usher's own policy if the config has no filter, scorer or picker
     #[default]
     Config,
-    /// usher's own policy, in place of the config's scorers, picker and affinity filters
+    /// Run usher's own policy in place of the config's scorers, picker, latency predictor,
+    /// thunder-agent, prefix-cache-affinity-filter and slo-headroom-tier-filter. All other filters
+    /// stay, including session-affinity-filter
     Usher,
 }
 

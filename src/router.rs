@@ -233,6 +233,11 @@ impl Router {
         self.scheduler().finish(assignment, outcome, now);
     }
 
+    #[cfg(test)]
+    pub fn replace_scheduler(&self, scheduler: Scheduler) {
+        *self.scheduler.lock() = scheduler;
+    }
+
     /// Takes the lock, and brings the scheduler up to date with the pool.
     fn scheduler(&self) -> MutexGuard<'_, Scheduler> {
         let mut scheduler = self.scheduler.lock();

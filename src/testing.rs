@@ -1,5 +1,7 @@
 //! Helpers for the unit tests.
 
+pub mod reference;
+
 use std::{
     env, fs,
     path::Path,

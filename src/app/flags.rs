@@ -62,22 +62,23 @@ impl Default for ServeFlags {
 
 #[derive(Debug, Args)]
 pub struct ConfigFlags {
-    /// An EndpointPickerConfig, in YAML or JSON; it is reloaded when it changes
+    /// A file with an EndpointPickerConfig in YAML or JSON, which is reloaded when it changes
     #[arg(long, value_name = "FILE", conflicts_with = "config_text")]
     config_file: Option<String>,
-    /// An EndpointPickerConfig, given in place
+    /// The text of an EndpointPickerConfig, in place of a file
     #[arg(long, value_name = "YAML", allow_hyphen_values = true)]
     config_text: Option<String>,
     #[command(flatten)]
     pub overrides: OverrideFlags,
-    /// With no config, act as the conformance suite's fixture: any client may choose its pod
+    /// With no config, run the plugins that the Gateway API conformance suite expects. They let
+    /// any client choose its pod
     #[arg(long, env = "USHER_CONFORMANCE", go_bool = false)]
     pub conformance: bool,
 }
 
 #[derive(Debug, Args)]
 pub struct OverrideFlags {
-    /// Who chooses the endpoint
+    /// The routing policy that chooses each request's endpoint
     #[arg(long, value_enum, default_value_t)]
     policy: PolicyChoice,
     /// Feature gates, such as flowControl or flowControl=false, which override the config's
@@ -108,22 +109,23 @@ pub struct ListenFlags {
     /// Listen on this address only [default: every interface]
     #[arg(long, value_name = "IP")]
     pub bind_address: Option<IpAddr>,
-    /// Port for ext_proc, and gRPC health; 0 takes a free one, as for the other ports
+    /// The port for Envoy's ext_proc calls, and for gRPC health. For any port, 0 takes a free one
     #[arg(long, value_name = "PORT", default_value_t = 9002)]
     pub grpc_port: u16,
-    /// Port for gRPC health, in plaintext
+    /// The port for gRPC health checks, which is always in plaintext
     #[arg(long, value_name = "PORT", default_value_t = 9003)]
     pub grpc_health_port: u16,
-    /// Port for /metrics and /status
+    /// The port for /metrics and /status
     #[arg(long, value_name = "PORT", default_value_t = 9090)]
     pub metrics_port: u16,
     /// How long to accept new streams after SIGTERM [default: 30s]
     #[arg(long, value_name = "DURATION", value_parser = values::duration)]
     pub drain_timeout: Option<Duration>,
-    /// Threads that serve ext_proc [default: one for each core that the process may use]
+    /// How many threads serve ext_proc [default: one for each core that the process may use]
     #[arg(long, value_name = "N")]
     pub worker_threads: Option<NonZeroUsize>,
-    /// Only watch, through Envoy's observability_mode, and report where usher would differ
+    /// Only watch another picker's traffic, through Envoy's observability_mode, and report where
+    /// usher would have chosen differently
     #[arg(long, go_bool = false)]
     pub shadow: bool,
 }
@@ -136,19 +138,21 @@ pub struct RoutingFlags {
     /// Envoy's response_body_mode, for a gateway that does not send it
     #[arg(long, value_name = "MODE", ignore_case = true, value_enum, default_value_t)]
     assume_response_body_mode: ResponseMode,
-    /// Ignore the gateway's subset hints
+    /// Ignore the subset of endpoints to which the gateway limits a request
     #[arg(long, go_bool = false)]
     disable_endpoint_subset_filter: bool,
-    /// Refuse larger bodies on the main APIs, and read no more than this of any other
+    /// Refuse a larger request body on the main inference APIs, and read only this much of any other
     #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = values::size)]
     max_request_body: usize,
-    /// The most that all open bodies may hold together; never less than --max-request-body
+    /// The most memory that all open requests' bodies may hold. It is never less than
+    /// --max-request-body
     #[arg(long, value_name = "SIZE", default_value = "512MiB", value_parser = values::size)]
     max_buffered_bytes: usize,
-    /// Refuse larger gRPC messages [default: 1MiB more than --max-request-body]
+    /// Refuse a gRPC message that is larger than this [default: 1MiB more than --max-request-body]
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     grpc_max_recv_msg_size: Option<usize>,
-    /// How long a busy thread lets the tokens after the first gather, to save CPU; 0 for never
+    /// The longest that a busy thread delays the tokens after a reply's first, to handle them
+    /// together, which saves most of its CPU; 0 turns that off
     #[arg(long, value_name = "DURATION", default_value = "4ms", value_parser = values::brief_pause)]
     pub token_batch_window: Duration,
     /// The most memory that the prefix index may take, shared evenly among the endpoints
@@ -160,8 +164,8 @@ pub struct RoutingFlags {
     /// End a streamed reply that has had no token for this long [default: never]
     #[arg(long, value_name = "DURATION", value_parser = values::interval)]
     stalled_reply_timeout: Option<Duration>,
-    /// Under usher's own policy, the longest that a request waits for room in a cache that live
-    /// sessions fill; 0 turns that off
+    /// Under usher's own policy, the longest that a request waits for room while other agent
+    /// sessions fill the KV caches; 0 turns that off
     #[arg(long, value_name = "DURATION", default_value = "240s", value_parser = values::duration)]
     max_hold: Duration,
     /// Send a request only to the endpoints that serve its model, and answer GET /v1/models
@@ -176,7 +180,7 @@ pub struct RoutingFlags {
     /// Choose among the data-parallel ranks behind one port, instead of leaving that to the engine
     #[arg(long, go_bool = true)]
     name_ranks: bool,
-    /// List up to this many alternatives after each pick, for a gateway that can retry on them
+    /// Name up to this many more endpoints after the chosen one, for a gateway that can retry on them
     /// [default: 0; 2 in `usher up`]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(..=32))]
     pub fallback_endpoints: Option<u8>,
@@ -184,7 +188,8 @@ pub struct RoutingFlags {
     /// [default: false; true in `usher up`]
     #[arg(long, go_bool = false, default_value = None)]
     pub request_usage: Option<bool>,
-    /// The longest that a request counts as load when its gateway shows usher no reply
+    /// The longest that a request counts as load on its endpoint, if the gateway does not send
+    /// usher its reply
     #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = values::interval)]
     pub plugin_state_staleness_threshold: Duration,
     /// Give the gateway every candidate's score, in the envoy.lb metadata
@@ -231,7 +236,7 @@ pub struct ScrapeFlags {
     /// How often to read each model server's metrics [default: as needed, from 50ms to 1s]
     #[arg(long, value_name = "DURATION", value_parser = values::interval)]
     pub refresh_metrics_interval: Option<Duration>,
-    /// How long a reading is trusted once the next one is overdue
+    /// How long a model server's metrics are still used once their next scrape is overdue
     #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = values::interval)]
     metrics_staleness_threshold: Duration,
     /// The scheme of the model servers' metrics
@@ -310,7 +315,8 @@ impl ScrapeAccessFlags {
 
 #[derive(Debug, Args)]
 pub struct TelemetryFlags {
-    /// The generations of metric names to expose
+    /// The sets of metric names to expose, each named after the prefix that one generation of the
+    /// Go picker used
     #[arg(
         long,
         value_name = "NAMES",
@@ -318,17 +324,18 @@ pub struct TelemetryFlags {
         default_value = "inference_model,inference_objective,llm_d_epp"
     )]
     metrics_generations: Vec<Generation>,
-    /// How many models, and how many label sets with a tenant, keep their series however large
-    /// /metrics grows; the rest count as "other" [default: up to 1000, within a few MiB]
+    /// How many models, and how many tenants, keep series of their own however large /metrics
+    /// grows; the rest count as "other" [default: up to 1000, within a few MiB]
     #[arg(long, value_name = "N")]
     metrics_max_label_sets: Option<usize>,
-    /// How many fairness ids keep their label; the rest, or all if this is 0, count as "other"
+    /// How many tenants keep their fairness_id label; the rest, or all if this is 0, count as "other"
     #[arg(long, value_name = "N")]
     fairness_id_metric_label_limit: Option<usize>,
     /// Count and time the gRPC streams of ext_proc
     #[arg(long, go_bool = false)]
     enable_grpc_stream_metrics: bool,
-    /// Have the cluster check each token for /metrics and /status. With no cluster, they are open
+    /// Require a bearer token that the cluster authorises, for /metrics and /status. With no
+    /// cluster, they are open
     #[arg(long, go_bool = true)]
     pub metrics_endpoint_auth: bool,
     /// Export a span for each request, if the OTEL_ variables name an OTLP collector
@@ -365,20 +372,21 @@ pub struct LogFlags {
     /// The form of log lines, which go to standard error
     #[arg(long, visible_alias = "zap-encoder", value_name = "FORMAT", default_value = "text")]
     log_format: log::Format,
-    /// 4 adds a line for each request. RUST_LOG overrides this
+    /// How much is logged: 4 or more adds a line for each request. RUST_LOG overrides this
     #[arg(short, long = "v", value_name = "LEVEL", default_value = "2", value_parser = values::verbosity)]
     verbosity: LevelFilter,
-    /// debug, info, error or a number; it overrides -v
+    /// The log level, as debug, info, error or a number. It overrides --v
     #[arg(long, value_name = "LEVEL", value_parser = values::verbosity)]
     zap_log_level: Option<LevelFilter>,
-    /// Append a line of JSON for each request to this file; alone or with -, to standard output
+    /// Append a line of JSON about each request's routing to this file or, with - or no value, to
+    /// standard output
     #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "-")]
     pub decision_log: Option<PathBuf>,
-    /// Append the traffic to this file, for `usher simulate --trace`: lengths, times and salted
-    /// block ids, never text
+    /// Append a trace of the traffic to this file, for `usher simulate --trace`. It has lengths,
+    /// times and salted block ids, and never any text
     #[arg(long, value_name = "FILE")]
     pub record_trace: Option<PathBuf>,
-    /// Stop recording when that file has this size
+    /// Stop recording when the file of --record-trace reaches this size
     #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = values::size)]
     pub record_trace_limit: usize,
 }

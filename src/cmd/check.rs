@@ -16,7 +16,7 @@ use crate::support::{
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// An EndpointPickerConfig, or - for standard input
+    /// A file with an EndpointPickerConfig, or - for standard input
     file: PathBuf,
     #[command(flatten)]
     overrides: OverrideFlags,

@@ -34,7 +34,8 @@ const VARIABLE_PREFIXES: [&str; 7] = [
 
 pub fn add_to(command: Command) -> Command {
     let flag = |(name, takes, reason): (&'static str, Takes, &'static str)| {
-        let flag = Arg::new(name).long(name).help(reason).help_heading("Accepted, with no effect");
+        let help = format!("No effect, since {reason}");
+        let flag = Arg::new(name).long(name).help(help).help_heading("Accepted, with no effect");
         if takes == Switch {
             flag.go_bool(false).hide_default_value(true)
         } else {

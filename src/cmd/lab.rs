@@ -28,7 +28,7 @@ const SCALES: RangeInclusive<f64> = 0.01..=1.0;
 /// The length of a token, on which `usher load` and `usher mock` must agree.
 #[derive(Clone, Copy, Debug, clap::Args)]
 struct TokenLength {
-    /// The length of a token, to the nearest quarter of a byte; the picker assumes 4
+    /// The bytes in a token, to the nearest quarter. The picker starts by assuming 4
     #[arg(long, value_name = "N", default_value_t = 4.0, value_parser = number_in(1.0..=16.0))]
     bytes_per_token: f64,
 }

@@ -1,5 +1,5 @@
-//! Every plugin type that Router v1.0.0 registers, and what usher makes of it. A test holds both
-//! the loader and `docs/plugins.md` to this table.
+//! Every plugin type that Router v1.0.0 registers, and what usher makes of it. A test holds the
+//! loader to this table, and `docs/reference/plugins.md` is generated from it.
 
 use Standing::*;
 

@@ -1,6 +1,7 @@
 mod attributes;
 mod latency;
 mod queue;
+mod reference;
 mod router_v1;
 mod upstream;
 
@@ -317,13 +318,5 @@ fn thunder_agent_needs_session_ids_and_sound_parameters() {
         let gate = format!("{{type: thunder-agent, parameters: {{{key}: {value}}}}}");
         let problems = check_body(&format!("plugins: [{{type: agent-identity}}, {gate}]")).1;
         assert!(problems.join("\n").contains(&format!("error: {key} must be")), "{problems:?}");
-    }
-}
-
-#[test]
-fn the_reference_page_lists_every_plugin() {
-    let page = include_str!("../../docs/plugins.md");
-    for name in crate::core::plugins::CATALOGUE.iter().flat_map(|kind| kind.names) {
-        assert!(page.contains(&format!("`{name}`")), "{name}");
     }
 }

@@ -6,7 +6,7 @@ const EVICTION: &[&str] =
 const LATENCY: &[&str] =
     &["predicted-latency-scorer", "slo-aware-routing", "slo-aware-profile-handler"];
 
-const ADVICE: &[(&[&str], &str)] = &[
+pub const ADVICE: &[(&[&str], &str)] = &[
     (LATENCY, "use predicted-latency-producer and latency-scorer, or pass --policy=usher"),
     (
         &[

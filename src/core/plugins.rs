@@ -2,7 +2,7 @@
 //!
 //! To add one, write a file like `scorers/load_aware.rs`: a `build` function, the role's trait
 //! from `scheduler/roles.rs`, and `Observer`. Declare its module, give it a line in
-//! [`CATALOGUE`], and list it in `docs/plugins.md`, which a test checks.
+//! [`CATALOGUE`], and describe it in `config/tests/reference/plugins.yaml`, which a test checks.
 
 mod attribute_reporter;
 mod attributes;

@@ -3,6 +3,8 @@
 mod fields;
 mod node;
 mod report;
+#[cfg(test)]
+pub mod survey;
 
 pub use fields::Fields;
 pub use node::Node;

@@ -6,7 +6,8 @@ use crate::router::Router;
 use crate::telemetry::{Labels, Page, Value};
 
 pub(super) fn write(page: &mut Page, router: &Router, endpoints: &[Overview]) {
-    let ratios = page.family("usher_bytes_per_token", "A prompt's bytes for each of its tokens.");
+    let ratios =
+        page.family("usher_bytes_per_token", "Bytes of prompt for each token, as learned.");
     let mut models: Vec<_> = router.bytes_per_token();
     // Names that differ only past a label's length would give one series twice.
     models
@@ -24,15 +25,18 @@ pub(super) fn write(page: &mut Page, router: &Router, endpoints: &[Overview]) {
             .into_iter()
             .flat_map(|c| [("device", c.device_tokens), ("all", c.total_tokens)]);
         for (tier, tokens) in tiers {
-            page.family("usher_endpoint_cache_tokens", "The tokens that each rank's cache holds.")
-                .add(&[name, namespace, ("tier", tier)], Value::Gauge(tokens.round()));
+            page.family(
+                "usher_endpoint_cache_tokens",
+                "Tokens that fit in the KV cache of each of an endpoint's ranks.",
+            )
+            .add(&[name, namespace, ("tier", tier)], Value::Gauge(tokens.round()));
         }
         for (rank, requests) in ranks {
-            page.family("usher_rank_inflight_requests", "Requests on each data-parallel rank.")
-                .add(
-                    &[name, namespace, ("rank", &rank.to_string())],
-                    Value::Gauge((*requests).into()),
-                );
+            page.family(
+                "usher_rank_inflight_requests",
+                "Requests in flight on each data-parallel rank.",
+            )
+            .add(&[name, namespace, ("rank", &rank.to_string())], Value::Gauge((*requests).into()));
         }
     }
 }

@@ -11,8 +11,11 @@ use crate::telemetry::{
 
 pub(super) fn write(page: &mut Page, shows_llm_d: bool, router: &Router, endpoints: &[Overview]) {
     if let Some(tokenizer) = &*router.tokenizer.load() {
-        page.family("usher_tokenizer_up", "0 while requests do not wait for the tokenizer.")
-            .add(&[], Value::Gauge((!tokenizer.is_down()).into()));
+        page.family(
+            "usher_tokenizer_up",
+            "1 while the tokenizer answers, and 0 while requests skip it.",
+        )
+        .add(&[], Value::Gauge((!tokenizer.is_down()).into()));
         if shows_llm_d {
             write_renders(page, tokenizer);
         }
@@ -27,7 +30,7 @@ pub(super) fn write(page: &mut Page, shows_llm_d: bool, router: &Router, endpoin
         let mut gauge = |name, help, value| {
             page.family(name, help).add(&endpoint_labels(endpoint), Value::Gauge(value as f64));
         };
-        let help = "0 while the approximate index stands in for an endpoint.";
+        let help = "1 while an endpoint's KV-cache events are followed, and 0 while the approximate index stands in.";
         gauge("usher_kv_events_connected", help, feeds.min(1));
         let help = "1 if an endpoint may hold blocks that the exact index lacks.";
         gauge("usher_kv_index_partial", help, is_partial);
@@ -36,39 +39,56 @@ pub(super) fn write(page: &mut Page, shows_llm_d: bool, router: &Router, endpoin
     page.family("usher_kv_events_total", "KV-cache events that were read.")
         .add(&[], Value::from(&metrics.events));
     let breaks =
-        page.family("usher_kv_events_breaks_total", "Breaks in the publishers' sequences.");
+        page.family("usher_kv_events_breaks_total", "Breaks in the sequences of KV-cache events.");
     breaks.add_each("cause", BREAKS, &metrics.breaks);
     if !shows_llm_d {
         return;
     }
 
     let prefix = "llm_d_epp_kv_cache";
-    alpha(page, prefix, "events_active_subscribers", "Connected publishers.")
-        .add(&[], Value::Gauge(subscribers as f64));
+    alpha(
+        page,
+        prefix,
+        "events_active_subscribers",
+        "Publishers of KV-cache events that are connected.",
+    )
+    .add(&[], Value::Gauge(subscribers as f64));
     for (what, help, counter) in [
-        ("forwarded", "Removals of a last copy.", &metrics.removals_forwarded),
-        ("suppressed", "Removals that left a copy.", &metrics.removals_suppressed),
+        ("forwarded", "Removal events for a block's last copy.", &metrics.removals_forwarded),
+        (
+            "suppressed",
+            "Removal events that left another copy of the block.",
+            &metrics.removals_suppressed,
+        ),
     ] {
         let suffix = format!("events_dedup_removed_hashes_{what}_total");
         alpha(page, prefix, &suffix, help).add(&[], Value::from(counter));
     }
     for (what, help, counter) in [
-        ("max_pod_hit_count", "Blocks that the best candidates held.", &metrics.best_hits),
-        ("admissions", "Blocks that entered the index.", &metrics.admissions),
-        ("evictions", "Blocks that left the index.", &metrics.evictions),
-        ("lookup_requests", "Requests that were looked up.", &metrics.lookups),
-        ("lookup_hits", "Blocks that their picks held.", &metrics.hits),
+        (
+            "max_pod_hit_count",
+            "Blocks of each prompt that the best candidate held, summed.",
+            &metrics.best_hits,
+        ),
+        ("admissions", "Blocks that entered the exact index.", &metrics.admissions),
+        ("evictions", "Blocks that left the exact index.", &metrics.evictions),
+        ("lookup_requests", "Requests that were looked up in the exact index.", &metrics.lookups),
+        (
+            "lookup_hits",
+            "Blocks of each prompt that the chosen endpoint held, summed.",
+            &metrics.hits,
+        ),
     ] {
         alpha(page, prefix, &format!("index_{what}_total"), help).add(&[], Value::from(counter));
     }
-    let help = "Seconds of each pick that used the index.";
+    let help = "Seconds to choose an endpoint with the exact index.";
     alpha(page, prefix, "index_lookup_latency_seconds", help).add(&[], metrics.lookup_time.value());
     for (what, counts) in
         [("stores", &metrics.skipped_stores), ("removals", &metrics.skipped_removals)]
     {
         let suffix = format!("events_{what}_skipped_total");
         for (&(kind, reason), &count) in counts.lock().iter() {
-            alpha(page, prefix, &suffix, "Events that were not indexed.")
+            alpha(page, prefix, &suffix, &format!("KV-cache {what} that were not indexed."))
                 .add(&[("cache_kind", kind), ("reason", reason)], Value::Counter(count));
         }
     }
@@ -79,10 +99,20 @@ fn write_publishers(page: &mut Page, metrics: &KvEvents) {
     let prefix = "llm_d_epp_kv_cache_events";
     for (identifier, publisher) in metrics.publishers() {
         let pod = ("pod_identifier", &*identifier);
-        alpha(page, prefix, "messages_received_total", "Batches of events.")
-            .add(&[pod], Value::from(&publisher.messages));
-        alpha(page, prefix, "subscriber_reconnections_total", "Attempts to subscribe again.")
-            .add(&[pod], Value::from(&publisher.reconnections));
+        alpha(
+            page,
+            prefix,
+            "messages_received_total",
+            "Batches of KV-cache events that were received.",
+        )
+        .add(&[pod], Value::from(&publisher.messages));
+        alpha(
+            page,
+            prefix,
+            "subscriber_reconnections_total",
+            "Attempts to reconnect to a publisher of KV-cache events.",
+        )
+        .add(&[pod], Value::from(&publisher.reconnections));
         for (&operation, &count) in publisher.errors.lock().iter() {
             alpha(page, prefix, "zmq_errors_total", "Failures of a connection to a publisher.")
                 .add(&[pod, ("operation", operation)], Value::Counter(count));

@@ -35,16 +35,26 @@ pub(super) fn write_queues(page: &mut Page, era: Era, pool: &str, all: &[Arc<Req
         let wider_priority = wider.priority.to_string();
         let flow = [("fairness_id", &*wider.fairness_id), ("priority", &wider_priority)];
         for (outcome, times) in queue.enqueues.lock().iter() {
-            alpha(page, prefix, "request_enqueue_duration_seconds", "Seconds to join the queue.")
-                .add(&[flow[0], flow[1], ("outcome", &format!("{outcome:?}"))], times.value());
+            alpha(
+                page,
+                prefix,
+                "request_enqueue_duration_seconds",
+                "Seconds of work to put a request in the queue.",
+            )
+            .add(&[flow[0], flow[1], ("outcome", &format!("{outcome:?}"))], times.value());
         }
         for (outcome, times) in queue.waits.lock().iter() {
             let outcome = ("outcome", &*format!("{outcome:?}"));
             alpha(page, prefix, "request_queue_duration_seconds", "Seconds spent in the queue.")
                 .add(&[&model_labels(wider)[..], &flow, &[pool, outcome]].concat(), times.value());
             if era == Era::New {
-                alpha(page, prefix, "requests_total", "Requests that flow control has dealt with.")
-                    .add(&[outcome, priority, pool], Value::Counter(times.counts().sum()));
+                alpha(
+                    page,
+                    prefix,
+                    "requests_total",
+                    "Requests that left the queue, or were refused a place in it.",
+                )
+                .add(&[outcome, priority, pool], Value::Counter(times.counts().sum()));
             }
         }
     }
@@ -55,15 +65,25 @@ pub(super) fn write_load(page: &mut Page, era: Era, pool: &str, router: &Router,
     let policy = router.policy();
     let pool = ("inference_pool", pool);
     let Some(rules) = &policy.queueing else { return };
-    alpha(page, prefix, "dispatch_cycle_duration_seconds", "Seconds to let one request go.")
-        .add(&[], router.metrics.dispatch_cycle.value());
+    alpha(
+        page,
+        prefix,
+        "dispatch_cycle_duration_seconds",
+        "Seconds of work to dispatch one request from the queue.",
+    )
+    .add(&[], router.metrics.dispatch_cycle.value());
     let found = router.saturation(&policy, now);
     let effective = found.effective.or(Some(1.0));
     for (stage, value) in
         [("prefill", found.prefill), ("decode", found.decode), ("effective", effective)]
     {
-        alpha(page, prefix, "pool_saturation", "1 or more while the pool has no room.")
-            .add(&[pool, ("stage", stage)], value.map(Value::Gauge));
+        alpha(
+            page,
+            prefix,
+            "pool_saturation",
+            "The pool's saturation, which is 1 or more while it has no room.",
+        )
+        .add(&[pool, ("stage", stage)], value.map(Value::Gauge));
     }
     if era == Era::Old {
         return;
@@ -74,8 +94,13 @@ pub(super) fn write_load(page: &mut Page, era: Era, pool: &str, router: &Router,
         let found = router.saturation_by(&*part.detector.plugin, &policy, now);
         for (stage, value) in [(Stage::Prefill, found.prefill), (Stage::Decode, found.decode)] {
             let labels = [("detector", &*part.detector.info.name), ("stage", stage.name())];
-            alpha(page, prefix, "detector_saturation", "What each of the combined detectors says.")
-                .add(&labels, value.filter(|_| part.counts_in(stage)).map(Value::Gauge));
+            alpha(
+                page,
+                prefix,
+                "detector_saturation",
+                "The saturation that each detector of a max-saturation-detector reports.",
+            )
+            .add(&labels, value.filter(|_| part.counts_in(stage)).map(Value::Gauge));
         }
     }
     let alone = parts.is_empty().then_some(&policy.detector);
@@ -83,7 +108,7 @@ pub(super) fn write_load(page: &mut Page, era: Era, pool: &str, router: &Router,
     for detector in detectors.filter(|detector| detector.plugin.needs_live_gauges()) {
         let members = router.pool.members();
         let stages = [("prefill", PREFILLING_ROLES, false), ("decode", DECODING_ROLES, true)];
-        let help = "Endpoints that are judged without their metrics.";
+        let help = "Endpoints whose saturation is judged without fresh metrics.";
         let mut add = |stage, stale: usize| {
             let labels = [("detector", &*detector.info.name), ("stage", stage)];
             alpha(page, prefix, "stale_endpoints", help).add(&labels, Value::Gauge(stale as f64));
@@ -102,8 +127,13 @@ pub(super) fn write_load(page: &mut Page, era: Era, pool: &str, router: &Router,
             [("requests", load.requests, limits.requests), ("bytes", load.bytes, limits.bytes)]
         {
             let suffix = format!("{scope}capacity_utilization_{unit}");
-            alpha(page, prefix, &suffix, &format!("The share of the queue's {unit} in use."))
-                .add(labels, limit.map(|limit| Value::Gauge(used as f64 / limit as f64)));
+            alpha(
+                page,
+                prefix,
+                &suffix,
+                &format!("The share of the limit on queued {unit} that is in use."),
+            )
+            .add(labels, limit.map(|limit| Value::Gauge(used as f64 / limit as f64)));
         }
     };
     let (total, bands) = router.flow_control.loads();
@@ -128,12 +158,22 @@ fn write_programs(page: &mut Page, router: &Router, now: Instant) {
         if id_bytes > MAX_PROGRAM_ID_BYTES {
             continue;
         }
-        alpha(page, prefix, "avg_wait_time_milliseconds", "Each program's mean wait in the queue.")
+        alpha(page, prefix, "avg_wait_time_milliseconds", "Each tenant's mean wait in the queue.")
             .add(&labels, Value::Gauge(wait));
-        alpha(page, prefix, "attained_service_tokens", "Each program's recent tokens.")
-            .add(&labels, program.service_tokens.map(Value::Gauge));
+        alpha(
+            page,
+            prefix,
+            "attained_service_tokens",
+            "Tokens that each tenant was recently served.",
+        )
+        .add(&labels, program.service_tokens.map(Value::Gauge));
     }
     let index = if squares > 0.0 { sum * sum / (programs.len() as f64 * squares) } else { 1.0 };
-    alpha(page, prefix, "jains_fairness_index", "1 if all programs wait equally long.")
-        .add(&[], (!programs.is_empty()).then_some(Value::Gauge(index)));
+    alpha(
+        page,
+        prefix,
+        "jains_fairness_index",
+        "The fairness of the tenants' mean waits, which is 1 if all are equal.",
+    )
+    .add(&[], (!programs.is_empty()).then_some(Value::Gauge(index)));
 }

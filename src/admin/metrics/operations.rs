@@ -54,15 +54,19 @@ pub(super) fn write_scrape_errors(page: &mut Page, era: Era, metrics: &Metrics) 
     let dcgm = [("source_type", "dcgm-data-source"), ("extractor_type", "dcgm-extractor")];
     let if_any = |count: &AtomicU64| (count.load(Relaxed) > 0).then(|| Value::from(count));
 
-    let unfetched =
-        alpha(page, prefix, "datalayer_poll_errors_total", "Scrapes that brought no page.");
+    let unfetched = alpha(
+        page,
+        prefix,
+        "datalayer_poll_errors_total",
+        "Scrapes of an endpoint that failed to fetch its metrics.",
+    );
     unfetched.add(&[source], Value::from(&metrics.scrapes.unfetched));
     unfetched.add(&dcgm[..1], if_any(&metrics.dcgm.unfetched));
     let unread = alpha(
         page,
         prefix,
         "datalayer_extract_errors_total",
-        "Scraped pages with no known metric.",
+        "Scraped pages that had no known metric, or lacked a needed attribute.",
     );
     unread.add(&[source, extractor], Value::from(&metrics.scrapes.unrecognised));
     unread.add(&dcgm, if_any(&metrics.dcgm.unrecognised));
@@ -78,7 +82,10 @@ pub(super) fn write_ejections(page: &mut Page, router: &Router, endpoints: &[Ove
 }
 
 pub(super) fn write_reloads(page: &mut Page, Metrics { reloads, .. }: &Metrics) {
-    let counts = page.family("usher_config_reloads_total", "Changes to the config file.");
+    let counts = page.family(
+        "usher_config_reloads_total",
+        "Attempts to reload the config file after it changed.",
+    );
     counts.add(&[("result", "success")], Value::from(&reloads.successes));
     counts.add(&[("result", "failure")], Value::from(&reloads.failures));
     let help = "0 while the config file is not the one in force.";
@@ -87,11 +94,20 @@ pub(super) fn write_reloads(page: &mut Page, Metrics { reloads, .. }: &Metrics) 
 }
 
 pub(super) fn write_dropped_lines(page: &mut Page, metrics: &Metrics) {
-    page.family("usher_log_lines_dropped_total", "Log lines that standard error did not take.")
-        .add(&[], Value::Counter(log::dropped_lines()));
-    page.family("usher_decision_log_dropped_total", "Records that the decision log did not take.")
-        .add(&[], metrics.decisions.log.as_ref().map(|log| Value::Counter(log.dropped())));
+    page.family(
+        "usher_log_lines_dropped_total",
+        "Log lines that could not be written to standard error.",
+    )
+    .add(&[], Value::Counter(log::dropped_lines()));
+    page.family(
+        "usher_decision_log_dropped_total",
+        "Records that could not be written to the decision log.",
+    )
+    .add(&[], metrics.decisions.log.as_ref().map(|log| Value::Counter(log.dropped())));
     let recorder = metrics.decisions.recorder.as_ref();
-    page.family("usher_recorded_trace_dropped_total", "Requests that --record-trace did not take.")
-        .add(&[], recorder.map(|recorder| Value::Counter(recorder.turns.dropped())));
+    page.family(
+        "usher_recorded_trace_dropped_total",
+        "Requests that could not be written to the recorded trace.",
+    )
+    .add(&[], recorder.map(|recorder| Value::Counter(recorder.turns.dropped())));
 }

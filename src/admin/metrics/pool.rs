@@ -30,11 +30,21 @@ pub(super) fn write(page: &mut Page, era: Era, name: &str, router: &Router, now:
         // With nothing known there is no series, since 0 would read as an idle pool.
         let values: Vec<_> = fresh.iter().filter_map(|reading| read(reading)).collect();
         let Some((mean, deviation)) = mean_and_deviation(&values) else { continue };
-        alpha(page, prefix, &format!("average_{suffix}"), &format!("Mean of {what}."))
-            .add(&[pool], Value::Gauge(mean));
+        alpha(
+            page,
+            prefix,
+            &format!("average_{suffix}"),
+            &format!("The mean of the endpoints' {what}."),
+        )
+        .add(&[pool], Value::Gauge(mean));
         if era == Era::New {
-            alpha(page, prefix, &format!("std_dev_{suffix}"), &format!("Spread of {what}."))
-                .add(&[pool], Value::Gauge(deviation));
+            alpha(
+                page,
+                prefix,
+                &format!("std_dev_{suffix}"),
+                &format!("The standard deviation of the endpoints' {what}."),
+            )
+            .add(&[pool], Value::Gauge(deviation));
         }
     }
 
@@ -50,7 +60,12 @@ pub(super) fn write(page: &mut Page, era: Era, name: &str, router: &Router, now:
 
     for (kind, failure) in NIXL_FAILURES.iter().enumerate().filter(|_| era == Era::New) {
         let series = format!("per_endpoint_{}", failure.series);
-        let counters = alpha(page, prefix, &series, "The count that each endpoint last reported.");
+        let counters = alpha(
+            page,
+            prefix,
+            &series,
+            "The NIXL failures of this kind that each endpoint last reported.",
+        );
         for (member, snapshot) in members.iter().zip(&snapshots) {
             let count = snapshot.reading.nixl_failures[kind].map(Value::Counter);
             counters.add(&[pool, (label, &member.target.name)], count);

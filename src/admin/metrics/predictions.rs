@@ -26,7 +26,12 @@ pub(super) fn write(page: &mut Page, shows_upstream: bool, metrics: &Metrics) {
                 alpha(page, "llm_d_epp", suffix, help).add(labels, value)
             };
             let suffix = format!("request_predicted_{name}_seconds");
-            add(&suffix, "Seconds that were predicted.", &labels, measure.predicted.value());
+            add(
+                &suffix,
+                "Seconds that were predicted for the chosen endpoint.",
+                &labels,
+                measure.predicted.value(),
+            );
             let suffix = format!("request_{name}_prediction_duration_seconds");
             add(
                 &suffix,
@@ -37,7 +42,7 @@ pub(super) fn write(page: &mut Page, shows_upstream: bool, metrics: &Metrics) {
             let misses = (measure.misses > 0).then_some(Value::Counter(measure.misses));
             add(
                 "request_slo_violation_total",
-                "Requests that missed an objective.",
+                "Requests that missed a latency objective.",
                 &with_type(name),
                 misses,
             );
@@ -52,7 +57,7 @@ pub(super) fn write(page: &mut Page, shows_upstream: bool, metrics: &Metrics) {
                     page,
                     "llm_d_epp",
                     "inference_request_metric",
-                    "The latest request's figures.",
+                    "The latest request's predicted and observed latencies.",
                 )
                 .add(&labels, value.map(Value::Gauge));
             }

@@ -29,8 +29,16 @@ pub(super) fn write(page: &mut Page, era: Era, router: &Router) {
         write_streams(page, router);
         let requests = &router.metrics.requests;
         for (side, help, histogram) in [
-            ("request", "Seconds from arrival to routing.", &requests.request_processing),
-            ("response", "Seconds of work on each reply.", &requests.response_processing),
+            (
+                "request",
+                "Seconds from a request's arrival to its routing.",
+                &requests.request_processing,
+            ),
+            (
+                "response",
+                "Seconds of the picker's work on each reply.",
+                &requests.response_processing,
+            ),
         ] {
             let suffix = format!("{side}_processing_duration_seconds");
             alpha(page, prefix, &suffix, help).add(&[], histogram.value());
@@ -66,7 +74,7 @@ fn write_attempts(page: &mut Page, era: Era, prefix: &str, router: &Router) {
 
 pub(super) fn write_rewrites(page: &mut Page, era: Era, all: &[Arc<RequestSeries>]) {
     let prefix = era.choose("inference_extension", "llm_d_epp");
-    let help = "Requests that a rewrite rule matched.";
+    let help = "Requests that an InferenceModelRewrite matched.";
     let rewrites = alpha(page, prefix, "model_rewrite_decisions_total", help);
     for series in all {
         let Labels { model, target_model, .. } = &series.labels;
@@ -85,9 +93,9 @@ fn write_indexes(page: &mut Page, era: Era, prefix: &str, router: &Router) {
         alpha(page, prefix, "prefix_indexer_size", "Blocks in the prefix index.")
             .add(producer, Value::Gauge(blocks as f64));
         if let Some(hits) = router.metrics.scheduling.hits.lock().get(&name) {
-            let help = "Share of each prompt that the pick holds.";
+            let help = "The share of each prompt that its endpoint was thought to hold.";
             alpha(page, prefix, "prefix_indexer_hit_ratio", help).add(producer, hits.ratio.value());
-            let help = "Bytes of each prompt that the pick holds.";
+            let help = "Bytes of each prompt that its endpoint was thought to hold.";
             alpha(page, prefix, "prefix_indexer_hit_bytes", help).add(producer, hits.bytes.value());
         }
     }
@@ -108,11 +116,11 @@ fn write_predictions(page: &mut Page, router: &Router) {
         #[rustfmt::skip]
         let families = [
             ("prompt_tokens", "Tokens of each prompt that was looked up.", &all.prompt, with_modality),
-            ("predicted_cached_tokens", "Tokens that the pick holds.", &all.picked, with_modality),
-            ("best_predicted_cached_tokens", "The most that a candidate held after the filters.", &all.best_ranked, with_modality),
-            ("best_available_cached_tokens", "The most that any candidate held.", &all.best_available, with_modality),
+            ("predicted_cached_tokens", "Tokens of each prompt that its endpoint was thought to hold.", &all.picked, with_modality),
+            ("best_predicted_cached_tokens", "The most tokens of each prompt that a candidate held, after the filters.", &all.best_ranked, with_modality),
+            ("best_available_cached_tokens", "The most tokens of each prompt that a candidate held, before the filters.", &all.best_available, with_modality),
             ("mm_prompt_tokens", "Tokens of each prompt's media.", &all.media, without),
-            ("mm_predicted_cached_tokens", "Tokens of media that the pick holds.", &all.picked_media, without),
+            ("mm_predicted_cached_tokens", "Tokens of each prompt's media that its endpoint was thought to hold.", &all.picked_media, without),
         ];
         for (suffix, help, histogram, labels) in families {
             alpha(page, "llm_d_epp_prefix", suffix, help).add(labels, histogram.value());

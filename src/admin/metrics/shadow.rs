@@ -13,7 +13,7 @@ pub(super) fn write(page: &mut Page, all: &[Arc<RequestSeries>]) {
             requests.add(&[model, ("choice", choice)], Value::from(counter));
         }
         for (name, help, counter) in [
-            ("prompt", "prompt tokens of those requests", &shadow.prompt_tokens),
+            ("prompt", "prompt tokens of the requests that were watched", &shadow.prompt_tokens),
             ("gained", "cached tokens that usher's choices would have added", &shadow.gained),
             ("lost", "cached tokens that usher's choices would have given up", &shadow.lost),
         ] {

@@ -14,7 +14,10 @@ pub(super) fn write(page: &mut Page, sharing: &Sharing) {
         .add(&[], Value::Gauge(sharing.peer_requests.load(Relaxed) as f64));
     page.family("usher_shared_state_published_bytes_total", "Bytes of the published events.")
         .add(&[], Value::from(&sharing.published_bytes));
-    let events = page.family("usher_shared_state_events_total", "Events, own and others'.");
+    let events = page.family(
+        "usher_shared_state_events_total",
+        "Events that this replica published, dropped, or applied from others.",
+    );
     for (result, counter) in [
         ("published", &sharing.published),
         ("dropped", &sharing.dropped),
@@ -22,6 +25,9 @@ pub(super) fn write(page: &mut Page, sharing: &Sharing) {
     ] {
         events.add(&[("result", result)], Value::from(counter));
     }
-    page.family("usher_shared_state_skipped_total", "Others' events, not applied in full.")
-        .add_each("reason", REASONS, &sharing.skipped);
+    page.family(
+        "usher_shared_state_skipped_total",
+        "Other replicas' events that were not applied in full.",
+    )
+    .add_each("reason", REASONS, &sharing.skipped);
 }

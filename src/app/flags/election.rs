@@ -9,19 +9,19 @@ use crate::sources::kubernetes::lease;
 
 #[derive(Debug, clap::Args)]
 pub struct ElectionFlags {
-    /// Be ready only while holding the pool's Lease
+    /// Elect a leader among the replicas through a Kubernetes Lease, and be ready only as the leader
     #[arg(long, go_bool = false)]
     pub ha_enable_leader_election: bool,
     /// The Lease's name [default: epp-NAMESPACE-POOL.llm-d.ai]
     #[arg(long, value_name = "NAME")]
     ha_lease_name: Option<String>,
-    /// How long the others wait, after the leader's last renewal, before they take the Lease
+    /// How long the other replicas wait, after the leader's last renewal, before they take the Lease
     #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = values::duration)]
     ha_lease_duration: Duration,
     /// How long a leader that cannot renew the Lease goes on leading
     #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = values::duration)]
     ha_renew_deadline: Duration,
-    /// How often the Lease is renewed or tried for
+    /// How often the leader renews the Lease, and the other replicas try to take it
     #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = values::duration)]
     ha_retry_period: Duration,
 }

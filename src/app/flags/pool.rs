@@ -15,25 +15,26 @@ const MAX_TARGET_PORTS: usize = 8;
 
 #[derive(Debug, clap::Args)]
 pub struct PoolFlags {
-    /// The model servers, with no cluster. Each address of a host name is one
+    /// The model servers, in place of a cluster. Each address of a host name becomes an endpoint
     #[arg(long, value_name = "HOST:PORT,...", value_parser = values::servers)]
     pub endpoints: Vec<Servers>,
-    /// The InferencePool to serve. With no cluster, a name for the metrics and the shared state
+    /// The InferencePool to serve. Without one, this names the pool in metrics and shared state
+    /// [default: the workload that $POD_NAME belongs to, or default]
     #[arg(long, value_name = "NAME")]
     pool_name: Option<String>,
     /// The pool's namespace [default: $NAMESPACE, or default]
     #[arg(long, value_name = "NAME")]
     pool_namespace: Option<String>,
-    /// The group that objectives and rewrites give in their poolRef
+    /// The API group by which InferenceObjectives and InferenceModelRewrites refer to the pool
     #[arg(long, value_name = "GROUP", default_value = POOL_GROUP)]
     pool_group: String,
     /// A label selector for the pods, in place of an InferencePool
     #[arg(long, value_name = "SELECTOR")]
     endpoint_selector: Option<String>,
-    /// The pods' ports, with --endpoint-selector
+    /// The ports on which the pods of --endpoint-selector serve
     #[arg(long, value_name = "PORT,...", value_parser = values::ports)]
     endpoint_target_ports: Vec<values::Ports>,
-    /// How to reach the cluster [default: $KUBECONFIG, or the pod's service account]
+    /// The kubeconfig file for the cluster [default: $KUBECONFIG, or the pod's service account]
     #[arg(long, value_name = "FILE")]
     pub kubeconfig: Option<PathBuf>,
     #[command(flatten)]

@@ -16,13 +16,13 @@ pub struct SharingFlags {
     /// redis://HOST:PORT or rediss://HOST:PORT
     #[arg(long, value_name = "URL")]
     shared_state: Option<String>,
-    /// A file with its password [default: the variable USHER_SHARED_STATE_PASSWORD]
+    /// A file with the password for --shared-state [default: the variable USHER_SHARED_STATE_PASSWORD]
     #[arg(long, value_name = "FILE", requires = "shared_state")]
     shared_state_password_file: Option<PathBuf>,
-    /// The authority that signed its certificate [default: the system's]
+    /// A PEM file with the authority that signed the certificate of --shared-state [default: the system's]
     #[arg(long, value_name = "FILE", requires = "shared_state")]
     shared_state_ca_file: Option<PathBuf>,
-    /// How much history the pool's stream keeps for a replica that starts
+    /// How much history --shared-state keeps, from which a new replica catches up
     #[arg(long, value_name = "SIZE", default_value = "32MiB", value_parser = values::size)]
     shared_state_size: usize,
 }

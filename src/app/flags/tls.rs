@@ -14,19 +14,20 @@ pub struct TlsFlags {
     /// Serve ext_proc over TLS
     #[arg(long, go_bool = true)]
     pub secure_serving: bool,
-    /// A folder with tls.crt and tls.key [default: a self-signed certificate]
+    /// A folder with tls.crt and tls.key for the ext_proc port [default: a self-signed certificate]
     #[arg(long, value_name = "DIR")]
     cert_path: Option<String>,
-    /// Take up changes to the files in --cert-path
+    /// Reload the files in --cert-path when they change
     #[arg(long, go_bool = false)]
     enable_cert_reload: bool,
-    /// Serve /metrics over TLS, from tls.crt and tls.key here; they are reloaded
+    /// Serve /metrics over TLS, with the tls.crt and tls.key in this folder, which are reloaded
+    /// when they change
     #[arg(long, value_name = "DIR")]
     metrics_cert_dir: Option<String>,
     /// Require client certificates from this CA for /metrics
     #[arg(long, value_name = "FILE")]
     metrics_client_ca_file: Option<String>,
-    /// VersionTLS13, or VersionTLS12, which is the lowest that usher speaks
+    /// The lowest version of TLS to accept, as VersionTLS12 or VersionTLS13 [default: VersionTLS12]
     #[arg(long, value_name = "VERSION", hide_possible_values = true)]
     #[arg(value_parser = ["", "VersionTLS10", "VersionTLS11", "VersionTLS12", "VersionTLS13"])]
     tls_min_version: Option<String>,

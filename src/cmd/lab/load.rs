@@ -32,12 +32,12 @@ const SESSIONS_DURATION: Duration = Duration::from_secs(60);
 pub struct Args {
     #[command(flatten)]
     client: ClientFlags,
-    /// The kind of requests to send
+    /// The generated workload to send
     #[arg(long, value_name = "NAME", default_value = "groups", conflicts_with = "trace")]
     workload: Preset,
     #[command(flatten)]
     replay: TraceFlags,
-    /// Requests a second, sent whether or not earlier ones have ended [default: 5, or the trace's]
+    /// Send this many requests a second, whether or not earlier ones have ended [default: 5, or the trace's]
     #[arg(long, value_name = "N", value_parser = number_in(0.001..=1e6))]
     rate: Option<f64>,
     /// Keep this many requests open, instead of sending at a rate
@@ -54,7 +54,7 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value = "10000")]
     #[arg(conflicts_with_all = ["concurrency", "sessions"])]
     max_open: NonZeroUsize,
-    /// The same seed gives the same requests; another shares no prefix with them
+    /// The random seed. The same one gives the same requests, and another shares no prefix with them
     #[arg(long, value_name = "N", default_value_t = 1)]
     seed: u64,
     /// Print the results as one JSON object
@@ -62,7 +62,7 @@ pub struct Args {
     json: bool,
     #[command(flatten, next_help_heading = "Sessions")]
     sessions: SessionFlags,
-    /// Shrink the sessions' lengths and pauses by this factor; give the mocks the same
+    /// Shrink the sessions' lengths and pauses by this factor. Give `usher mock` the same --scale
     #[arg(long, value_name = "FACTOR", value_parser = number_in(SCALES))]
     scale: Option<f64>,
     #[command(flatten, next_help_heading = "Changes to the workload")]

@@ -66,7 +66,7 @@ pub struct Args {
     /// Keep no prefix cache
     #[arg(long)]
     no_prefix_caching: bool,
-    /// Leave the engine model out: answer at once, with tokens this far apart
+    /// Simulate no engine, but answer at once, with tokens this far apart
     #[arg(long, value_name = "DURATION", value_parser = values::duration)]
     #[arg(conflicts_with_all = ["speed", "no_prefix_caching", "kv_tokens"])]
     #[arg(conflicts_with_all = ["preset", "host_tier", "host_tokens", "scale"])]
@@ -77,7 +77,7 @@ pub struct Args {
     /// Publish KV-cache events on this port, as vLLM does; each further rank takes the next
     #[arg(long, value_name = "PORT", conflicts_with_all = ["token_interval", "no_prefix_caching"])]
     kv_events_port: Option<u16>,
-    /// Replay missed events on this port
+    /// Replay missed KV-cache events on this port
     #[arg(long, value_name = "PORT", requires = "kv_events_port")]
     kv_replay_port: Option<u16>,
 }

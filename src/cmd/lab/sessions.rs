@@ -26,12 +26,13 @@ const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
 
 #[derive(Debug, clap::Args)]
 pub struct SessionFlags {
-    /// Keep this many agent sessions going, from --trace or generated. Several values give a curve
+    /// Keep this many agent sessions going, generated or from --trace. Each of several values
+    /// gets a run
     #[arg(long, value_name = "N", value_delimiter = ',')]
     #[arg(conflicts_with_all = ["workload", "rate", "requests"])]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=10_000))]
     sessions: Vec<u32>,
-    /// Cut the pauses between turns at this, before --scale [default: 60s with --sessions]
+    /// The longest pause between a session's turns, before --scale applies [default: 60s with --sessions]
     #[arg(long, value_name = "DURATION", value_parser = values::duration)]
     max_pause: Option<Duration>,
     /// Start each client at a session's first turn, instead of a random one
@@ -40,13 +41,13 @@ pub struct SessionFlags {
     /// Let sessions share no block, not even a system prompt's
     #[arg(long, requires = "sessions")]
     no_shared_prefix: bool,
-    /// Judge only turns that end after this [default: 10m times --scale, at most a third of the run]
+    /// Measure only the turns that end after this much of the run [default: 10m times --scale, at most a third of the run]
     #[arg(long, value_name = "DURATION", value_parser = values::duration)]
     measure_after: Option<Duration>,
     /// Start the clients over this time [default: half of --measure-after]
     #[arg(long, value_name = "DURATION", value_parser = values::duration, requires = "sessions")]
     ramp_up: Option<Duration>,
-    /// Draw the curve in this file too
+    /// Also draw the results for each number of sessions, as an SVG chart in this file
     #[arg(long, value_name = "FILE", requires = "sessions")]
     svg: Option<PathBuf>,
 }

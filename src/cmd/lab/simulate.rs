@@ -47,13 +47,13 @@ pub struct Args {
     /// EndpointPickerConfig files to compare with usher's own policy
     #[arg(value_name = "CONFIG")]
     configs: Vec<PathBuf>,
-    /// Rules to compare as well [default: round-robin, if there is no config]
+    /// Built-in routing rules to compare as well [default: round-robin, if there is no config]
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
     baseline: Vec<Baseline>,
-    /// The kinds of requests [default: groups, if there is no trace]
+    /// The generated workloads to run [default: groups, if there is no trace]
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
     workload: Vec<Preset>,
-    /// Take every kind of requests
+    /// Run every generated workload
     #[arg(long, conflicts_with_all = ["workload", "sessions"])]
     all_workloads: bool,
     #[command(flatten)]
@@ -61,14 +61,14 @@ pub struct Args {
     /// Run at this many requests a second, and do not search for the capacity
     #[arg(long, value_name = "N", value_parser = number_in(0.001..=1e6))]
     rate: Option<f64>,
-    /// Requests in each run [default: 1,250 for each pod, or the whole trace]
+    /// How many requests each run has [default: 1,250 for each pod, or the whole trace]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=10_000_000))]
     requests: Option<u32>,
-    /// Do not judge this share of each run, in which the caches fill
+    /// Do not measure this first share of each run, in which the caches fill
     #[arg(long, value_name = "SHARE", default_value_t = 0.0, value_parser = number_in(0.0..=0.9))]
     #[arg(conflicts_with = "sessions")]
     warm_up: f64,
-    /// Find the fewest pods with which each policy meets the SLO, on a trace, sessions or --rate
+    /// Find the fewest pods with which each policy meets the objectives, on a trace, sessions or --rate
     #[arg(long, conflicts_with_all = ["pods", "prefill_pods", "svg"])]
     find_pods: bool,
     /// Average this many runs, each with its own seed
@@ -78,7 +78,7 @@ pub struct Args {
     /// The first run's seed
     #[arg(long, value_name = "N", default_value_t = 1)]
     seed: u32,
-    /// The objective for a first token [default: 2s, or 5s for a trace or sessions]
+    /// The objective for the time to a first token [default: 2s, or 5s for a trace or sessions]
     #[arg(long, value_name = "DURATION", value_parser = values::interval)]
     slo_first_token: Option<Duration>,
     /// The objective for the mean time between a reply's tokens

@@ -1,6 +1,6 @@
 //! What becomes of each of Router v1.0.0's plugin types and sample configs.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use super::*;
 use crate::config::router_types::{EVICTION, ROUTER_TYPES, Standing};
@@ -99,28 +99,6 @@ fn eviction_is_refused_only_where_it_would_take_effect() {
         "{faults:?}"
     );
     assert!(faults[1].contains("error: enableEviction"));
-}
-
-#[test]
-fn the_reference_page_has_the_same_table() {
-    let page = include_str!("../../../docs/plugins.md");
-    let (working, lacking) = page.split_once("## What usher lacks").unwrap();
-    let mut refused: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for (kind, standing) in ROUTER_TYPES {
-        let quoted = format!("`{kind}`");
-        assert_eq!(working.contains(&quoted), standing == Standing::Works, "{kind}");
-        if let Standing::Refused(reason) = standing {
-            refused.entry(reason).or_default().push(quoted);
-        }
-    }
-    let rows =
-        refused.iter().map(|(reason, kinds)| format!("| {} | {reason} |\n", kinds.join(", ")));
-    let table = format!(
-        "These {} are refused by name, and the others work.\n\n| Types | Reason |\n|---|---|\n{}\n",
-        refused.values().flatten().count(),
-        String::from_iter(rows)
-    );
-    assert!(lacking.contains(&table), "docs/plugins.md should have:\n{table}");
 }
 
 #[test]

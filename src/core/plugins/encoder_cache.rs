@@ -217,11 +217,21 @@ impl Observer for EncoderCaches {
                 all.push(metric(suffix, help, labels, MetricValue::Counter(count)));
             }
         };
-        count("encoder_cache_queries_total", "Media that were looked up.", None, state.queries);
+        count(
+            "encoder_cache_queries_total",
+            "Items of media that were looked up.",
+            None,
+            state.queries,
+        );
         for endpoint in members {
             let Some(cache) = state.caches.get(&endpoint.id) else { continue };
             let pod = Some(format!("{}/{}", endpoint.target.namespace, endpoint.target.name));
-            count("encoder_cache_hits_total", "Media that an endpoint held.", pod, cache.hits);
+            count(
+                "encoder_cache_hits_total",
+                "Items of media that each endpoint held.",
+                pod,
+                cache.hits,
+            );
         }
         let (counts, sum) = (state.ratio_counts.into(), state.ratio_sum);
         let ratios = MetricValue::Histogram { bounds: &RATIO_BOUNDS, counts, sum };

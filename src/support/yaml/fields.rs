@@ -5,6 +5,8 @@
 
 use std::{collections::BTreeMap, fmt::Display, ops::RangeInclusive, time::Duration};
 
+#[cfg(test)]
+use super::survey::{Fact, Trail};
 use super::{
     Node, Report, Severity,
     node::{Entry, Value},
@@ -21,6 +23,8 @@ pub struct Fields<'a> {
     unknown: Option<Severity>,
     /// The values that were read, defaults included.
     effective: Vec<String>,
+    #[cfg(test)]
+    trail: Trail,
 }
 
 impl<'a> Fields<'a> {
@@ -36,7 +40,16 @@ impl<'a> Fields<'a> {
 
     pub fn empty(line: u64, report: &'a Report) -> Self {
         let unknown = Some(Severity::Error);
-        Self { line, report, entries: &[], asked: Vec::new(), unknown, effective: Vec::new() }
+        Self {
+            line,
+            report,
+            entries: &[],
+            asked: Vec::new(),
+            unknown,
+            effective: Vec::new(),
+            #[cfg(test)]
+            trail: Trail::default(),
+        }
     }
 
     /// Unknown keys, here and below, become warnings.
@@ -65,11 +78,13 @@ impl<'a> Fields<'a> {
 
     /// Unlike [`Self::has`], this is also true of a key with no value.
     pub fn mentions(&mut self, key: &'static str) -> bool {
-        self.asked.push(key);
+        self.ask(key);
         self.find(key).is_some()
     }
 
     pub fn require(&mut self, key: &'static str) {
+        #[cfg(test)]
+        self.trail.note(key, Fact::Required);
         let is_empty = |node: &Node| match &node.value {
             Value::Scalar(text) => text.is_empty(),
             Value::List(items) => items.is_empty(),
@@ -97,6 +112,8 @@ impl<'a> Fields<'a> {
     }
 
     pub fn no_effect(&mut self, key: &'static str, reason: &str) {
+        #[cfg(test)]
+        self.trail.note(key, Fact::NoEffect(reason.into()));
         if self.has(key) {
             self.report.note(self.line_of(key), format!("{key} has no effect: {reason}"));
         }
@@ -109,6 +126,8 @@ impl<'a> Fields<'a> {
         expected: impl Display,
         parse: impl FnOnce(&str) -> Option<T>,
     ) -> Option<T> {
+        #[cfg(test)]
+        self.trail.note(key, Fact::Takes(expected.to_string()));
         let Value::Scalar(text) = &self.get(key)?.value else {
             self.error(key, format_args!("must be {expected}"));
             return None;
@@ -202,6 +221,8 @@ impl<'a> Fields<'a> {
         key: &'static str,
         choices: &[(&'static str, T)],
     ) -> Option<T> {
+        #[cfg(test)]
+        self.trail.note(key, Fact::OneOf(choices.iter().map(|&(name, _)| name).collect()));
         let text = self.text(key)?;
         let found = choices.iter().find(|(name, _)| *name == text).map(|&(_, value)| value);
         if found.is_none() {
@@ -214,10 +235,13 @@ impl<'a> Fields<'a> {
 
     /// An absent mapping reads as an empty one.
     pub fn child(&mut self, key: &'static str) -> Self {
-        match self.get(key) {
+        let child = match self.get(key) {
             Some(node) => self.nested(node),
             None => Self::empty(self.line, self.report),
-        }
+        };
+        #[cfg(test)]
+        child.trail.follow(&self.trail, key, ".");
+        child
     }
 
     /// Reads a mapping that is part of this one's settings.
@@ -229,7 +253,12 @@ impl<'a> Fields<'a> {
     }
 
     pub fn children(&mut self, key: &'static str) -> Vec<Self> {
-        self.list(key).iter().map(|node| self.nested(node)).collect()
+        #[cfg(test)]
+        self.trail.note(key, Fact::ListOfMappings);
+        let children = Vec::from_iter(self.list(key).iter().map(|node| self.nested(node)));
+        #[cfg(test)]
+        children.iter().for_each(|child| child.trail.follow(&self.trail, key, "[]."));
+        children
     }
 
     /// Reads a list of mappings that are part of this one's settings.
@@ -248,6 +277,8 @@ impl<'a> Fields<'a> {
 
     /// Each item, with its line.
     pub fn texts(&mut self, key: &'static str) -> Vec<(String, u64)> {
+        #[cfg(test)]
+        self.trail.note(key, Fact::Takes("a list".into()));
         let items = self.list(key).iter();
         let texts: Vec<_> = items.filter_map(|n| Some((self.scalar(key, n)?, n.line))).collect();
         self.effective.extend(texts.iter().map(|(text, _)| format!("{key}[{text:?}]")));
@@ -255,6 +286,8 @@ impl<'a> Fields<'a> {
     }
 
     pub fn labels(&mut self, key: &'static str) -> BTreeMap<String, String> {
+        #[cfg(test)]
+        self.trail.note(key, Fact::Takes("a mapping".into()));
         let mut child = self.child(key);
         child.ignore_the_rest();
         let label = |entry: &Entry| Some((entry.key.clone(), self.scalar(key, &entry.node)?));
@@ -267,6 +300,8 @@ impl<'a> Fields<'a> {
 
     /// A mapping whose values are lists.
     pub fn lists(&mut self, key: &'static str) -> BTreeMap<String, Vec<String>> {
+        #[cfg(test)]
+        self.trail.note(key, Fact::Takes("a mapping of lists".into()));
         let mut child = self.child(key);
         child.ignore_the_rest();
         let mut lists = BTreeMap::new();
@@ -308,12 +343,20 @@ impl<'a> Fields<'a> {
     }
 
     fn default<T: Display>(&mut self, key: &str, value: T) -> T {
+        #[cfg(test)]
+        self.trail.note(key, Fact::Default(value.to_string()));
         self.effective.push(format!("{key}={value}"));
         value
     }
 
-    fn get(&mut self, key: &'static str) -> Option<&'a Node> {
+    fn ask(&mut self, key: &'static str) {
+        #[cfg(test)]
+        self.trail.note(key, Fact::Asked);
         self.asked.push(key);
+    }
+
+    fn get(&mut self, key: &'static str) -> Option<&'a Node> {
+        self.ask(key);
         self.find(key).map(|entry| &entry.node).filter(|node| !matches!(node.value, Value::Null))
     }
 

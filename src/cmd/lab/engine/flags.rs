@@ -11,7 +11,7 @@ const KV_TOKENS_FOR_SESSIONS: u32 = 1_000_000;
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 enum Preset {
-    /// Qwen3-Coder-30B-A3B-FP8 on two H100s, with 2,237,040 KV tokens; a simulation has four
+    /// Qwen3-Coder-30B-A3B-FP8 on two H100s, with 2,237,040 KV tokens. A simulation has four pods
     #[value(name = "h100-qwen3-30b")]
     H100Qwen3,
 }
@@ -21,10 +21,10 @@ pub struct EngineFlags {
     /// Model this measured server, instead of an 8B model on an H100
     #[arg(long, value_name = "NAME")]
     preset: Option<Preset>,
-    /// The size of each KV cache [default: 400000, or 1000000 for sessions and with --scale]
+    /// The tokens that each KV cache holds [default: 400000, or 1000000 for sessions and with --scale]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(64..=1 << 28))]
     kv_tokens: Option<u32>,
-    /// 1 is the model's own speed; 0.5 takes twice as long
+    /// The engine's speed, where 1 is that of the modelled server and 0.5 takes twice as long
     #[arg(long, value_name = "FACTOR", default_value_t = 1.0, value_parser = number_in(0.001..=1e6))]
     speed: f64,
     /// Offload each KV cache to host memory of this many times its size
@@ -36,7 +36,7 @@ pub struct EngineFlags {
     /// The time to load one token from host memory
     #[arg(long, value_name = "DURATION", default_value = "2us", value_parser = host_token_time)]
     host_token_time: Duration,
-    /// Data-parallel ranks behind each port, each with a cache of its own
+    /// How many data-parallel ranks are behind each port, each with a cache of its own
     #[arg(long, value_name = "N", default_value_t = 1)]
     #[arg(value_parser = clap::value_parser!(u16).range(1..=64))]
     pub ranks: u16,

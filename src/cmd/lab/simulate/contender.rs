@@ -28,13 +28,13 @@ schedulingProfiles:
 pub enum Baseline {
     /// Each pod in turn
     RoundRobin,
-    /// The fewest requests in flight
+    /// The pod with the fewest requests in flight
     LeastRequest,
     /// The cache-aware rule of SGLang's router
     Sglang,
-    /// The lowest product of prefill backlog and batch size
+    /// The pod with the lowest product of prefill backlog and batch size
     Lmetric,
-    /// usher's own policy, with no hold
+    /// usher's own policy, but never holding a request for room in a cache
     NoHold,
     /// A yardstick that no router can reach: all pods share one free prefix cache
     Pooled,

@@ -28,7 +28,7 @@ pub struct FleetFlags {
     /// How many model servers there are [default: 8, or the preset's]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=MAX_PODS.into()))]
     pods: Option<u16>,
-    /// How many of them only prefill, and hand each request to one of the others to decode
+    /// How many of the pods only prefill, and hand each request to one of the others to decode
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub prefill_pods: u16,
     #[command(flatten)]
@@ -39,28 +39,28 @@ pub struct FleetFlags {
     /// How many of the pods have prefix caching off, which shows only in their hit counters
     #[arg(long, value_name = "N", default_value_t = 0)]
     uncached_pods: u16,
-    /// Hide the pods' hit counters, so that nothing corrects the index
+    /// Hide the pods' cache hit counters, so that nothing corrects the picker's prefix index
     #[arg(long)]
     pub no_hit_counters: bool,
     /// Give cached_tokens in usage, as vLLM does with --enable-prompt-tokens-details
     #[arg(long)]
     cached_tokens: bool,
-    /// Replies have no usage, as when a client streams without include_usage
+    /// Leave the usage out of replies, as when a client streams without include_usage
     #[arg(long, conflicts_with = "cached_tokens")]
     no_usage: bool,
-    /// The true mean length of a token; the picker assumes 4
+    /// The true mean number of bytes in a token. The picker starts by assuming 4
     #[arg(long, value_name = "N", default_value_t = 4.0, value_parser = number_in(1.0..=16.0))]
     bytes_per_token: f64,
-    /// How much that varies between texts: the sigma of a log-normal
+    /// How much --bytes-per-token varies between texts, as the sigma of a log-normal distribution
     #[arg(long, value_name = "SIGMA", default_value_t = 0.0, value_parser = number_in(0.0..=1.0))]
     token_error: f64,
-    /// Replies are not streamed, so the picker sees no first token
+    /// Do not stream replies, so that the picker sees no first token
     #[arg(long)]
     pub no_stream: bool,
     /// The longest that usher's own policy holds a request; 0 for no hold [default: 240s times --scale]
     #[arg(long, value_name = "DURATION", value_parser = values::duration)]
     max_hold: Option<Duration>,
-    /// Scrape this often [default: as usher would for each policy]
+    /// How often the picker reads each pod's metrics [default: as usher would for each policy]
     #[arg(long, value_name = "DURATION", value_parser = scrape_interval)]
     pub refresh_metrics_interval: Option<Duration>,
 }

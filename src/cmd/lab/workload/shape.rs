@@ -15,9 +15,9 @@ const MEAN_THINKING_SECONDS: f64 = 2.0;
 pub enum Preset {
     /// 150 prefixes of 6,000 tokens, each request with a question of 1,200
     Groups,
-    /// 400 such prefixes, and short replies
+    /// 400 prefixes of 6,000 tokens, and short replies
     Many,
-    /// One such prefix
+    /// One prefix of 6,000 tokens
     Hot,
     /// 40% short questions on one prefix of 16,000 tokens, among unshared prompts of 2,000
     Spike,
@@ -29,9 +29,9 @@ pub enum Preset {
     Docs,
     /// Conversations of 1 to 5 short turns, with long replies
     Chat,
-    /// groups; in a simulation, half the pods run at half speed
+    /// The same as groups, but in a simulation half the pods run at half speed
     MixGroups,
-    /// docs; in a simulation, half the pods run at half speed
+    /// The same as docs, but in a simulation half the pods run at half speed
     MixDocs,
 }
 
@@ -58,16 +58,16 @@ pub struct ShapeFlags {
     /// How many shared prefixes there are; with 0, nothing is shared
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(..=10_000_000))]
     prefixes: Option<u32>,
-    /// The mean length of a prefix
+    /// The mean number of tokens in a prefix
     #[arg(long, value_name = "N", value_parser = tokens_from(0))]
     prefix_tokens: Option<u32>,
-    /// The mean length of what each request adds
+    /// The mean number of tokens that each request adds to its prefix
     #[arg(long, value_name = "N", value_parser = tokens_from(1))]
     question_tokens: Option<u32>,
-    /// The mean length of a reply
+    /// The mean number of tokens in a reply
     #[arg(long, value_name = "N", value_parser = tokens_from(1))]
     output_tokens: Option<u32>,
-    /// How much lengths vary: the sigma of a log-normal; 0 makes them exact [default: 0.5]
+    /// How much lengths vary, as the sigma of a log-normal distribution; 0 makes them exact [default: 0.5]
     #[arg(long, value_name = "SIGMA", value_parser = number_in(0.0..=2.0))]
     spread: Option<f64>,
 }

@@ -38,7 +38,7 @@ pub fn series<'e>(
         }
     }
     for (state, count) in [("running", running), ("idle", idle), ("paused", paused)] {
-        let help = "Sessions in the gate's ledger.";
+        let help = "Sessions that thunder-agent remembers.";
         add("thunder_agent_sessions", help, Some(("state", state)), gauge(count));
     }
     for (endpoint, capacity) in endpoints {
