@@ -11,9 +11,9 @@ mod lane;
 mod tests;
 
 pub use formula::Situation;
-use formula::{COSTS, Formula, GUESSES, Usual};
+use formula::{COSTS, ENGINE_COSTS, Formula, GUESSES, Usual};
 use kalman::{Estimate, Guess};
-pub use lane::{Job, Lane, Traffic, Work};
+pub use lane::{Company, Job, Lane, Totals, Traffic, Work};
 
 /// An observation's variance is this times its error, and at least this times the least error.
 /// So an outlier pulls no harder than a small miss, and the estimate follows the median.
@@ -24,6 +24,8 @@ const LEAST_ERROR: f64 = 0.05;
 const COST_FADING: f64 = 2e-5;
 /// The variance that each observation adds to an endpoint's slowness.
 const SLOWNESS_DRIFT: f64 = 2e-5;
+/// The same for the numbers that foretell a reply's company, which change with the load.
+const TRAFFIC_DRIFT: f64 = 1e-4;
 /// An endpoint whose errors lean one way by more than this has changed its speed.
 const CHANGE_BIAS: f64 = 0.3;
 const CHANGE_DRIFT: f64 = 0.15;
@@ -160,9 +162,11 @@ impl ModelCosts {
             reply_tokens,
             has_handover,
             traffic,
+            external_requests: query.external_requests,
             usual,
             batch_excess,
             cache_excess,
+            company: None,
         }
     }
 
@@ -187,7 +191,46 @@ impl ModelCosts {
 
     /// The error is that of today's costs, so that replies which were awaited together do not each
     /// correct the same mistake.
+    ///
+    /// An engine is judged by the company that a reply really had. Judged by what was foretold, one
+    /// that got a burst would seem slow, be shunned, then seem fast, and get the next burst.
     pub fn learn(
+        &mut self,
+        slowness: &mut Slowness,
+        situation: &Situation,
+        measure: Measure,
+        seconds: f64,
+    ) {
+        self.learn_engine(slowness, situation, measure, seconds);
+        if situation.company.is_some() {
+            let foretold = Situation { company: None, ..*situation };
+            self.learn_traffic(slowness, &foretold, measure, seconds);
+        }
+    }
+
+    fn learn_traffic(
+        &mut self,
+        slowness: &Slowness,
+        situation: &Situation,
+        measure: Measure,
+        seconds: f64,
+    ) {
+        let known = self.costs.values;
+        let predict = |tried: &[f64; COSTS]| {
+            let mut costs = *tried;
+            costs[..ENGINE_COSTS].copy_from_slice(&known[..ENGINE_COSTS]);
+            let formula = Formula { costs: &costs, slowness: slowness.factors.values };
+            formula.forecast(situation).of(measure)
+        };
+        let error = (seconds / predict(&known)).ln();
+        if error.is_finite() {
+            let influence = self.costs.influence(predict);
+            self.costs.correct(&influence, error, influence.variance() + noise_of(error));
+            self.costs.unsettle(&influence, TRAFFIC_DRIFT);
+        }
+    }
+
+    fn learn_engine(
         &mut self,
         slowness: &mut Slowness,
         situation: &Situation,
@@ -203,8 +246,7 @@ impl ModelCosts {
         }
         let of_costs = costs.influence(|costs| predict(costs, factors.values));
         let of_factors = factors.influence(|&factors| predict(&costs.values, factors));
-        let noise = NOISE * error.abs().max(LEAST_ERROR);
-        let variance = of_costs.variance() + of_factors.variance() + noise;
+        let variance = of_costs.variance() + of_factors.variance() + noise_of(error);
 
         let bias = &mut slowness.biases[measure as usize];
         *bias += BIAS_WEIGHT * (error.clamp(-MOST_BIAS, MOST_BIAS) - *bias);
@@ -214,4 +256,8 @@ impl ModelCosts {
         factors.correct(&of_factors, error, variance);
         factors.unsettle(&of_factors, SLOWNESS_DRIFT + change);
     }
+}
+
+fn noise_of(error: f64) -> f64 {
+    NOISE * error.abs().max(LEAST_ERROR)
 }

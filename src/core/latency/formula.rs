@@ -3,7 +3,7 @@
 //! Each step of the engine makes one token for every running request, and takes longer for each of
 //! them and for their contexts. Prefills run in order of arrival, and hold up those steps.
 
-use super::{Forecast, Guess, Traffic, Work};
+use super::{Company, Forecast, Guess, Traffic, Work};
 
 /// The numbers that are learned. Those up to `HandoverToken` are seconds, and the rest are factors.
 #[derive(Clone, Copy)]
@@ -28,14 +28,21 @@ enum Cost {
     /// Near 1 if the widest batch so far is the engine's limit, and near 0 if it is not.
     FullBatch,
     FullCache,
+    /// What a token takes, in steps, before any prefills are foretold.
+    StepsPerToken,
     /// How well the prefills lately sent to this engine foretell those during the reply.
     RecentPrefills,
     /// The same for those sent to any engine of the model.
     UsualPrefills,
+    /// How much of the batch that a request finds, and of the usual one, it will have beside it.
+    OwnBatch,
+    UsualBatch,
 }
 use Cost::*;
 
-pub const COSTS: usize = UsualPrefills as usize + 1;
+pub const COSTS: usize = UsualBatch as usize + 1;
+/// The numbers before this one describe the engine, and the others its traffic.
+pub const ENGINE_COSTS: usize = StepsPerToken as usize;
 
 /// On other hardware, all the times are off together.
 const fn time(value: f64) -> Guess {
@@ -62,8 +69,11 @@ pub const GUESSES: [Guess; COSTS] = {
     guesses[OverduePrefills as usize] = factor(0.5, 0.5);
     guesses[FullBatch as usize] = factor(0.05, 1.5);
     guesses[FullCache as usize] = factor(0.5, 1.0);
+    guesses[StepsPerToken as usize] = factor(1.0, 0.5);
     guesses[RecentPrefills as usize] = factor(0.3, 0.7);
     guesses[UsualPrefills as usize] = factor(0.5, 0.7);
+    guesses[OwnBatch as usize] = factor(0.7, 0.5);
+    guesses[UsualBatch as usize] = factor(0.3, 0.7);
     guesses
 };
 
@@ -73,13 +83,18 @@ pub struct Usual {
     /// A geometric mean, which a few long replies do not sway.
     pub reply_tokens: f64,
     rate: Work,
+    requests: f64,
+    context_tokens: f64,
 }
 
 impl Usual {
-    pub const GUESS: Self = Self { reply_tokens: 200.0, rate: Work::NONE };
+    pub const GUESS: Self =
+        Self { reply_tokens: 200.0, rate: Work::NONE, requests: 0.0, context_tokens: 0.0 };
 
     pub fn follow(&mut self, traffic: &Traffic, reply_tokens: f64, weight: f64) {
         self.reply_tokens *= (reply_tokens / self.reply_tokens).powf(weight);
+        self.requests += weight * (traffic.requests - self.requests);
+        self.context_tokens += weight * (traffic.context_tokens - self.context_tokens);
         self.rate = self.rate.times(1.0 - weight).plus(traffic.rate.times(weight));
     }
 }
@@ -93,10 +108,25 @@ pub struct Situation {
     /// Whether the prompt's KV blocks pass between two engines.
     pub has_handover: bool,
     pub traffic: Traffic,
+    /// Other clients' part of that traffic.
+    pub external_requests: f64,
     pub usual: Usual,
     /// By what share the request would overfill the widest batch, and the KV cache.
     pub batch_excess: f64,
     pub cache_excess: f64,
+    /// Set only in hindsight, when it takes the place of what the traffic foretold.
+    pub company: Option<Company>,
+}
+
+impl Situation {
+    pub fn in_hindsight(self, reply_tokens: u32, company: Option<Company>) -> Self {
+        let company = company.map(|ours| Company {
+            requests: ours.requests + self.external_requests,
+            context_tokens: ours.context_tokens + self.external_requests * self.prompt_tokens,
+            ..ours
+        });
+        Self { reply_tokens: reply_tokens.max(1).into(), company, ..self }
+    }
 }
 
 /// One model's costs on one endpoint.
@@ -134,12 +164,20 @@ impl Formula<'_> {
             + self.prefill_seconds(situation.prefill)
     }
 
-    fn per_token(self, Situation { prompt_tokens, traffic, usual, .. }: &Situation) -> f64 {
+    fn per_token(self, situation: &Situation) -> f64 {
+        let Situation { prompt_tokens, reply_tokens, traffic, usual, .. } = situation;
+        if let Some(Company { requests, context_tokens, prefills }) = situation.company {
+            let held_up = self.prefill_seconds(prefills) / (reply_tokens - 1.0).max(1.0);
+            return self.step_seconds(requests, context_tokens) + held_up;
+        }
         let prefilling = self.cost(RecentPrefills) * self.prefill_seconds(traffic.rate)
             + self.cost(UsualPrefills) * self.prefill_seconds(usual.rate);
-        let step =
-            self.step_seconds(traffic.requests + 1.0, traffic.context_tokens + prompt_tokens);
-        step * (1.0 + prefilling)
+        let blend = |own, usual| self.cost(OwnBatch) * own + self.cost(UsualBatch) * usual;
+        let step = self.step_seconds(
+            blend(traffic.requests, usual.requests) + 1.0,
+            blend(traffic.context_tokens, usual.context_tokens) + prompt_tokens,
+        );
+        step * (self.cost(StepsPerToken) + prefilling)
     }
 
     fn step_seconds(self, requests: f64, context_tokens: f64) -> f64 {

@@ -32,6 +32,10 @@ impl Work {
         let [tokens, pairs] = [self.tokens + other.tokens, self.pairs + other.pairs];
         Self { tokens: tokens.max(0.0), pairs: pairs.max(0.0) }
     }
+
+    fn less(self, other: Self) -> Self {
+        self.plus(other.times(-1.0))
+    }
 }
 
 /// A request, as its lane counts it.
@@ -58,8 +62,28 @@ pub struct Traffic {
     pub widest_batch: f64,
 }
 
+/// A lane's running sums. Two of them, a request's life apart, give its [`Company`].
+#[derive(Clone, Copy, Debug)]
+pub struct Totals {
+    at: Instant,
+    request_seconds: f64,
+    context_token_seconds: f64,
+    prefills: Work,
+}
+
+/// What shared the engine with a request, which is known only once that has ended.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Company {
+    /// Means over its life, itself included.
+    pub requests: f64,
+    pub context_tokens: f64,
+    /// The later prefills that held up its tokens.
+    pub prefills: Work,
+}
+
 #[derive(Debug)]
 pub struct Lane {
+    totals: Totals,
     requests: u32,
     context_tokens: u64,
     queue: VecDeque<(Job, Work)>,
@@ -75,7 +99,23 @@ impl Lane {
     pub fn new(now: Instant) -> Self {
         let (requests, context_tokens, queue, queued, rate, widest_batch) = Default::default();
         let (began_at, rate_at) = (now, now);
-        Self { requests, context_tokens, queue, queued, began_at, rate, rate_at, widest_batch }
+        let totals = Totals {
+            at: now,
+            request_seconds: 0.0,
+            context_token_seconds: 0.0,
+            prefills: Work::NONE,
+        };
+        Self {
+            totals,
+            requests,
+            context_tokens,
+            queue,
+            queued,
+            began_at,
+            rate,
+            rate_at,
+            widest_batch,
+        }
     }
 
     pub fn traffic(&self, now: Instant) -> Traffic {
@@ -99,16 +139,30 @@ impl Lane {
         }
     }
 
-    pub fn start(&mut self, job: Job, now: Instant) {
+    /// Returns the totals from which the job's [`company`](Self::company) is counted.
+    pub fn start(&mut self, job: Job, now: Instant) -> Totals {
+        self.totals = self.totals_by(now);
         self.requests += 1;
         self.context_tokens += u64::from(job.prompt_tokens);
-        let Some(work) = job.prefill else { return };
+        let Some(work) = job.prefill else { return self.totals };
+        self.totals.prefills = self.totals.prefills.plus(work);
         if self.queue.is_empty() {
             self.began_at = now;
         }
         self.queue.push_back((job, work));
         self.queued = self.queued.plus(work);
         (self.rate, self.rate_at) = (self.rate_by(now).plus(work.times(1.0 / RECENT_SECONDS)), now);
+        self.totals
+    }
+
+    /// `None` if no time has passed.
+    pub fn company(&self, since: Totals, now: Instant) -> Option<Company> {
+        let (totals, seconds) = (self.totals_by(now), seconds(since.at, now));
+        (seconds > 0.0).then(|| Company {
+            requests: (totals.request_seconds - since.request_seconds) / seconds,
+            context_tokens: (totals.context_token_seconds - since.context_token_seconds) / seconds,
+            prefills: totals.prefills.less(since.prefills).less(self.queued),
+        })
     }
 
     /// Engines prefill in order of arrival, so the unseen prefills before this one have ended too.
@@ -125,13 +179,15 @@ impl Lane {
     }
 
     pub fn finish(&mut self, job: Job, now: Instant) {
+        self.totals = self.totals_by(now);
         self.requests -= 1;
         self.context_tokens -= u64::from(job.prompt_tokens);
         if let Some(at) = self.position_of(job) {
             let work = self.dequeue(at, now);
             if job.shows_first_token {
                 // It never ran. A prompt that is refused for its length would distort the rate.
-                self.rate = self.rate.plus(work.times(-1.0 / RECENT_SECONDS));
+                self.rate = self.rate.less(work.times(1.0 / RECENT_SECONDS));
+                self.totals.prefills = self.totals.prefills.less(work);
             }
         }
     }
@@ -142,15 +198,21 @@ impl Lane {
 
     fn dequeue(&mut self, at: usize, now: Instant) -> Work {
         let (_, work) = self.queue.remove(at).expect("a position in the queue");
-        self.queued = if self.queue.is_empty() {
-            Work::default()
-        } else {
-            self.queued.plus(work.times(-1.0))
-        };
+        self.queued = if self.queue.is_empty() { Work::default() } else { self.queued.less(work) };
         if at == 0 {
             self.began_at = now;
         }
         work
+    }
+
+    fn totals_by(&self, now: Instant) -> Totals {
+        let (old, seconds) = (self.totals, seconds(self.totals.at, now));
+        Totals {
+            at: now.max(old.at),
+            request_seconds: old.request_seconds + f64::from(self.requests) * seconds,
+            context_token_seconds: old.context_token_seconds + self.context_tokens as f64 * seconds,
+            prefills: old.prefills,
+        }
     }
 
     fn rate_by(&self, now: Instant) -> Work {

@@ -36,7 +36,7 @@ impl Rig {
     fn serve(&mut self, endpoint: usize, slowness: f64, measures: &[Measure]) {
         let (prompt_tokens, tokens) = (self.random.u32(100..8000), self.random.u32(10..400));
         let situation = self.situation(prompt_tokens, Some(tokens));
-        let situation = Situation { reply_tokens: tokens.into(), ..situation };
+        let situation = situation.in_hindsight(tokens, Some(alone(prompt_tokens)));
         self.model.note_reply(&situation, tokens, Some(tokens));
         for &measure in measures {
             let noise = 0.9 + 0.2 * self.random.f64();
@@ -59,6 +59,10 @@ impl Rig {
             }
         }
     }
+}
+
+fn alone(prompt_tokens: u32) -> Company {
+    Company { requests: 1.0, context_tokens: prompt_tokens.into(), prefills: Work::NONE }
 }
 
 const STREAMED: &[Measure] = &[Measure::FirstToken, Measure::PerToken];
@@ -87,6 +91,42 @@ fn it_follows_one_endpoint_that_slows_and_recovers() {
         rig.serve_both(25, slownesses, STREAMED);
         rig.assert_knows(slownesses, &Measure::ALL);
     }
+}
+
+#[test]
+fn an_endpoint_is_not_taken_as_slow_for_the_prefills_that_held_up_its_replies() {
+    let mut rig = Rig::new();
+    rig.serve_both(100, [1.0; 2], STREAMED);
+    let company = Company { prefills: Work::of(4000, 4000).times(10.0), ..alone(3000) };
+    let situation = rig.situation(3000, Some(101)).in_hindsight(101, Some(company));
+    for _ in 0..30 {
+        let seconds = 0.007 + 3e-5 * company.prefills.tokens / 100.0;
+        rig.model.learn(&mut rig.endpoints[1], &situation, Measure::PerToken, seconds);
+    }
+    let [calm, busy] = rig.endpoints.map(|endpoint| endpoint.factors.values[1]);
+    assert!((0.9..1.1).contains(&(busy / calm)), "{busy} and {calm}");
+}
+
+#[test]
+fn a_requests_company_is_the_mean_batch_and_the_later_prefills_that_ran() {
+    let start = Instant::now();
+    let (mut lane, after) = (Lane::new(start), |seconds| start + Duration::from_secs(seconds));
+    let [own, later, refused, waiting] = [1, 2, 3, 4].map(|id| Job {
+        id,
+        prompt_tokens: 100,
+        prefill: Some(Work::of(100, 10 * id as u32)),
+        shows_first_token: true,
+    });
+    let since = lane.start(own, start);
+    assert_eq!(lane.company(since, start), None);
+    lane.first_token(own, after(1));
+    [later, refused].iter().for_each(|&job| _ = lane.start(job, after(2)));
+    lane.finish(refused, after(2));
+    lane.first_token(later, after(3));
+    lane.start(waiting, after(4));
+    lane.finish(own, after(4));
+    let company = Company { requests: 1.5, context_tokens: 150.0, prefills: Work::of(100, 20) };
+    assert_eq!(lane.company(since, after(4)), Some(company));
 }
 
 #[test]
@@ -132,7 +172,7 @@ fn a_lane_ends_prefills_at_first_tokens_or_else_by_the_clock() {
         let traffic = lane.traffic(after(seconds));
         (traffic.queued.tokens, traffic.queued_seconds)
     };
-    jobs.iter().for_each(|&job| lane.start(job, start));
+    jobs.iter().for_each(|&job| _ = lane.start(job, start));
     lane.presume_prefills(after(3), |_| 2.0);
     assert_eq!(queue(&lane, 3), (30.0, 1.0));
     lane.first_token(jobs[2], after(4));

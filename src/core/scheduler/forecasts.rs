@@ -16,7 +16,7 @@ use super::{
     PluginTimer, RequestFeatures, Scheduler, Stage,
 };
 use crate::core::latency::{
-    Forecast, Job, Lane, Measure, ModelCosts, Query, Situation, Slowness, Work,
+    Forecast, Job, Lane, Measure, ModelCosts, Query, Situation, Slowness, Totals, Work,
 };
 
 /// The timer's step that ends when every candidate has its forecast.
@@ -107,6 +107,7 @@ pub(super) struct Sample {
     situation: Situation,
     job: Job,
     lane: usize,
+    totals: Totals,
     /// The time to first token that was forecast for another endpoint, which prefills.
     prefiller_seconds: Option<f64>,
 }
@@ -220,9 +221,9 @@ impl Scheduler {
             prefill: query.prefill,
             shows_first_token: features.streams,
         };
-        lanes[lane].start(job, now);
+        let totals = lanes[lane].start(job, now);
         let timing = Timing { forecast: model.forecast(slowness, &situation), ..Timing::default() };
-        Some(Box::new(Sample { timing, situation, job, lane, prefiller_seconds: None }))
+        Some(Box::new(Sample { timing, situation, job, lane, totals, prefiller_seconds: None }))
     }
 
     pub(super) fn expect_reply(&mut self, assignment: &mut Assignment, headers: &dyn HeaderLookup) {
@@ -277,7 +278,7 @@ impl Scheduler {
         }
         let (can_teach, features) = (assignment.can_teach(), Arc::clone(&assignment.features));
         let Some((sample, latency, models)) = self.sample_of(assignment) else { return };
-        let Sample { timing, situation, job, lane, prefiller_seconds } = *sample;
+        let Sample { timing, situation, job, lane, totals, prefiller_seconds } = *sample;
         latency.lanes[lane].finish(job, now);
         if let Some(time) = timing.objectives.per_token {
             latency.objectives.entry(time).and_modify(|requests| *requests -= 1);
@@ -288,7 +289,9 @@ impl Scheduler {
         if !latency.is_prefiller {
             model.note_reply(&situation, tokens, features.max_tokens);
         }
-        let situation = Situation { reply_tokens: tokens.max(1).into(), ..situation };
+        let lane = &mut latency.lanes[lane];
+        lane.presume_prefills(now, |work| model.prefill_seconds(&latency.slowness, work));
+        let situation = situation.in_hindsight(tokens, lane.company(totals, now));
         let lesson = match (timing.first_token, prefiller_seconds) {
             (Some(_), _) => {
                 timing.observed(Measure::PerToken).map(|time| (Measure::PerToken, time))
