@@ -100,8 +100,9 @@ impl Scheduler {
             true => read.next().and_then(|state| state.listed(name)),
             false => read.find_map(|state| state.listed(name)),
         };
+        let is_newcomer = |e: &EndpointState| e.models.is_none() && e.endpoint.awaits_scrape();
         match lister {
-            Some(model) if self.catalogue.is_uniform => {
+            Some(model) if self.catalogue.is_uniform && !self.endpoints.iter().any(is_newcomer) => {
                 Servers::All(model.parent.as_ref().map_or(Service::Model, |_| Service::Adapter))
             }
             Some(model) => Servers::Some(self.services_for(name, model.parent.is_some())),

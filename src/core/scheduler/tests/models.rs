@@ -80,6 +80,13 @@ fn a_request_goes_only_where_its_model_is_or_may_be() {
 }
 
 #[test]
+fn a_newcomer_is_not_taken_to_have_the_only_model() {
+    let mut fixture = serving(OWN, &["chat", "?"]);
+    fixture.pool.members()[1].is_unconfirmed.store(true, Relaxed);
+    assert_eq!(reached(&mut fixture, "chat"), [0]);
+}
+
+#[test]
 fn an_unknown_name_is_refused_only_if_every_list_has_been_read() {
     let mut fixture = serving(OWN, &["chat", "?"]);
     fixture.scheduler.settings.rejects_unknown_models = true;
