@@ -111,10 +111,13 @@ static_resources:
                 "@type": type.googleapis.com/envoy.extensions.load_balancing_policies.override_host.v3.OverrideHost
                 # Metadata, unlike a header, is out of a client's reach.
                 override_host_sources:
-                  - metadata: { key: envoy.lb, path: [{ key: x-gateway-destination-endpoint }] }
+                  - &list { metadata: { key: envoy.lb, path: [{ key: x-gateway-destination-endpoint }] } }
+                  # Once more for each retry, so that a short list begins again.
+                  - *list
+                  - *list
                 # Tells usher which server answered, so that the load is counted there.
                 selected_host_key: { key: envoy.lb, path: [{ key: x-gateway-destination-endpoint-served }] }
-                # For when the list has run out.
+                # For when usher names no server of this cluster. It knows nothing of models.
                 fallback_policy:
                   policies:
                     - typed_extension_config:

@@ -51,7 +51,7 @@ const WARM_UP: Duration = Duration::from_millis(300);
 
 pub async fn serve(flags: ServeFlags) -> anyhow::Result<()> {
     let mut signals = ServerSignals::new()?;
-    let mut app = App::start(&flags).await?;
+    let mut app = App::start(&flags, None).await?;
     let signal = app.next_stop(&mut signals).await;
     app.health.set_draining();
     app.resign().await;
@@ -65,11 +65,18 @@ pub async fn serve(flags: ServeFlags) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// What a command that embeds the picker may change while that runs.
+pub struct Supplied {
+    pub servers: watch::Receiver<Vec<Listed>>,
+    /// The config, unless the flags give one.
+    pub default_config: watch::Receiver<&'static str>,
+}
+
 /// A running picker. Dropping it ends its background work.
 pub struct App {
     pub grpc_address: SocketAddr,
     pub metrics_address: SocketAddr,
-    router: Arc<Router>,
+    pub router: Arc<Router>,
     health: Health,
     gateways: Arc<Server>,
     is_in_cluster: bool,
@@ -78,10 +85,11 @@ pub struct App {
 }
 
 impl App {
-    pub async fn start(flags: &ServeFlags) -> anyhow::Result<Self> {
+    pub async fn start(flags: &ServeFlags, supplied: Option<Supplied>) -> anyhow::Result<Self> {
         let mut tasks = Vec::new();
-        let (source, config) = Source::open(&flags.config)?;
-        let has_listed_endpoints = !flags.pool.endpoints.is_empty();
+        let (servers, default_config) = supplied.map(|s| (s.servers, s.default_config)).unzip();
+        let (source, config) = Source::open(&flags.config, default_config)?;
+        let has_listed_endpoints = servers.is_some() || !flags.pool.endpoints.is_empty();
         let lease = flags.pool.election.settings()?;
         let is_in_cluster = !has_listed_endpoints && config.endpoints_file.is_none();
         let cluster = if is_in_cluster { Some(open_cluster(&flags.pool).await?) } else { None };
@@ -105,11 +113,14 @@ impl App {
         let pool = Arc::new(Pool::default());
         let metrics = open_metrics(flags)?;
         let mut scheduling = flags.routing.scheduling(flags.listen.shadow);
-        scheduling.remembers_departed_models = is_in_cluster;
+        // A model whose last server was removed is refused, either as down or as unknown.
+        scheduling.remembers_departed_models =
+            is_in_cluster || servers.is_some() && !flags.routing.reject_unknown_models;
         let router =
             Arc::new(Router::new(pool.clone(), config.policy.clone(), metrics, scheduling));
         let unnamed = |server| Listed::unnamed(server, &flags.pool.namespace());
         let (list, lists) = watch::channel(flags.pool.servers().into_iter().map(unnamed).collect());
+        let lists = servers.unwrap_or(lists);
         let file_lists = Some(list).filter(|_| !has_listed_endpoints && !is_in_cluster);
         let mut applier =
             Applier::new(router.clone(), flags.scrape.settings(), file_lists, syncing);
@@ -181,9 +192,9 @@ impl App {
         signals.next_stop(|| self.router.metrics.decisions.reopen()).await
     }
 
-    /// Refuses new and queued requests, and returns when the open ones have ended.
+    /// Refuses new requests, and returns when the open and queued ones have ended.
     pub async fn finish_requests(&self) {
-        self.router.flow_control.close();
+        self.router.flow_control.stop_holding();
         self.gateways.shut_down().await;
     }
 
@@ -205,6 +216,7 @@ impl App {
         } else {
             let _ = timeout(time, self.gateways.unconnected()).await;
         }
+        self.router.flow_control.close();
         self.finish_requests().await;
     }
 }

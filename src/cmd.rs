@@ -81,9 +81,9 @@ impl Cli {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
-    /// Start Envoy and usher on loopback, in front of some model servers
+    /// Start Envoy and usher in front of some model servers
     Up(Box<up::Args>),
-    /// Print the policy that a config gives, or its mistakes
+    /// Print what a config or a service file gives, or its mistakes
     Check(check::Args),
     /// Show what usher reads from a server's metrics, or why it cannot
     Probe(probe::Args),

@@ -119,12 +119,12 @@ class Mock(Process):
 
 
 class Llama(Process):
-    def __init__(self, *flags: object) -> None:
+    def __init__(self, *flags: object, name: str = "smol") -> None:
         port = free_port()
         self.address = f"127.0.0.1:{port}"
         super().__init__(
             os.environ["USHER_LLAMA_SERVER"],
-            *("--model", os.environ["USHER_LLAMA_MODEL"], "--alias", "smol", "--offline"),
+            *("--model", os.environ["USHER_LLAMA_MODEL"], "--alias", name, "--offline"),
             *("--host", "127.0.0.1", "--port", port, "--threads", 1, "--threads-http", 64),
             *("--parallel", 2, "--ctx-size", 8192, *flags),
         )
@@ -155,7 +155,7 @@ class Valkey(Process):
 class Up(Process):
     def __init__(self, *arguments: object, cwd: str | None = None) -> None:
         super().__init__(usher_binary(), "up", *arguments, cwd=cwd)
-        found = self.expect(r"(?s)usher is ready at http://(\S+)/v1.*at http://(\S+)/metrics.*\n")
+        found = self.expect(r"(?s)usher is ready at https?://(\S+)/v1.*at http://(\S+)/metrics.*\n")
         self.greeting, self.address, self.metrics_address = found[0], found[1], found[2]
 
 

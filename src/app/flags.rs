@@ -17,7 +17,7 @@ use clap::{Args, FromArgMatches as _};
 use http::uri::PathAndQuery;
 pub use pool::PoolFlags;
 use tracing::level_filters::LevelFilter;
-pub use values::{Servers, servers};
+pub use values::Servers;
 
 use crate::admin::{Generation, View};
 use crate::config::{self, PolicyChoice};
@@ -296,7 +296,7 @@ impl ScrapeFlags {
 pub struct ScrapeAccessFlags {
     /// A file with the bearer token for the model servers' metrics; read again after a 401
     #[arg(long, value_name = "FILE")]
-    scrape_token_file: Option<PathBuf>,
+    pub scrape_token_file: Option<PathBuf>,
     /// Accept any certificate from a model server
     #[arg(long, go_bool = true)]
     model_server_metrics_https_insecure_skip_verify: bool,

@@ -29,19 +29,43 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 pub struct Source {
     name: String,
     overrides: Overrides,
-    watch: Option<Watch>,
+    watch: Option<Changes>,
+}
+
+enum Changes {
+    File(Watch),
+    Supplied(watch::Receiver<&'static str>),
+}
+
+impl Changes {
+    async fn changed(&mut self) -> Result<String, String> {
+        match self {
+            Self::File(watch) => watch.changed().await,
+            Self::Supplied(texts) => match texts.changed().await {
+                Ok(()) => Ok(texts.borrow_and_update().to_string()),
+                Err(_) => std::future::pending().await,
+            },
+        }
+    }
 }
 
 impl Source {
-    pub fn open(flags: &ConfigFlags) -> anyhow::Result<(Self, Config)> {
-        let (name, text, watch) = match flags.file() {
-            Some(path) => {
+    pub fn open(
+        flags: &ConfigFlags,
+        default: Option<watch::Receiver<&'static str>>,
+    ) -> anyhow::Result<(Self, Config)> {
+        let (name, text, watch) = match (flags.file(), default) {
+            (Some(path), _) => {
                 let text = text::read_file(path, config::MAX_BYTES)
                     .with_context(|| format!("cannot read --config-file {}", path.display()))?;
                 let watch = Watch::new(path, config::MAX_BYTES, text.clone());
-                (path.display().to_string(), text, watch)
+                (path.display().to_string(), text, watch.map(Changes::File))
             }
-            None => ("--config-text".into(), flags.text().into(), None),
+            (None, Some(mut texts)) if flags.text() == config::EMPTY => {
+                let text = texts.borrow_and_update().to_string();
+                ("the default config".into(), text, Some(Changes::Supplied(texts)))
+            }
+            (None, _) => ("--config-text".into(), flags.text().into(), None),
         };
         match (flags.conformance, text == config::CONFORMANCE) {
             (true, true) => warn!("conformance mode: any client may choose its pod"),

@@ -187,7 +187,7 @@ fn config(text: &[u8]) {
 fn text(text: &[u8]) {
     let text = String::from_utf8_lossy(text);
     if let Ok(server) = text.parse::<HostPort>() {
-        assert_ne!(server.parts().1, 0);
+        assert!(!server.to_string().ends_with(":0"));
         assert_eq!(server.to_string().parse(), Ok(server));
     }
     Subset::default().add(&text);

@@ -21,8 +21,9 @@ pub const COMPRESSION: [&str; 2] = ["content-encoding", "x-body-compressed"];
 
 // The newer name comes first, and wins even when it is empty.
 const MODEL_REWRITE: [&str; 2] = ["x-llm-d-model-name-rewrite", "x-gateway-model-name-rewrite"];
-const OBJECTIVE: [&str; 2] = ["x-llm-d-inference-objective", "x-gateway-inference-objective"];
-const FAIRNESS: [&str; 2] = ["x-llm-d-inference-fairness-id", "x-gateway-inference-fairness-id"];
+pub const OBJECTIVE: [&str; 2] = ["x-llm-d-inference-objective", "x-gateway-inference-objective"];
+pub const FAIRNESS: [&str; 2] =
+    ["x-llm-d-inference-fairness-id", "x-gateway-inference-fairness-id"];
 
 const CREDENTIALS: [&str; 5] =
     ["authorization", "proxy-authorization", "cookie", "api-key", "x-api-key"];
@@ -65,6 +66,11 @@ const CONTROL: [&[&str]; 10] = [
     &AUDIO,
     &[QUEUE_TTL, "x-llm-d-pin-host-port", "x-llm-d-revision-decision-id"],
 ];
+
+/// Every header by which a client could choose its tenant, priority, model or server.
+pub fn steering() -> impl Iterator<Item = &'static str> {
+    CONTROL.into_iter().chain(FOR_SIDECAR).flatten().copied().chain([DESTINATION])
+}
 
 fn positive(text: &str) -> Option<f64> {
     text.trim().parse().ok().filter(|&number| number > 0.0)

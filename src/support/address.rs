@@ -82,12 +82,6 @@ impl HostPort {
         }
     }
 
-    /// An IPv6 address comes without its brackets.
-    pub fn parts(&self) -> (&str, u16) {
-        let (host, port) = self.0.rsplit_once(':').unwrap_or_default();
-        (host.trim_matches(['[', ']']), port.parse().unwrap_or_default())
-    }
-
     /// The address itself, if there is no name to look up.
     pub fn literal(&self) -> Option<SocketAddr> {
         self.0.parse().ok()

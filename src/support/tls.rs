@@ -15,20 +15,20 @@ pub use stream::TlsStream;
 
 use crate::support::text;
 
-const MAX_PEM_BYTES: u64 = 1 << 20;
+pub const MAX_PEM_BYTES: u64 = 1 << 20;
 
-fn read_pem(path: &Path) -> anyhow::Result<String> {
+pub fn read_pem(path: &Path) -> anyhow::Result<String> {
     text::read_file(path, MAX_PEM_BYTES).with_context(|| format!("cannot read {}", path.display()))
 }
 
-fn read_certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+pub fn read_certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
     let certificates =
         CertificateDer::pem_slice_iter(read_pem(path)?.as_bytes()).collect::<Result<Vec<_>, _>>();
     let certificates = certificates.ok().filter(|all| !all.is_empty());
     certificates.with_context(|| format!("{} holds no PEM certificate", path.display()))
 }
 
-fn read_key(path: &Path) -> anyhow::Result<PrivateKeyDer<'static>> {
+pub fn read_key(path: &Path) -> anyhow::Result<PrivateKeyDer<'static>> {
     let key = PrivateKeyDer::from_pem_slice(read_pem(path)?.as_bytes());
     key.ok().with_context(|| format!("{} holds no PEM private key", path.display()))
 }

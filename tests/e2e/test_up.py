@@ -61,16 +61,16 @@ def test_every_api_works_streamed_and_not(own, tmp_path):
     await_metric(up, "inference_objective_input_tokens_count", len(replies) + 2)
 
     list(client.chat.completions.create(model="mine", messages=HELLO, stream=True))
-    await_metric(up, "usher_replies_without_usage_total", 1)
-    assert "different models" not in up.output()
+    await_metric(up, "inference_objective_input_tokens_count", len(replies) + 3)
     up.expect('"outcome":"completed"')
     assert b"<title>" in direct.open(re.search(r"http://\S+/status", up.greeting)[0]).read()
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_warns_of_different_models_and_stops_envoy_too(own, stop):
-    up = own(Up(own(Mock("--model=a")).address, own(Mock("--model=b")).address))
-    assert re.search(r'different models.*\{"a"\}.*\{"b"\}', up.output())
+def test_names_the_models_and_stops_envoy_too(own, stop):
+    a, b = own(Mock("--model=a")).address, own(Mock("--model=b")).address
+    up = own(Up(a, b))
+    assert f'"a" is on {a}\n  "b" is on {b}\n' in up.greeting
     up.popen.send_signal(stop)
     assert up.popen.wait(30) == 0
     with pytest.raises(ConnectionRefusedError):
