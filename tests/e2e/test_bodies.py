@@ -45,7 +45,9 @@ def client_of(usher, **options):
 def test_each_form_of_body_gets_its_rewrite(fake, gateway, mode):
     server = fake()
     usher = gateway([server], modes={"request_body_mode": mode})
-    text, sound = chat(model="an-alias"), os.urandom(300_000)
+    text = chat(model="an-alias")
+    # Envoy itself refuses to buffer more than its limit for a connection.
+    sound = os.urandom(20_000 if mode == "BUFFERED" else 300_000)
     for path, headers, body, plain in [
         ("/v1/messages/count_tokens?beta=true", REWRITE, text, text),
         ("/v2/new", REWRITE, text, text),

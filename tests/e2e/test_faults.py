@@ -41,7 +41,12 @@ def test_a_pod_that_answers_500_costs_few_requests_and_comes_back(fake, gateway,
     with ThreadPoolExecutor(clients) as pool:
         statuses = Counter(reply.status for reply in pool.map(usher.send, map(chat, [None] * 200)))
     assert statuses[200] >= 185
-    assert usher.metric(EJECTED, endpoint_name=broken.address) == 1
+
+    def is_ejected():
+        usher.send(chat())
+        return usher.metric(EJECTED, endpoint_name=broken.address) == 1
+
+    wait_for(is_ejected, "ejection of the pod")
 
     broken.answer = answer_with_usage
     wait_for(lambda: shares(usher, 30)[broken.address] >= 5, "return of the pod")
