@@ -9,6 +9,7 @@ mod envoy;
 mod file;
 mod flags;
 mod greeting;
+mod locate;
 mod roster;
 mod routes;
 mod service;
@@ -52,6 +53,7 @@ const LAST_BYTES: Duration = Duration::from_millis(200);
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let Args { servers, file, envoy: binary, door, config, mut routing, mut scrape, log } = args;
     ensure!(servers.iter().all(|list| !list.0.is_empty()), "a server's URL is empty");
+    let binary = locate::locate_envoy(binary);
     envoy::check_installed(&binary).await?;
     log.init()?;
     let mut signals = ServerSignals::new()?;
