@@ -18,7 +18,7 @@ pub fn of(body: &[u8], spec: &TokenizerSpec, has_media: bool) -> Option<Vec<u8>>
     with_members(body, &changes)
 }
 
-/// vLLM refuses a prompt that leaves too little of its context for the output that is asked for.
+/// A renderer may refuse a prompt that leaves too little of its context for the output that is asked for.
 fn least_output(body: &[u8]) -> Vec<Change<'static>> {
     let limits = ["max_completion_tokens", "max_output_tokens", "min_tokens"];
     let [completion, output, least, truncate, truncation] =
