@@ -115,7 +115,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         None => None,
     };
 
-    let mut envoy = Envoy::start(binary, config, address).await?;
+    let mut envoy = Envoy::start(binary, config, address, xds).await?;
     let serve = async {
         let access = flags.scrape.access.access()?;
         let (ready, greeting) = tokio::join!(envoy.ready(), greeting.text(&access));
@@ -126,7 +126,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             io::stdout().write_all(greeting.as_bytes())
         });
         tokio::select! {
-            never = envoy.keep_running(|| xds.forget_client()) => match never {},
+            never = envoy.keep_running() => match never {},
             never = service.follow() => match never {},
         }
     };

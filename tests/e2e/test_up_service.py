@@ -16,7 +16,7 @@ import anthropic
 import openai
 import pytest
 
-from fakes import answer_with_usage, hold, vllm
+from fakes import answer_with_usage, hold
 from gateway import metric
 from processes import Llama, fetch, is_listening, usher_binary, wait_for
 from service import ANN, BOB, KEYS, Service, bearer, describe
@@ -89,21 +89,20 @@ def test_a_key_gives_a_tenant_and_a_priority_and_goes_no_further(service, fake, 
 
 
 def test_a_higher_priority_leaves_the_queue_first(service, fake):
-    server = fake(vllm(waiting=50), models=["m"])
+    # With no metrics, it is full at five of usher's own requests.
+    server = fake("", answer=hold_streams, models=["m"])
     up = service(describe([server], keys=[{**KEYS[0], "priority": 1}, KEYS[1]]))
+    connections = [up.connect() for _ in range(5)]
+    streams = [up.open(bearer(BOB), connection, stream=True) for connection in connections]
     with ThreadPoolExecutor() as pool:
         replies, size = [], "llm_d_epp_flow_control_queue_size"
         for count, key in enumerate([BOB, BOB, ANN], 1):
             replies.append(pool.submit(up.send, bearer(key), user=key[:3]))
             wait_for(lambda n=count: metric(up.metrics_address, size) == n, "a longer queue")
-        # There is room for one more, which fills the server again.
-        server.answer = hold
-        server.metrics = lambda page: page.whole(200, vllm(waiting=4 + len(server.seen)))
-        wait_for(lambda: server.seen, "a request")
-        server.metrics = vllm()
-        server.release.set()
+        streams[0].close()
+        connections[0].close()
         assert [reply.result().status for reply in replies] == [200] * 3
-    assert json.loads(server.seen[0].body)["user"] == "ann"
+    assert [json.loads(seen.body)["user"] for seen in server.seen[5:]] == ["ann", "bob", "bob"]
 
 
 def test_edits_lose_no_request_and_bad_ones_change_nothing(service, fake):
@@ -167,12 +166,20 @@ def test_envoy_is_started_again_and_never_outlives_usher(service, fake):
     server = fake()
     up = service(describe([server], keys=KEYS))
     up.edit(describe([server], keys=KEYS[:1]))
-    up.after(lambda: os.kill(up.envoy_id(), signal.SIGKILL), "Envoy is serving again")
+    port, envoy = int(up.address.split(":")[1]), up.envoy_id()
+    # While usher is paused, its port is taken, so that the first new Envoy fails.
+    up.popen.send_signal(signal.SIGSTOP)
+    os.kill(envoy, signal.SIGKILL)
+    wait_for(lambda: not is_listening(port), "the end of Envoy")
+    with socket.create_server(("127.0.0.1", port)):
+        up.after(lambda: up.popen.send_signal(signal.SIGCONT), "Address already in use")
+    up.expect("Envoy is serving again")
+    assert "static_resources" not in up.output()
     assert [up.send(bearer(key)).status for key in (ANN, BOB)] == [200, 401]
     assert up.send({"x-api-key": ANN, **bearer(ANN)}).status == 200
     assert ANN not in str([seen.headers.items() for seen in server.seen])
     up.popen.kill()
-    wait_for(lambda: not is_listening(int(up.address.split(":")[1])), "the end of Envoy")
+    wait_for(lambda: not is_listening(port), "the end of Envoy")
 
 
 def test_sigterm_drains(service, fake):

@@ -124,6 +124,10 @@ impl Resource {
         }
     }
 
+    pub async fn first_uptake(&self) {
+        _ = self.state.subscribe().wait_for(|state| state.taken > 0).await;
+    }
+
     /// The first version that is newer than the one that Envoy holds.
     async fn after(&self, held: u64) -> Value {
         self.state.send_modify(|state| state.taken = held);
