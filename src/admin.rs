@@ -1,5 +1,6 @@
 //! The HTTP routes of the metrics port, which share one authorization check.
 
+mod catalogue;
 mod metrics;
 mod press;
 mod status;
@@ -11,11 +12,12 @@ use axum::{
     extract::{Query, Request, State},
     http::{HeaderMap, StatusCode, header},
     middleware::{self, Next},
-    response::{Html, IntoResponse as _, Response},
+    response::{IntoResponse as _, Redirect, Response},
     routing::get,
 };
 use base64::{Engine as _, engine::general_purpose::STANDARD as BASE64};
 pub use metrics::{Generation, View};
+pub use status::{Level, Monitor, Summary};
 
 use crate::router::Router;
 use crate::sources::kubernetes::{Reviewer, Verdict};
@@ -23,8 +25,25 @@ use crate::telemetry::CONTENT_TYPE;
 use press::Press;
 use status::Selection;
 
+const NO_SUCH_PAGE: &str = "no such page; this port serves /status, /status.json and /metrics\n";
+const NEEDS_TOKEN: &str = "a valid token is needed, as the bearer or as the password\n\n\
+    Make one for a service account that may get the non-resource URL /metrics:\n  \
+    kubectl create token ACCOUNT\n";
+const LACKS_RIGHT: &str = "this token may not get /metrics\n\n\
+    Give its account that right, which covers the status page too:\n  \
+    kubectl create clusterrole usher-viewer --verb=get --non-resource-url=/metrics\n  \
+    kubectl create clusterrolebinding usher-viewer --clusterrole=usher-viewer \
+    --serviceaccount=NAMESPACE:ACCOUNT\n";
+const CANNOT_CHECK: &str = "the token could not be checked; usher's log says why\n\n\
+    Either the API server does not answer, or usher's own service account may not create\n\
+    tokenreviews and subjectaccessreviews. To give it those rights:\n  \
+    kubectl create clusterrolebinding usher-auth --clusterrole=system:auth-delegator \
+    --serviceaccount=NAMESPACE:ACCOUNT\n\
+    With --metrics-endpoint-auth=false, anyone who reaches this port may read it instead.\n";
+
 pub struct Pages {
     pub router: Arc<Router>,
+    pub monitor: Arc<Monitor>,
     pub view: View,
     /// The checker of tokens. Without one, the routes are open.
     pub reviewer: Option<Reviewer>,
@@ -35,14 +54,16 @@ type Shared = State<Arc<Pages>>;
 impl Pages {
     pub fn into_router(self) -> axum::Router {
         let pages = Arc::new(self);
-        let page = async || {
-            ([(header::CONTENT_SECURITY_POLICY, status::CONTENT_POLICY)], Html(status::PAGE))
-        };
         axum::Router::new()
             .route("/metrics", get(metrics))
-            .route("/status", get(page))
+            .route("/status", get(status::assets::page))
+            .route("/status/{file}", get(status::assets::file))
             .route("/status.json", get(status_data))
             .route_layer(middleware::from_fn_with_state(Arc::clone(&pages), authorize))
+            // These are relative, so that they work behind a proxy that adds a prefix.
+            .route("/", get(Redirect::temporary("status")))
+            .route("/status/", get(Redirect::temporary("../status")))
+            .fallback((StatusCode::NOT_FOUND, NO_SUCH_PAGE))
             .layer(Extension(Arc::new(Press::default())))
             .with_state(pages)
     }
@@ -57,8 +78,7 @@ async fn status_data(
     press: Extension<Arc<Press>>,
     Query(selection): Query<Selection>,
 ) -> Response {
-    let data =
-        move || status::data(&pages.router, &pages.view, &selection, Instant::now()).to_string();
+    let data = move || status::data(&pages.monitor, &pages.view, &selection).to_string();
     press.render("application/json", data).await
 }
 
@@ -74,20 +94,12 @@ async fn authorize(State(pages): Shared, request: Request, next: Next) -> Respon
         Verdict::Unauthenticated => {
             let (scheme, text) = match request.uri().path() {
                 "/metrics" => ("Bearer", "a valid bearer token is needed\n"),
-                _ => (
-                    "Basic realm=\"usher\"",
-                    "a valid token is needed, as the bearer or as the password\n",
-                ),
+                _ => ("Basic realm=\"usher\"", NEEDS_TOKEN),
             };
             (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, scheme)], text).into_response()
         }
-        Verdict::Forbidden => {
-            (StatusCode::FORBIDDEN, "this token may not get /metrics\n").into_response()
-        }
-        Verdict::Unknown => {
-            let text = "the token could not be checked; usher's log says why\n";
-            (StatusCode::INTERNAL_SERVER_ERROR, text).into_response()
-        }
+        Verdict::Forbidden => (StatusCode::FORBIDDEN, LACKS_RIGHT).into_response(),
+        Verdict::Unknown => (StatusCode::INTERNAL_SERVER_ERROR, CANNOT_CHECK).into_response(),
     }
 }
 

@@ -32,12 +32,12 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
-use crate::admin::Pages;
+use crate::admin::{Monitor, Pages};
 use crate::core::pool::Pool;
 use crate::router::Router;
 use crate::sources::{
     discovery::resolver::{self, Listed},
-    kubernetes::{Cluster, PoolSource, Reviewer, lease},
+    kubernetes::{Cluster, PoolSource, Reviewer, lease, lease::Leadership},
     replicas,
 };
 use crate::support::process::{ServerSignals, Signal, vital};
@@ -54,6 +54,7 @@ pub async fn serve(flags: ServeFlags) -> anyhow::Result<()> {
     let mut app = App::start(&flags, None).await?;
     let signal = app.next_stop(&mut signals).await;
     app.health.set_draining();
+    app.monitor.note_draining();
     app.resign().await;
     if signal == Signal::Terminate {
         tokio::select! {
@@ -77,6 +78,7 @@ pub struct App {
     pub grpc_address: SocketAddr,
     pub metrics_address: SocketAddr,
     pub router: Arc<Router>,
+    monitor: Arc<Monitor>,
     health: Health,
     gateways: Arc<Server>,
     is_in_cluster: bool,
@@ -133,6 +135,7 @@ impl App {
         let settle = router.clone().follow_unobserved(longest);
         tasks.push(vital::spawn("the count of unobserved requests", settle));
 
+        let monitor = Monitor::new(router.clone());
         let has_election = lease.is_some() && is_in_cluster;
         let health = Health::new(has_election);
         let has_loaded = watch::Sender::new(false);
@@ -146,8 +149,12 @@ impl App {
         };
         let (mut election, mut reviewer) = (None, None);
         if let Some((cluster, source)) = cluster {
-            election =
-                lease.map(|lease| stand_for_election(&cluster, lease, &flags.pool, health.clone()));
+            let (health, monitor) = (health.clone(), monitor.clone());
+            let report = move |leadership| {
+                health.set_leadership(leadership);
+                monitor.note_leadership(leadership);
+            };
+            election = lease.map(|lease| stand_for_election(&cluster, lease, &flags.pool, report));
             reviewer = flags.telemetry.metrics_endpoint_auth.then(|| Reviewer::new(&cluster));
             let follow = cluster.follow(source, pool.clone(), set_loaded);
             tasks.push(vital::spawn("the watch on the cluster", follow));
@@ -165,7 +172,9 @@ impl App {
             replicas::start(router.clone(), store, loading, move || health.set_catching_up(false))?;
         }
 
-        let pages = Pages { router: router.clone(), view: flags.metrics_view(), reviewer };
+        tasks.push(vital::spawn("the status page's history", monitor.clone().run()));
+        let view = flags.metrics_view();
+        let pages = Pages { router: router.clone(), monitor: monitor.clone(), view, reviewer };
         let gateways = ports.serve(flags, tls, &health, pages, &mut tasks)?;
         info!(
             grpc = %grpc_address,
@@ -179,6 +188,7 @@ impl App {
             grpc_address,
             metrics_address,
             router,
+            monitor,
             health,
             gateways,
             is_in_cluster,
@@ -194,6 +204,7 @@ impl App {
 
     /// Refuses new requests, and returns when the open and queued ones have ended.
     pub async fn finish_requests(&self) {
+        self.monitor.note_draining();
         self.router.flow_control.stop_holding();
         self.gateways.shut_down().await;
     }
@@ -258,12 +269,12 @@ fn stand_for_election(
     cluster: &Cluster,
     lease: lease::Settings,
     flags: &PoolFlags,
-    health: Health,
+    report: impl Fn(Leadership) + Send + Sync + 'static,
 ) -> (CancellationToken, JoinHandle<()>) {
     let candidate =
         lease::Candidate::new(cluster, lease, &flags.name(), flags.pod_name().as_deref());
     let resign = CancellationToken::new();
-    let run = candidate.run(resign.clone(), move |leadership| health.set_leadership(leadership));
+    let run = candidate.run(resign.clone(), report);
     (resign, tokio::spawn(vital::finite("the election", run)))
 }
 

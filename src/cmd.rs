@@ -6,6 +6,7 @@ mod inert;
 pub mod lab;
 mod probe;
 mod sleep;
+mod status;
 mod up;
 
 use std::{
@@ -35,6 +36,7 @@ use lab::{load, mock, simulate};
         usher up localhost:8000 localhost:8001             Envoy and usher before two servers\n  \
         usher --endpoints 127.0.0.1:8000,127.0.0.1:8001    usher alone, for your own Envoy\n  \
         usher --pool-name llama                            usher for an InferencePool\n  \
+        usher status localhost:9090                        whether a running usher's pool is well\n  \
         usher probe localhost:8000                         what usher reads from a server"
 )]
 pub struct Cli {
@@ -83,6 +85,8 @@ impl Cli {
 pub enum Command {
     /// Start Envoy and usher in front of some model servers
     Up(Box<up::Args>),
+    /// Say whether a running usher's pool is well, and if not, why and since when
+    Status(status::Args),
     /// Print what a config or a service file gives, or its mistakes
     Check(check::Args),
     /// Show what usher reads from a server's metrics, or why it cannot
@@ -109,6 +113,7 @@ pub fn run() -> ExitCode {
     let (cli, remarks) = Cli::read(words).unwrap_or_else(|error| error.exit());
     // Each endpoint and each request of `load` takes a socket. Go programs do the same.
     let _ = rlimit::increase_nofile_limit(u64::MAX);
+    let mut verdict = None;
     let command = async {
         match cli.command {
             None => {
@@ -117,6 +122,10 @@ pub fn run() -> ExitCode {
                 app::serve(cli.serve).await
             }
             Some(Command::Up(args)) => up::run(*args).await,
+            Some(Command::Status(args)) => {
+                verdict = Some(ExitCode::from(status::UNKNOWN));
+                status::run(&args).await.map(|found| verdict = Some(found))
+            }
             Some(Command::Check(args)) => check::run(&args),
             Some(Command::Completions { shell }) => Ok(Cli::print_completions(shell)?),
             Some(Command::Probe(args)) => probe::run(args).await,
@@ -125,7 +134,8 @@ pub fn run() -> ExitCode {
             Some(Command::Simulate(args)) => simulate::run(&args),
         }
     };
-    process::run(command)
+    let usual = process::run(command);
+    verdict.unwrap_or(usual)
 }
 
 #[cfg(test)]

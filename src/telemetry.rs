@@ -14,6 +14,7 @@ mod label_sets;
 pub mod page;
 mod predictions;
 mod queue;
+mod recent;
 mod recorder;
 pub mod renders;
 mod requests;
@@ -50,7 +51,7 @@ pub use sharing::{Sharing, Skipped};
 pub use streams::StreamTimer;
 pub use traces::Tracer;
 
-use crate::core::pool::Endpoint;
+use crate::core::{pool::Endpoint, signal::Signal};
 
 #[derive(Debug)]
 pub struct Metrics {
@@ -70,6 +71,8 @@ pub struct Metrics {
     pub holds: holds::HoldMetrics,
     pub predictions: predictions::PredictionMetrics,
     pub ejections: AtomicU64,
+    /// Raised when health or the config changes, so that the status page can date that.
+    pub changes: Signal,
 }
 
 #[derive(Debug, Default)]
@@ -103,6 +106,7 @@ impl Metrics {
             holds: Default::default(),
             predictions: Default::default(),
             ejections: AtomicU64::default(),
+            changes: Signal::default(),
         }
     }
 

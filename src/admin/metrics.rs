@@ -61,6 +61,7 @@ impl View {
         }
         operations::write_ejections(&mut page, router, &endpoints);
         health::write(&mut page, router, &endpoints);
+        health::write_models(&mut page, &endpoints, now);
         caches::write(&mut page, router, &endpoints);
         predictions::write(&mut page, shows(Generation::LlmDEpp), &router.metrics);
         holds::write(&mut page, router, now);

@@ -216,6 +216,7 @@ impl Applier {
                     reloads.failures.fetch_add(1, Relaxed);
                 }
             }
+            self.router.metrics.changes.notify_one();
         }
         std::future::pending().await
     }

@@ -94,6 +94,8 @@ pub struct Endpoint {
     pub in_flight: AtomicU32,
     /// Picks by target model. They live here so that their series end with the endpoint.
     pub picks: Mutex<BTreeMap<Arc<str>, u64>>,
+    /// The times that it was picked to encode or prefill for another endpoint.
+    pub helper_picks: AtomicU64,
     /// Asks for an early scrape: the gauges have probably moved, and a policy ranks by them.
     pub gauges_wanted: Signal,
     /// Asks for a scrape at once, whatever the interval: something may have gone wrong.
@@ -124,6 +126,7 @@ impl Endpoint {
             measures: Measures::default(),
             in_flight: AtomicU32::new(0),
             picks: Mutex::default(),
+            helper_picks: AtomicU64::new(0),
             gauges_wanted: Signal::default(),
             scrape_now: Signal::default(),
             models_wanted: AtomicBool::new(false),

@@ -100,10 +100,9 @@ impl FlowController {
         self.wake();
     }
 
-    pub(super) fn for_each_held(&self, mut visit: impl FnMut(&RouteRequest, Hold)) {
-        for item in self.queue.lock().items() {
-            item.hold.into_iter().for_each(|hold| visit(&item.payload.request, hold));
-        }
+    /// Visits the requests by priority and then by arrival, each with its hold if it has one.
+    pub fn for_each_waiting(&self, mut visit: impl FnMut(&RouteRequest, Option<Hold>)) {
+        self.queue.lock().items().for_each(|item| visit(&item.payload.request, item.hold));
     }
 
     /// Lets the held requests go, so that they can end before the process does.

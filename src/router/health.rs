@@ -36,6 +36,9 @@ impl Router {
 
     pub(super) fn report_health(&self, now: Instant) {
         let HealthNews { endpoints, is_pool_failing } = self.scheduler().health_news(now);
+        if !endpoints.is_empty() || is_pool_failing.is_some() {
+            self.metrics.changes.notify_one();
+        }
         for (endpoint, problem) in endpoints {
             let endpoint = &endpoint.target.name;
             match problem {

@@ -50,7 +50,8 @@ impl Router {
         let sessions = self.scheduler().session_report(&features, now);
         let mut report = HoldReport { lease: sessions.lease, ..HoldReport::default() };
         let mut held_tokens = 0.0;
-        self.flow_control.for_each_held(|request, hold| {
+        self.flow_control.for_each_waiting(|request, hold| {
+            let Some(hold) = hold else { return };
             let RequestFeatures { prompt_tokens, token_ratio, .. } = *request.features;
             held_tokens += f64::from(prompt_tokens) / token_ratio;
             report.requests += 1;

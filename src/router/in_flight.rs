@@ -29,6 +29,8 @@ pub struct InFlightGuard {
     /// The program that its output tokens are charged to, under program-aware fairness.
     pub(super) program: Option<Arc<str>>,
     pub(super) hold: Option<HoldEnd>,
+    pub(super) error: Option<ErrorKind>,
+    pub(super) is_retried: bool,
 }
 
 impl InFlightGuard {
@@ -42,6 +44,8 @@ impl InFlightGuard {
             is_unobserved: false,
             program: None,
             hold: None,
+            error: None,
+            is_retried: false,
         }
     }
 
@@ -98,6 +102,7 @@ impl InFlightGuard {
             Fault::Empty => ErrorKind::EmptyReply,
             Fault::Cut => ErrorKind::CutReply,
         };
+        self.error = Some(kind);
         if self.assignment().features.has_body {
             self.router.metrics.errors.count(kind);
         }
@@ -127,6 +132,7 @@ impl InFlightGuard {
         }
         // The gateway comes to a fallback only if it got no reply from our choice.
         if self.assignment().fallbacks.contains(&address) {
+            self.is_retried = true;
             self.judge(Fault::NoReply, now);
         }
         self.assignment.as_mut().is_some_and(|a| self.router.scheduler().relocate(a, address))

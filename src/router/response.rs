@@ -367,6 +367,8 @@ impl ResponseTracker {
                 (false, false) => "abandoned",
             },
             status: self.status,
+            error: self.in_flight.error,
+            is_retried: self.in_flight.is_retried,
             served_by: is_other.then(|| served.target.name.clone()),
             usage,
             first_token: self.first_token_at.map(|at| at - self.arrived_at),

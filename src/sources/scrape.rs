@@ -98,8 +98,11 @@ async fn observe(endpoint: Arc<Endpoint>, scraper: Arc<Scraper>, origin: Instant
         }
     };
     let is_scraped = scraper.scraping.is_some();
-    let wake_queue = || scraper.router.flow_control.wake();
-    tokio::join!(scrape, reach::watch_port(&endpoint, answers, is_scraped, wake_queue));
+    let on_change = || {
+        scraper.router.flow_control.wake();
+        scraper.router.metrics.changes.notify_one();
+    };
+    tokio::join!(scrape, reach::watch_port(&endpoint, answers, is_scraped, on_change));
 }
 
 /// Scrapes begin on ticks that are counted from `origin`.
@@ -127,6 +130,7 @@ async fn poll(
     let tick_by = |time| sleep_until((origin + pace.round_down(time)).into());
     let (mut log, mut pause) = (StateLog::default(), pace.shortest());
     let mut restarts = endpoint.restarts.load(Relaxed);
+    let mut condition = Default::default();
     tick_by(Duration::ZERO).await;
     loop {
         let (began, ours_before) = (origin.elapsed(), endpoint.in_flight.load(Relaxed));
@@ -154,6 +158,11 @@ async fn poll(
             answered.send_replace(is_answered);
         }
         let has_failed = result.is_err();
+        let halted = reading.and_then(|reading| reading.halted);
+        let found = (has_failed, is_loading, halted, endpoint.restarts.load(Relaxed));
+        if mem::replace(&mut condition, found) != found {
+            router.metrics.changes.notify_one();
+        }
         match result {
             Ok((engine, reading)) => {
                 // A request that began or ended meanwhile is ours, not another client's.

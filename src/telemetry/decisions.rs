@@ -1,7 +1,7 @@
 //! One record for each request: kept for the status page, and given to the log and the tracer.
 
 use std::{
-    collections::VecDeque,
+    cmp::Reverse,
     sync::{Arc, OnceLock},
     time::{Duration, SystemTime},
 };
@@ -10,7 +10,8 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::{
-    DecisionLog, HoldEnd, Labels, Recorder,
+    DecisionLog, ErrorKind, HoldEnd, Labels, Recorder,
+    recent::Recent,
     traces::{Span, Tracer},
 };
 use crate::core::{
@@ -18,12 +19,13 @@ use crate::core::{
     scheduler::{HeaderLookup, Reasoning},
 };
 
-const KEPT: usize = 500;
 const MAX_ID_BYTES: usize = 128;
 
 /// The record of one request's routing. It holds no prompt text.
 #[derive(Debug)]
 pub struct Decision {
+    /// Counts this process's records from 1, since clients may repeat an id.
+    pub number: u64,
     pub request_id: Box<str>,
     pub arrived_at: SystemTime,
     pub labels: Labels,
@@ -42,8 +44,12 @@ pub struct Ending {
     /// `completed`, `failed`, `abandoned`, `unobserved`, `outside_pool`, or a refusal's code.
     pub outcome: &'static str,
     pub status: Option<u16>,
+    /// Why a request that was routed got no whole reply.
+    pub error: Option<ErrorKind>,
     /// The endpoint that served the request, if it differs from the pick.
     pub served_by: Option<String>,
+    /// Whether the gateway went on to a fallback, because the pick gave no reply.
+    pub is_retried: bool,
     pub usage: Option<Usage>,
     pub first_token: Option<Duration>,
     pub duration: Duration,
@@ -53,6 +59,7 @@ impl Decision {
     /// A record with no picks, for a request that arrived `age` ago.
     pub fn new(id: &str, labels: Labels, age: Duration, wait: Duration) -> Self {
         Self {
+            number: 0,
             request_id: Self::truncate_id(id).into(),
             arrived_at: SystemTime::now() - age,
             labels,
@@ -66,6 +73,14 @@ impl Decision {
 
     pub fn truncate_id(id: &str) -> &str {
         &id[..id.floor_char_boundary(MAX_ID_BYTES)]
+    }
+
+    /// Whether it has ended without a whole reply, or got one only from a fallback.
+    pub fn went_wrong(&self) -> bool {
+        self.ending.get().is_some_and(|&Ending { outcome, error, is_retried, .. }| {
+            let is_sound = matches!(outcome, "completed" | "unobserved" | "outside_pool");
+            error.is_some() || is_retried || !is_sound
+        })
     }
 
     pub fn to_json(&self) -> Value {
@@ -93,6 +108,8 @@ impl Decision {
             "duration_ms": ending.map(|ending| milliseconds(ending.duration)),
             "usage": usage.map(|Usage { input, output, cached }| json!({"input": input, "output": output, "cached": cached})),
             "status": ending.and_then(|ending| ending.status),
+            "error": ending.and_then(|ending| ending.error).map(ErrorKind::name),
+            "retried": ending.is_some_and(|ending| ending.is_retried),
             "outcome": ending.map_or("running", |ending| ending.outcome),
         })
     }
@@ -100,7 +117,7 @@ impl Decision {
 
 #[derive(Debug, Default)]
 pub struct Decisions {
-    recent: Mutex<VecDeque<Arc<Decision>>>,
+    recent: Mutex<Recent>,
     pub log: Option<DecisionLog>,
     pub tracer: Option<Tracer>,
     pub recorder: Option<Recorder>,
@@ -119,11 +136,7 @@ impl Decisions {
     pub fn open(self: &Arc<Self>, decision: Decision, headers: &dyn HeaderLookup) -> OpenDecision {
         let span =
             self.tracer.as_ref().map(|tracer| Box::new(tracer.start(decision.arrived_at, headers)));
-        let decision = Arc::new(decision);
-        let mut recent = self.recent.lock();
-        let oldest = if recent.len() == KEPT { recent.pop_front() } else { None };
-        recent.push_back(Arc::clone(&decision));
-        drop((recent, oldest));
+        let decision = self.recent.lock().open(decision);
         OpenDecision { all: Arc::clone(self), decision, span }
     }
 
@@ -142,7 +155,9 @@ impl Decisions {
 
     /// The stored records, newest first.
     pub fn recent(&self) -> Vec<Arc<Decision>> {
-        self.recent.lock().iter().rev().cloned().collect()
+        let mut all = Vec::from_iter(self.recent.lock().iter().cloned());
+        all.sort_unstable_by_key(|decision| Reverse(decision.number));
+        all
     }
 }
 
@@ -164,5 +179,12 @@ impl OpenDecision {
             self.span.take().into_iter().for_each(|span| span.end(&self.decision));
             self.all.log.as_ref().inspect(|log| log.push(Arc::clone(&self.decision), 1));
         }
+    }
+}
+
+impl Drop for OpenDecision {
+    fn drop(&mut self) {
+        // This is freed after the lock is released.
+        let _forgotten = self.all.recent.lock().close(self.decision.number);
     }
 }

@@ -34,6 +34,15 @@ const LABELS: [(&str, &str); 11] = [
     ("picker", "internal"),
 ];
 
+impl ErrorKind {
+    /// The `source` and `kind` labels, in the order of [`ErrorCounts::counts`].
+    pub const LABELS: [(&str, &str); LABELS.len()] = LABELS;
+
+    pub fn name(self) -> &'static str {
+        LABELS[self as usize].1
+    }
+}
+
 impl From<ErrorCode> for ErrorKind {
     fn from(code: ErrorCode) -> Self {
         match code {
@@ -52,6 +61,10 @@ pub struct ErrorCounts([AtomicU64; LABELS.len()]);
 impl ErrorCounts {
     pub fn count(&self, kind: ErrorKind) {
         self.0[kind as usize].fetch_add(1, Relaxed);
+    }
+
+    pub fn counts(&self) -> [u64; LABELS.len()] {
+        self.0.each_ref().map(|count| count.load(Relaxed))
     }
 
     pub fn write(&self, page: &mut Page) {

@@ -91,10 +91,14 @@ impl Histogram {
         self.counts.iter().map(|count| count.load(Relaxed))
     }
 
+    pub fn sum(&self) -> f64 {
+        f64::from_bits(self.sum_bits.load(Relaxed))
+    }
+
     /// A snapshot of the histogram; `None` before the first observation.
     pub fn value(&self) -> Option<Value> {
         let counts: Vec<_> = self.counts().collect();
-        let sum = f64::from_bits(self.sum_bits.load(Relaxed));
+        let sum = self.sum();
         let is_used = counts.iter().any(|&count| count > 0);
         is_used.then(|| Value::Histogram { bounds: self.bounds.into(), counts, sum })
     }

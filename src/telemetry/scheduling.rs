@@ -103,6 +103,7 @@ impl SchedulingMetrics {
             return;
         };
         self.count_pick(endpoint, target_model);
+        helpers.iter().for_each(|helper| _ = helper.endpoint.helper_picks.fetch_add(1, Relaxed));
         if features.has_body && !features.policy.handler.helper_stages.is_empty() {
             let has = |stage| helpers.iter().any(|helper| helper.stage == stage);
             let decision = match (has(Stage::Encode), has(Stage::Prefill)) {

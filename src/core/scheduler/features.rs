@@ -161,11 +161,9 @@ impl RequestFeatures {
         (blocks as f64 * f64::from(chain.unit_tokens()) * ratio) as u32
     }
 
-    /// The matched tokens shown to operators, taken from the most accurate index.
+    /// The matched tokens that are shown to operators.
     pub(super) fn reported_match(&self, matched: &[usize]) -> u32 {
-        let first = self.policy.indexes.iter().position(|index| index.burst.is_none());
-        let index = self.policy.exact_index().or(self.policy.backlog_index).or(first);
-        self.prompt_tokens - self.uncached_tokens(index, matched)
+        self.prompt_tokens - self.uncached_tokens(self.policy.reported_index(), matched)
     }
 
     pub fn uncached_tokens(&self, index: Option<usize>, matched: &[usize]) -> u32 {

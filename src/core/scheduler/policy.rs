@@ -87,6 +87,12 @@ impl Policy {
         self.indexes.iter().position(|index| index.exact.is_some())
     }
 
+    /// The most accurate index, whose matches are shown to operators.
+    pub fn reported_index(&self) -> Option<usize> {
+        let first = self.indexes.iter().position(|index| index.burst.is_none());
+        self.exact_index().or(self.backlog_index).or(first)
+    }
+
     /// The index by which requests are held. Only usher's own policy, with one stage, holds any.
     pub fn hold_index(&self) -> Option<usize> {
         let is_own = matches!(&self.profiles[..], [profile] if profile.scorers.len() == 1);

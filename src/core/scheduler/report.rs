@@ -24,6 +24,13 @@ pub struct Overview {
     pub ranks: Vec<(u16, u32)>,
 }
 
+impl Overview {
+    /// Whether a new request that is sent there can expect its reply.
+    pub fn can_serve(&self) -> bool {
+        self.problem.as_ref().is_none_or(|problem| problem.state == "returning")
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct LearnedSize {
     /// That of each rank.
