@@ -26,8 +26,8 @@ DEMAND = SCALER["spec"]["triggers"][0]["metadata"]["query"]
 
 JOB = "llama-usher"
 VARIABLES = {"$namespace": "default", "$job": JOB, "$model": "m", "$__rate_interval": "1m"}
-# Their gauges exist only under configs that this file does not run.
-UNIT_TESTED_ONLY = {"UsherKvEventsDisconnected", "UsherTokenizerDown"}
+# These panels have data only in the pools of test_alerts.py.
+PANELS_OF_FAULTS = ("Health:", "Holds:", "Predictor:")
 # Lints on names that are upstream's: promtool takes the "d" of llm_d for days.
 KNOWN_LINT = re.compile(r"llm_d_\w+ metric names should not contain abbreviated units")
 
@@ -47,8 +47,9 @@ def promtool(*arguments, page=None):
 class Prometheus(Process):
     """Labels its targets as the chart's ServiceMonitor would."""
 
-    def __init__(self, folder, usher, mocks=()):
-        jobs = {JOB: [usher.picker.metrics_address], "engines": [mock.address for mock in mocks]}
+    def __init__(self, folder, ushers, mocks=(), rule_files=()):
+        jobs = {job: [usher.picker.metrics_address] for job, usher in ushers.items()}
+        jobs["engines"] = [mock.address for mock in mocks]
         scrapes = [
             {
                 "job_name": job,
@@ -56,9 +57,11 @@ class Prometheus(Process):
             }
             for job, at in jobs.items()
         ]
-        settings = {"global": {"scrape_interval": "500ms"}, "scrape_configs": scrapes}
+        # A scrape may take no longer than its interval, and many pools need more time.
+        pace = {"scrape_interval": "1s" if rule_files else "500ms", "evaluation_interval": "500ms"}
+        settings = {"global": pace, "scrape_configs": scrapes, "rule_files": rule_files}
         (path := folder / "prometheus.yaml").write_text(json.dumps(settings))
-        self.address, self.targets = f"127.0.0.1:{free_port()}", 1 + len(mocks)
+        self.address, self.targets = f"127.0.0.1:{free_port()}", len(ushers) + len(mocks)
         super().__init__(
             "prometheus",
             f"--config.file={path}",
@@ -87,26 +90,21 @@ class Prometheus(Process):
         return any(set(labels) <= set(found) for found, _ in self.query(expression))
 
 
-def dashboard_queries():
+def dashboard_queries(of_faults=False, variables=VARIABLES):
     """Like the two below, yields each expression with the labels that its reader needs."""
 
     def expand(text):
-        return re.sub(r"\$\w+", lambda variable: VARIABLES[variable[0]], text)
+        return re.sub(r"\$\w+", lambda variable: variables[variable[0]], text)
 
     for variable in DASHBOARD["templating"]["list"]:
         if variable["type"] == "query":
             series, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
             yield expand(series), [label]
     for panel in DASHBOARD["panels"]:
+        if panel["title"].startswith(PANELS_OF_FAULTS) != of_faults:
+            continue
         for target in panel["targets"]:
             yield expand(target["expr"]), re.findall(r"{{(\w+)}}", target["legendFormat"])
-
-
-def alert_queries():
-    for rule in RULES:
-        if rule["alert"] not in UNIT_TESTED_ONLY:
-            labels = re.findall(r"\$labels\.(\w+)", rule["annotations"]["summary"])
-            yield re.sub(r" (==|>) [\d.]+", "", rule["expr"]), labels
 
 
 def canary_queries():
@@ -182,11 +180,20 @@ def test_each_alert_fires_when_it_should_and_only_then():
     assert covered == {(rule["alert"], fires) for rule in RULES for fires in [True, False]}
 
 
+def test_each_alert_links_to_what_to_look_at_and_what_to_do():
+    root = SHIPPED.parents[1]
+    for rule in RULES:
+        path, anchor = rule["annotations"]["runbook_url"].split("#")
+        parts = {part.split()[0]: part for part in (root / path).read_text().split("\n## ")}
+        assert anchor == rule["alert"].lower()
+        assert "**Look" in parts[rule["alert"]] and "**Do" in parts[rule["alert"]]
+
+
 def test_the_page_is_well_formed_and_every_query_has_data(own, gateway, valkey, tmp_path):
     mocks = [own(Mock("--speed=2")) for _ in range(2)]
     flags = ["--config-file", swap_in(tmp_path, gated(maxRequests=1))]
     usher = gateway(mocks, *flags, f"--shared-state={valkey().url}")
-    prometheus = own(Prometheus(tmp_path, usher, mocks))
+    prometheus = own(Prometheus(tmp_path, {JOB: usher}, mocks))
 
     # A rate needs each counter to be scraped, and then to rise.
     streamed = chat(max_tokens=4, stream=True, stream_options={"include_usage": True})
@@ -201,7 +208,7 @@ def test_the_page_is_well_formed_and_every_query_has_data(own, gateway, valkey, 
         assert usher.send(chat()).status == 429
         prometheus.await_scrape()
 
-    queries = [*dashboard_queries(), *alert_queries(), *canary_queries(), *upstream_queries()]
+    queries = [*dashboard_queries(), *canary_queries(), *upstream_queries()]
     assert [query for query in queries if not prometheus.answers(*query)] == []
     assert prometheus.values(DEMAND) == [len(mocks) + 1]
 
@@ -220,7 +227,7 @@ def test_the_scaler_tells_an_idle_pool_from_a_wanted_one_and_a_lost_picker(own, 
         dataLayer={"discovery": {"pluginRef": "file-discovery"}},
     )
     usher = gateway(None, "--config-text", empty)
-    prometheus = own(Prometheus(tmp_path, usher))
+    prometheus = own(Prometheus(tmp_path, {JOB: usher}))
     prometheus.await_scrape()
     assert prometheus.values(DEMAND) == [0]
 
