@@ -2,7 +2,7 @@
 //!
 //! `cmd` starts `app`, which serves `extproc`. A request goes from there through `router` to
 //! `core::scheduler`. `router::response` follows its reply and records it in `telemetry`, which
-//! `admin` shows. `docs/architecture.md` lists the files in order.
+//! `admin` shows. `docs/explanations/architecture.md` lists the files in order.
 
 mod admin;
 mod app;

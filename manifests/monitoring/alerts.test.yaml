@@ -24,7 +24,7 @@ tests:
           - exp_labels: { job: failing, severity: critical }
             exp_annotations:
               summary: 8% of the requests to failing fail.
-              runbook_url: docs/alerts.md#usherhigherrorratio
+              runbook_url: docs/reference/alerts.md#usherhigherrorratio
 
   - name: no ready endpoints
     interval: 1m
@@ -46,11 +46,11 @@ tests:
           - exp_labels: { job: refusing, severity: critical }
             exp_annotations:
               summary: "refusing has requests, and no endpoint with fresh metrics."
-              runbook_url: docs/alerts.md#ushernoreadyendpoints
+              runbook_url: docs/reference/alerts.md#ushernoreadyendpoints
           - exp_labels: { job: queueing, severity: critical }
             exp_annotations:
               summary: "queueing has requests, and no endpoint with fresh metrics."
-              runbook_url: docs/alerts.md#ushernoreadyendpoints
+              runbook_url: docs/reference/alerts.md#ushernoreadyendpoints
 
   - name: ejection
     interval: 1m
@@ -68,11 +68,11 @@ tests:
           - exp_labels: { job: u, endpoint_name: dead, severity: warning }
             exp_annotations:
               summary: u keeps dead out of use.
-              runbook_url: docs/alerts.md#usherendpointejected
+              runbook_url: docs/reference/alerts.md#usherendpointejected
           - exp_labels: { job: u, endpoint_name: flapping, severity: warning }
             exp_annotations:
               summary: u keeps flapping out of use.
-              runbook_url: docs/alerts.md#usherendpointejected
+              runbook_url: docs/reference/alerts.md#usherendpointejected
 
   - name: delivery
     interval: 1m
@@ -89,14 +89,14 @@ tests:
           - exp_labels: { job: u, severity: warning }
             exp_annotations:
               summary: An endpoint of u has stopped sending tokens.
-              runbook_url: docs/alerts.md#usherendpointstalled
+              runbook_url: docs/reference/alerts.md#usherendpointstalled
       - alertname: UsherPoolFailing
         eval_time: 4m
         exp_alerts:
           - exp_labels: { job: u, severity: critical }
             exp_annotations:
               summary: Every endpoint of u answers with errors.
-              runbook_url: docs/alerts.md#usherpoolfailing
+              runbook_url: docs/reference/alerts.md#usherpoolfailing
 
   - name: queue
     interval: 1m
@@ -115,11 +115,11 @@ tests:
           - exp_labels: { job: full, outcome: RejectedCapacity, severity: warning }
             exp_annotations:
               summary: The queue of full drops requests as RejectedCapacity.
-              runbook_url: docs/alerts.md#usherqueuedropsrequests
+              runbook_url: docs/reference/alerts.md#usherqueuedropsrequests
           - exp_labels: { job: slow, outcome: EvictedTTL, severity: warning }
             exp_annotations:
               summary: The queue of slow drops requests as EvictedTTL.
-              runbook_url: docs/alerts.md#usherqueuedropsrequests
+              runbook_url: docs/reference/alerts.md#usherqueuedropsrequests
 
   - name: incomplete replies and missed objectives
     interval: 1m
@@ -139,14 +139,14 @@ tests:
           - exp_labels: { job: u, kind: cut_reply, severity: warning }
             exp_annotations:
               summary: 3% of the requests to u end as cut_reply.
-              runbook_url: docs/alerts.md#usherincompletereplies
+              runbook_url: docs/reference/alerts.md#usherincompletereplies
       - alertname: UsherLatencyObjectivesMissed
         eval_time: 20m
         exp_alerts:
           - exp_labels: { job: u, type: ttft, severity: warning }
             exp_annotations:
               summary: 20% of the requests to u miss their ttft objective.
-              runbook_url: docs/alerts.md#usherlatencyobjectivesmissed
+              runbook_url: docs/reference/alerts.md#usherlatencyobjectivesmissed
 
   - name: models
     interval: 1m
@@ -169,11 +169,11 @@ tests:
           - exp_labels: { job: u, target_model_name: down, severity: critical }
             exp_annotations:
               summary: No endpoint of u can serve down.
-              runbook_url: docs/alerts.md#ushermodelunavailable
+              runbook_url: docs/reference/alerts.md#ushermodelunavailable
           - exp_labels: { job: u, target_model_name: left, severity: critical }
             exp_annotations:
               summary: No endpoint of u can serve left.
-              runbook_url: docs/alerts.md#ushermodelunavailable
+              runbook_url: docs/reference/alerts.md#ushermodelunavailable
 
   - name: holds
     interval: 1m
@@ -189,7 +189,7 @@ tests:
           - exp_labels: { job: small, severity: warning }
             exp_annotations:
               summary: "The sessions of small outgrow its caches, and held requests wait to their limit."
-              runbook_url: docs/alerts.md#usherholdsrunout
+              runbook_url: docs/reference/alerts.md#usherholdsrunout
 
   - name: predictions
     interval: 1m
@@ -209,7 +209,7 @@ tests:
           - exp_labels: { job: u, type: ttft, severity: warning }
             exp_annotations:
               summary: Most ttft predictions of u are off by more than half.
-              runbook_url: docs/alerts.md#usherlatencypredictionspoor
+              runbook_url: docs/reference/alerts.md#usherlatencypredictionspoor
 
   - name: gauges that fall to 0, for good or for a moment
     interval: 1m
@@ -234,25 +234,25 @@ tests:
           - exp_labels: { instance: a, severity: warning }
             exp_annotations:
               summary: "a refused its config file, and runs the last good one."
-              runbook_url: docs/alerts.md#usherconfigreloadfailing
+              runbook_url: docs/reference/alerts.md#usherconfigreloadfailing
       - alertname: UsherSharedStateDisconnected
         eval_time: 7m
         exp_alerts:
           - exp_labels: { instance: a, severity: warning }
             exp_annotations:
               summary: a routes without the other replicas' state.
-              runbook_url: docs/alerts.md#ushersharedstatedisconnected
+              runbook_url: docs/reference/alerts.md#ushersharedstatedisconnected
       - alertname: UsherTokenizerDown
         eval_time: 7m
         exp_alerts:
           - exp_labels: { instance: a, severity: warning }
             exp_annotations:
               summary: a cannot use its tokenizer.
-              runbook_url: docs/alerts.md#ushertokenizerdown
+              runbook_url: docs/reference/alerts.md#ushertokenizerdown
       - alertname: UsherKvEventsDisconnected
         eval_time: 7m
         exp_alerts:
           - exp_labels: { namespace: "n", job: u, endpoint_name: p, severity: warning }
             exp_annotations:
               summary: u gets no KV events from p.
-              runbook_url: docs/alerts.md#usherkveventsdisconnected
+              runbook_url: docs/reference/alerts.md#usherkveventsdisconnected

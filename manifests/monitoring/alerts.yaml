@@ -1,4 +1,4 @@
-# Prometheus alert rules for usher. docs/alerts.md says what to do about each.
+# Prometheus alert rules for usher. docs/reference/alerts.md says what to do about each.
 # A pool is known by its `namespace` and `job`, which the chart's ServiceMonitor sets.
 groups:
   - name: usher
@@ -13,7 +13,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $value | humanizePercentage }} of the requests to {{ $labels.job }} fail."
-          runbook_url: docs/alerts.md#usherhigherrorratio
+          runbook_url: docs/reference/alerts.md#usherhigherrorratio
 
       # These replies began with a 200, so the ratio above leaves them out.
       - alert: UsherIncompleteReplies
@@ -26,7 +26,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $value | humanizePercentage }} of the requests to {{ $labels.job }} end as {{ $labels.kind }}."
-          runbook_url: docs/alerts.md#usherincompletereplies
+          runbook_url: docs/reference/alerts.md#usherincompletereplies
 
       # In a cluster a model's pods leave the pool when they fail, and then only its refusals show.
       - alert: UsherModelUnavailable
@@ -41,7 +41,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "No endpoint of {{ $labels.job }} can serve {{ $labels.target_model_name }}."
-          runbook_url: docs/alerts.md#ushermodelunavailable
+          runbook_url: docs/reference/alerts.md#ushermodelunavailable
 
       # A pool that was scaled to zero is no fault until it is wanted.
       - alert: UsherNoReadyEndpoints
@@ -54,7 +54,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $labels.job }} has requests, and no endpoint with fresh metrics."
-          runbook_url: docs/alerts.md#ushernoreadyendpoints
+          runbook_url: docs/reference/alerts.md#ushernoreadyendpoints
 
       # A mean, so that an endpoint that returns for a moment does not reset the wait.
       - alert: UsherEndpointEjected
@@ -63,7 +63,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.job }} keeps {{ $labels.endpoint_name }} out of use."
-          runbook_url: docs/alerts.md#usherendpointejected
+          runbook_url: docs/reference/alerts.md#usherendpointejected
 
       - alert: UsherEndpointStalled
         expr: max by (namespace, job) (usher_endpoints_set_aside{reason=~"stalled|silent"}) > 0
@@ -71,7 +71,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "An endpoint of {{ $labels.job }} has stopped sending tokens."
-          runbook_url: docs/alerts.md#usherendpointstalled
+          runbook_url: docs/reference/alerts.md#usherendpointstalled
 
       - alert: UsherPoolFailing
         expr: max by (namespace, job) (usher_pool_failing) > 0
@@ -79,7 +79,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "Every endpoint of {{ $labels.job }} answers with errors."
-          runbook_url: docs/alerts.md#usherpoolfailing
+          runbook_url: docs/reference/alerts.md#usherpoolfailing
 
       # Negative priorities are meant to be shed.
       - alert: UsherQueueDropsRequests
@@ -91,7 +91,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "The queue of {{ $labels.job }} drops requests as {{ $labels.outcome }}."
-          runbook_url: docs/alerts.md#usherqueuedropsrequests
+          runbook_url: docs/reference/alerts.md#usherqueuedropsrequests
 
       # A hold that ends because there is room is the hold at work.
       - alert: UsherHoldsRunOut
@@ -100,7 +100,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "The sessions of {{ $labels.job }} outgrow its caches, and held requests wait to their limit."
-          runbook_url: docs/alerts.md#usherholdsrunout
+          runbook_url: docs/reference/alerts.md#usherholdsrunout
 
       - alert: UsherLatencyObjectivesMissed
         expr: |
@@ -111,7 +111,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $value | humanizePercentage }} of the requests to {{ $labels.job }} miss their {{ $labels.type }} objective."
-          runbook_url: docs/alerts.md#usherlatencyobjectivesmissed
+          runbook_url: docs/reference/alerts.md#usherlatencyobjectivesmissed
 
       # A whole reply's time depends on its length, which nobody knows beforehand.
       - alert: UsherLatencyPredictionsPoor
@@ -123,7 +123,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Most {{ $labels.type }} predictions of {{ $labels.job }} are off by more than half."
-          runbook_url: docs/alerts.md#usherlatencypredictionspoor
+          runbook_url: docs/reference/alerts.md#usherlatencypredictionspoor
 
       - alert: UsherConfigReloadFailing
         expr: usher_config_last_reload_successful == 0
@@ -131,7 +131,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} refused its config file, and runs the last good one."
-          runbook_url: docs/alerts.md#usherconfigreloadfailing
+          runbook_url: docs/reference/alerts.md#usherconfigreloadfailing
 
       - alert: UsherSharedStateDisconnected
         expr: usher_shared_state_connected == 0
@@ -139,7 +139,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} routes without the other replicas' state."
-          runbook_url: docs/alerts.md#ushersharedstatedisconnected
+          runbook_url: docs/reference/alerts.md#ushersharedstatedisconnected
 
       - alert: UsherKvEventsDisconnected
         expr: min by (namespace, job, endpoint_name) (usher_kv_events_connected) == 0
@@ -147,7 +147,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.job }} gets no KV events from {{ $labels.endpoint_name }}."
-          runbook_url: docs/alerts.md#usherkveventsdisconnected
+          runbook_url: docs/reference/alerts.md#usherkveventsdisconnected
 
       - alert: UsherTokenizerDown
         expr: usher_tokenizer_up == 0
@@ -155,4 +155,4 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} cannot use its tokenizer."
-          runbook_url: docs/alerts.md#ushertokenizerdown
+          runbook_url: docs/reference/alerts.md#ushertokenizerdown

@@ -1,6 +1,6 @@
 # Scales a model server, from zero, on the requests that usher holds or has sent to it.
 # usher needs the flowControl gate, and a noEndpointRequestTTL longer than a cold start.
-# The names are those of the chart's release `llama` in `default`. See docs/monitoring.md.
+# The names are those of the chart's release `llama` in `default`. See docs/reference/monitoring.md.
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:

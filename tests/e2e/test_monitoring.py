@@ -108,7 +108,7 @@ def dashboard_queries(of_faults=False, variables=VARIABLES):
 
 
 def canary_queries():
-    page = (SHIPPED.parents[1] / "docs/trying.md").read_text()
+    page = (SHIPPED.parents[1] / "docs/tasks/swap.md").read_text()
     for expression in re.findall(r"(?s)```promql\n(.*?)```", page)[-1].splitlines():
         yield expression, ["job"]
 

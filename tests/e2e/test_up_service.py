@@ -204,7 +204,7 @@ def test_only_the_clients_port_opens_and_only_on_request(tmp_path):
 
 
 def test_check_reads_the_example_in_the_manual():
-    page = (Path(__file__).parents[2] / "docs/service.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/service.md").read_text()
     example = page.split("```yaml\n")[1].split("```")[0]
     shown = subprocess.check_output([usher_binary(), "check", "-"], input=example, text=True)
     assert "at priority 10" in shown and "sk-" not in shown

@@ -27,7 +27,7 @@ MIB = 1 << 20
 PAGE_MIB = 6
 RESTING_MIB = 128
 SETTLING_SECONDS = 3
-# docs/limits.md tells operators to allow this many times --max-buffered-bytes.
+# docs/reference/limits.md tells operators to allow this many times --max-buffered-bytes.
 BUDGET_FACTOR = 3
 SMALL_BUDGET_MIB, DEFAULT_BUDGET_MIB = 64, 512
 SMALL_BUDGET = f"--max-buffered-bytes={SMALL_BUDGET_MIB}MiB"

@@ -9,7 +9,7 @@ use super::{check_page, quoted, table};
 use crate::cmd::Cli;
 
 const INTRODUCTION: &str = "`usher --help` and `usher COMMAND --help` print the same flags. \
-    [Commands](../cli.md) explains how values are written, and what signals do.";
+    [The command line](cli.md) explains how values are written, and what signals do.";
 
 #[test]
 fn the_reference_page_has_every_flag() {

@@ -17,8 +17,8 @@ use setups::SETUPS;
 
 const INTRODUCTION: &str = "A family is on `/metrics` once it has a series, which for most \
     histograms is after their first observation. The `usher_` names are usher's own, and the \
-    `llm_d_epp_` names are those of Router v1.0.0. [Metrics](../metrics.md) explains the labels' \
-    values, and how their number is bounded.";
+    `llm_d_epp_` names are those of Router v1.0.0. [A page of notes](metric-notes.md) \
+    explains the labels' values, and how their number is bounded.";
 const OLDER_NAMES: &str = "Earlier releases of the Go picker used these names. They are views of \
     the same counters, and are shown unless `--metrics-generations` leaves out their generations.";
 

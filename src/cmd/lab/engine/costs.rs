@@ -24,7 +24,7 @@ impl Costs {
         tokens_per_step: 8192,
     };
 
-    /// Qwen3-Coder-30B-A3B-FP8 on two H100s. `docs/sessions.md` says how it was fitted.
+    /// Qwen3-Coder-30B-A3B-FP8 on two H100s. `docs/reference/sessions.md` says how it was fitted.
     pub const H100_QWEN3_30B: Self = Self {
         step: 2.5e-3,
         token: 5e-6,

@@ -5,7 +5,7 @@
 
 introduction: |
   A config declares each plugin by its `type`, and may give it a `name` and `parameters`.
-  [Plugins](../plugins.md) explains how they work together, and where usher differs from Router v1.0.0.
+  [Notes on plugins](plugin-notes.md) explains how they work together, and where usher differs from Router v1.0.0.
 
   A path such as `a.b` is the field `b` of the mapping `a`, and `a[].b` is a field of each item in the list `a`.
   A required field of an optional mapping is required only if that mapping is given.
