@@ -122,6 +122,11 @@ def test_real_names_are_whole_at_any_width_and_a_keyboard_is_enough(fake, gatewa
     page.press(Keys.ENTER)
     page.shows(".details", "Its model was rewritten to support-tickets-lora-v0")
     page.shows(".legend", "No endpoint")
+    page.until(lambda: page.find("#cursor").get_attribute("min") != "0", "two samples")
+    page.find("#cursor").send_keys(Keys.HOME)
+    earliest = page.texts("#cursor-time")
+    page.await_refresh()
+    assert ":" in earliest[0] and page.texts("#cursor-time") == earliest
 
     page.run("scrollTo(0, 0)")
     for width, scheme in [(1320, "light"), (390, "dark")]:
