@@ -84,7 +84,7 @@ pub fn read_page<'a>(page: &'a str) -> Option<(Engine, Reading)> {
     let mut unwanted = "";
     for (name, rest) in sample_lines(page) {
         // A histogram's buckets are looked up once.
-        if name == unwanted {
+        if std::ptr::eq(name, unwanted) {
             continue;
         }
         unwanted = name;

@@ -10,24 +10,37 @@ pub struct Sample<'a> {
     pub value: f64,
 }
 
-/// Yields each sample line as its name and the rest, which [`Sample::parse`] reads.
+/// Yields each sample line as its name and the rest, which [`Sample::parse`] reads. Labelled
+/// lines in a row that have one name yield the very same slice for it.
 pub fn sample_lines(page: &str) -> impl Iterator<Item = (&str, &str)> {
     let (mut start, mut previous) = (0, "");
     let ends = memchr::memchr_iter(b'\n', page.as_bytes()).chain([page.len()]);
     ends.filter_map(move |end| {
         let line = page[std::mem::replace(&mut start, end + 1)..end].trim_ascii_start();
         // Most lines are buckets, which repeat a name. Comparing is far quicker than scanning.
-        let known = if line.starts_with(previous) { previous.len() } else { 0 };
-        let (name, rest) = line.split_at(known + split_name(&line[known..]).0.len());
+        let (name, rest) = match line.strip_prefix(previous) {
+            Some(rest) if rest.starts_with('{') => (previous, rest),
+            _ => split_name(line),
+        };
         previous = name;
         (!name.is_empty()).then_some((name, rest))
     })
 }
 
 pub fn split_name(text: &str) -> (&str, &str) {
-    let is_name = |byte: &u8| byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b':');
-    text.split_at(text.bytes().take_while(is_name).count())
+    let end = text.bytes().position(|byte| !IS_IN_NAME[usize::from(byte)]);
+    text.split_at(end.unwrap_or(text.len()))
 }
+
+/// A table mispredicts no branch.
+const IS_IN_NAME: [bool; 256] = {
+    let (mut table, mut byte) = ([false; 256], 0u8);
+    while byte < 128 {
+        table[byte as usize] = byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b':');
+        byte += 1;
+    }
+    table
+};
 
 impl<'a> Sample<'a> {
     /// Reads what follows a name, and also returns what follows the value.

@@ -49,6 +49,7 @@ pub(super) const VLLM: Mapping = Mapping {
         let config = |label| page.get("cache_config_info").valued_by(label);
         // Each data-parallel engine reports its own size in tokens, but the blocks of all.
         let capacity = config("kv_cache_size_tokens").sum();
+        let block_tokens = config("block_size").max();
         let hits = ["prefix_cache_hits_total", "prefix_cache_hits", "gpu_prefix_cache_hits_total"];
         let queries = [
             "prefix_cache_queries_total",
@@ -67,12 +68,12 @@ pub(super) const VLLM: Mapping = Mapping {
             running: page.get("num_requests_running").sum(),
             kv_usage: page.first_of(&["kv_cache_usage_perc", "gpu_cache_usage_perc"]).mean_share(),
             capacity_tokens: positive(capacity)
-                .or_else(|| product(config("num_gpu_blocks").max(), config("block_size").max())),
-            host_capacity_tokens: product(host_blocks, config("block_size").max()),
+                .or_else(|| product(config("num_gpu_blocks").max(), block_tokens)),
+            host_capacity_tokens: product(host_blocks, block_tokens),
             prefix_hits: plus(page.first_of(&hits).sum(), host_hits),
             host_hits,
             prefix_queries: page.first_of(&queries).sum(),
-            block_tokens: config("block_size").max(),
+            block_tokens,
             is_prefix_caching_off: !uncached.is_empty(),
             nixl_failures: VLLM_NIXL_FAILURES.map(|name| page.get(name).sum()),
             lora: adapters(&page.get("lora_requests_info")),
