@@ -35,6 +35,7 @@ def test_every_api_works_streamed_and_not(own, tmp_path):
 
     chunks = list(client.chat.completions.create(model="mine", messages=HELLO, **WITH_USAGE))
     whole = client.chat.completions.create(model="mine", messages=HELLO)
+    up.expect(f'"request_id":"{whole._request_id}"')
     streamed_text = "".join(chunk.choices[0].delta.content for chunk in chunks[:-1])
     assert streamed_text == whole.choices[0].message.content
     with client.responses.stream(model="mine", input="Hello") as stream:

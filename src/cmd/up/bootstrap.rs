@@ -93,8 +93,8 @@ impl Bootstrap {
     }
 
     fn edit_manager(&self, manager: &mut Value) -> anyhow::Result<Value> {
-        // usher makes an id for a request that has none.
-        manager["generate_request_id"] = json!(false);
+        // With it, a client can find its request on the status page.
+        manager["always_set_request_id_in_response"] = json!(true);
         for filters in filter_lists(manager) {
             let router = filters.last_mut().context("the shipped config has no router")?;
             router["typed_config"]["dynamic_stats"] = json!(false);

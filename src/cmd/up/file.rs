@@ -61,7 +61,9 @@ impl ServiceFile {
         let report = Report::default();
         let Some(root) = Node::parse(text, &report) else { return !text.contains("apiVersion") };
         let mut document = Fields::of(&root, &report);
-        !document.has("kind") && ["servers", "aliases", "keys"].iter().any(|k| document.mentions(k))
+        // The singular is the likeliest slip, and deserves this format's advice.
+        let fields = ["servers", "server", "aliases", "alias", "keys", "key"];
+        !document.has("kind") && fields.iter().any(|field| document.mentions(field))
     }
 
     /// `None` if the report has an error. The report never quotes a key.

@@ -1,6 +1,9 @@
 //! What `usher up` prints once it serves: its addresses, the models, and a request to try.
 
-use std::{collections::BTreeMap, net::SocketAddr};
+use std::{
+    collections::BTreeMap,
+    net::{Ipv4Addr, SocketAddr},
+};
 
 use futures_util::future::join_all;
 use serde::Deserialize;
@@ -39,7 +42,15 @@ impl Greeting {
             warn!("the servers have different models, but --route-by-model is off");
         }
         let scheme = if self.has_tls { "https" } else { "http" };
-        let (url, metrics) = (format!("{scheme}://{}/v1", self.address), self.metrics);
+        let (mut address, mut advice) = (self.address, String::new());
+        if address.ip().is_unspecified() {
+            address.set_ip(Ipv4Addr::LOCALHOST.into());
+            advice += "It listens on every interface, so others use this machine's name.\n";
+        }
+        if self.has_tls {
+            advice += "If curl does not trust the certificate, add --cacert and its file.\n";
+        }
+        let (url, metrics) = (format!("{scheme}://{address}/v1"), self.metrics);
         let key = if self.needs_key { r#" -H "authorization: Bearer $KEY""# } else { "" };
         let model = first.and_then(|list| list.first()).map_or("MODEL", String::as_str);
         let model = serde_json::Value::from(model);
@@ -49,7 +60,7 @@ impl Greeting {
         format!(
             "\nusher is ready at {url}\n\n{models}\n  \
              curl {url}/chat/completions{key} -H 'content-type: application/json' -d '{body}'\n\n\
-             The reply's x-usher-endpoint header names the server that answered.\n\
+             {advice}The reply's x-usher-endpoint header names the server that answered.\n\
              The status page is at http://{metrics}/status\n\
              Metrics are at http://{metrics}/metrics. Press Ctrl-C to stop.\n"
         )

@@ -94,7 +94,7 @@ fn only_priorities_turn_the_queue_on() {
 
 #[test]
 fn is_told_from_a_config() {
-    for text in [GOOD, "keys: []", "servers: ["] {
+    for text in [GOOD, "keys: []", "servers: [", "server: [a:1]"] {
         assert!(ServiceFile::is_meant_by(text), "{text}");
     }
     for text in [QUEUEING_CONFIG, "plugins: []", "apiVersion: ["] {
