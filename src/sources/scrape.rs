@@ -52,14 +52,6 @@ const GROUP_SIZE: u32 = 10;
 const GROUPS: u32 = 20;
 const GROUP_GAP: Duration = Duration::from_micros(2500);
 
-/// An endpoint's place in the schedule.
-#[derive(Clone, Copy)]
-struct Phase {
-    /// Its scrapes begin on ticks that are counted from this.
-    origin: Instant,
-    group: u32,
-}
-
 struct Scraper {
     router: Arc<Router>,
     /// `None` if the config wants no metrics.
@@ -77,16 +69,15 @@ pub async fn follow(
     pool.is_scraped.store(scraping.is_some(), Relaxed);
     let scraper = Arc::new(Scraper { router, scraping, lists });
     let started_at = Instant::now();
-    let mut groups = (0..GROUP_SIZE * GROUPS).map(|n| n / GROUP_SIZE).cycle();
+    let mut origins =
+        (0..GROUP_SIZE * GROUPS).map(|n| started_at + n / GROUP_SIZE * GROUP_GAP).cycle();
     let start = |endpoint: &Arc<Endpoint>| {
-        let group = groups.next().unwrap_or(0);
-        let phase = Phase { origin: started_at + group * GROUP_GAP, group };
-        observe(endpoint.clone(), scraper.clone(), phase)
+        observe(endpoint.clone(), scraper.clone(), origins.next().unwrap_or(started_at))
     };
     super::run_for_each(&pool, start).await;
 }
 
-async fn observe(endpoint: Arc<Endpoint>, scraper: Arc<Scraper>, phase: Phase) {
+async fn observe(endpoint: Arc<Endpoint>, scraper: Arc<Scraper>, origin: Instant) {
     let (answered, answers) = watch::channel(false);
     let scrape = async {
         let Scraper { router, scraping, lists } = &*scraper;
@@ -95,7 +86,7 @@ async fn observe(endpoint: Arc<Endpoint>, scraper: Arc<Scraper>, phase: Phase) {
             lists.as_ref().map(|source| Lister::new(source, &endpoint, &router.pool, url.clone()));
         if let Some(((settings, access), url)) = scraping.as_ref().zip(url) {
             let fetcher = Fetcher::new(url, access);
-            return poll(&endpoint, router, settings, fetcher, lister, phase, &answered).await;
+            return poll(&endpoint, router, settings, fetcher, lister, origin, &answered).await;
         }
         reach::note_loading(&endpoint, false);
         endpoint.is_unconfirmed.store(false, Relaxed);
@@ -114,13 +105,14 @@ async fn observe(endpoint: Arc<Endpoint>, scraper: Arc<Scraper>, phase: Phase) {
     tokio::join!(scrape, reach::watch_port(&endpoint, answers, is_scraped, on_change));
 }
 
+/// Scrapes begin on ticks that are counted from `origin`.
 async fn poll(
     endpoint: &Endpoint,
     router: &Router,
     settings: &Settings,
     mut fetcher: Fetcher,
     mut lister: Option<Lister>,
-    Phase { origin, group }: Phase,
+    origin: Instant,
     answered: &watch::Sender<bool>,
 ) {
     let pace = Pace::new(settings.interval);
@@ -139,8 +131,6 @@ async fn poll(
     let (mut log, mut pause) = (StateLog::default(), pace.shortest());
     let mut restarts = endpoint.restarts.load(Relaxed);
     let mut condition = Default::default();
-    // Each group's second scrape comes early, which spreads the groups over the whole interval.
-    let mut lead = pace.round_down(pace.longest() * group / GROUPS);
     tick_by(Duration::ZERO).await;
     loop {
         let (began, ours_before) = (origin.elapsed(), endpoint.in_flight.load(Relaxed));
@@ -207,9 +197,8 @@ async fn poll(
             endpoint.scrape_now.notified().await;
             sleep_until((origin + began + URGENT_SCRAPE_GAP).into()).await;
         };
-        let interval = if has_failed { pause } else { pace.longest() - mem::take(&mut lead) };
         tokio::select! {
-            () = tick_by(began + interval) => {}
+            () = tick_by(began + if has_failed { pause } else { pace.longest() }) => {}
             () = demanded, if !has_failed => {}
             () = urgent => {}
         }
