@@ -128,7 +128,7 @@ impl Args {
                 .with_context(|| format!("cannot read --token-file {}", path.display()));
         }
         let token = std::env::var("USHER_TOKEN").ok().filter(|token| !token.trim().is_empty());
-        let header = token.map(|token| HeaderValue::try_from(format!("Bearer {}", token.trim())));
+        let header = token.map(|token| http_client::bearer(token.trim()));
         header.transpose().context("USHER_TOKEN must hold one token on one line")
     }
 }

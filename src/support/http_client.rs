@@ -1,9 +1,9 @@
-//! The HTTP/1.1 client that scrapes, the tokenizer, traces and the subcommands share.
+//! The HTTP/1.1 client that the tokenizer, traces and the subcommands share, and its connector.
 
 use std::{error::Error, path::Path, time::Duration};
 
 use anyhow::Context as _;
-use http::HeaderValue;
+use http::{HeaderValue, header::InvalidHeaderValue};
 use hyper::body::Body;
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::{
@@ -15,12 +15,13 @@ use crate::support::text;
 
 /// vLLM and llama.cpp close a connection after 5 idle seconds, and would take a request sent at
 /// that moment with it.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
+pub const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 
-/// Each connection keeps its buffer, and there is one to every endpoint.
+/// Each connection keeps its buffer, and `usher load` opens thousands.
 const BUFFER_BYTES: usize = 16 << 10;
 
-pub type HttpClient<B> = Client<HttpsConnector<HttpConnector>, B>;
+pub type Connector = HttpsConnector<HttpConnector>;
+pub type HttpClient<B> = Client<Connector, B>;
 
 pub fn new<B: Body<Data: Send> + Send>(tls: rustls::ClientConfig) -> HttpClient<B> {
     with_buffer(tls, BUFFER_BYTES)
@@ -30,13 +31,16 @@ pub fn with_buffer<B: Body<Data: Send> + Send>(
     tls: rustls::ClientConfig,
     bytes: usize,
 ) -> HttpClient<B> {
+    let mut builder = Client::builder(TokioExecutor::new());
+    builder.pool_idle_timeout(IDLE_TIMEOUT).http1_max_buf_size(bytes).build(connector(tls))
+}
+
+pub fn connector(tls: rustls::ClientConfig) -> Connector {
     let mut tcp = HttpConnector::new();
     tcp.set_nodelay(true);
     tcp.enforce_http(false);
     let connector = HttpsConnectorBuilder::new().with_tls_config(tls);
-    let connector = connector.https_or_http().enable_http1().wrap_connector(tcp);
-    let mut builder = Client::builder(TokioExecutor::new());
-    builder.pool_idle_timeout(IDLE_TIMEOUT).http1_max_buf_size(bytes).build(connector)
+    connector.https_or_http().enable_http1().wrap_connector(tcp)
 }
 
 /// An `authorization` header from a file that holds a bearer token.
@@ -44,8 +48,11 @@ pub fn read_token(path: &Path) -> anyhow::Result<HeaderValue> {
     let text = text::read_file(path, 64 << 10)?;
     let token = text.trim();
     anyhow::ensure!(!token.is_empty(), "the file is empty");
-    let mut value = HeaderValue::try_from(format!("Bearer {token}"))
-        .context("the file must hold one token on one line")?;
+    bearer(token).context("the file must hold one token on one line")
+}
+
+pub fn bearer(token: &str) -> Result<HeaderValue, InvalidHeaderValue> {
+    let mut value = HeaderValue::try_from(format!("Bearer {token}"))?;
     value.set_sensitive(true);
     Ok(value)
 }

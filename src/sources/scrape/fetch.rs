@@ -1,5 +1,6 @@
 //! Fetches one server's metrics page, wherever that server keeps it.
 
+mod call;
 mod connection;
 mod error;
 mod props;

@@ -8,19 +8,22 @@ use std::{
 
 use anyhow::Context as _;
 use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, Response, StatusCode, Uri, header};
-use http_body_util::{BodyExt as _, Empty, Limited};
-use hyper::body::{Body as _, Incoming};
+use http::{HeaderMap, HeaderValue, Request, StatusCode, Uri, header, response::Parts};
+use http_body_util::Empty;
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
     time::{Instant, timeout_at},
 };
+use tower::ServiceExt as _;
 use url::{Position, Url};
 
-use super::ScrapeError;
+use super::{
+    ScrapeError,
+    call::{Call, Socket},
+};
 use crate::support::{
     address::origin_of,
-    http_client::{self, HttpClient, read_token, root_cause},
+    http_client::{self, Connector, IDLE_TIMEOUT, read_token, root_cause},
     tls::Trust,
 };
 
@@ -36,7 +39,7 @@ const MAX_REDIRECTS: usize = 5;
 #[derive(Clone, Debug)]
 pub struct Access {
     token: Option<(PathBuf, HeaderValue)>,
-    tls: rustls::ClientConfig,
+    connector: Connector,
     room: Arc<Semaphore>,
 }
 
@@ -49,7 +52,7 @@ impl Access {
         };
         let token = token_file.map(load).transpose()?;
         let room = Arc::new(Semaphore::new(LARGE_PAGES_BYTES));
-        Ok(Self { token, tls: trust.client_config()?, room })
+        Ok(Self { token, connector: http_client::connector(trust.client_config()?), room })
     }
 }
 
@@ -61,17 +64,21 @@ pub struct Page {
     _room: Option<OwnedSemaphorePermit>,
 }
 
-/// A client with one connection to its server, which closes when this is dropped.
+/// A client with one connection to each port that it asks. They close when this is dropped.
 pub struct Connection {
-    client: HttpClient<Empty<Bytes>>,
-    token: Option<(PathBuf, HeaderValue)>,
-    room: Arc<Semaphore>,
+    access: Access,
+    idle: Vec<Idle>,
+}
+
+struct Idle {
+    socket: Socket,
+    last_url: Uri,
+    since: Instant,
 }
 
 impl Connection {
     pub fn new(access: &Access) -> Self {
-        let client = http_client::new(access.tls.clone());
-        Self { client, token: access.token.clone(), room: Arc::clone(&access.room) }
+        Self { access: access.clone(), idle: Vec::new() }
     }
 
     /// Any status but a success is an error. Redirects are followed within the URL's origin, so
@@ -79,16 +86,20 @@ impl Connection {
     pub async fn get(&mut self, mut url: Uri, accept: &'static str) -> Result<Page, ScrapeError> {
         let (deadline, mut redirects) = (Instant::now() + TIMEOUT, 0..MAX_REDIRECTS);
         loop {
-            let (head, body) = self.ask(url.clone(), accept, deadline).await?.into_parts();
+            let asked = timeout_at(deadline, self.ask(&url, accept)).await;
+            let (head, mut call) = asked.map_err(|_| ScrapeError::TimedOut)??;
+            // An error's body is read too, since otherwise the connection could not be kept.
+            let limit = if head.status.is_success() { MAX_PAGE_BYTES } else { SMALL_PAGE_BYTES };
+            let body = self.read(&mut call, limit, deadline).await;
+            let keep = |socket| Idle { socket, last_url: url.clone(), since: Instant::now() };
+            self.idle.extend(call.into_socket().map(keep));
             if head.status.is_success() {
-                let (body, room) = self.read(body, deadline).await?;
+                let (body, room) = body?;
                 return Ok(Page { url, headers: head.headers, body, _room: room });
             }
-            // The connection is kept only if the body is read.
-            _ = timeout_at(deadline, Limited::new(body, SMALL_PAGE_BYTES).collect()).await;
             // The key may have been rotated.
             if matches!(head.status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)
-                && let Some((path, token)) = &mut self.token
+                && let Some((path, token)) = &mut self.access.token
                 && let Ok(current) = read_token(path)
             {
                 *token = current;
@@ -100,51 +111,72 @@ impl Connection {
         }
     }
 
-    async fn ask(
-        &self,
-        url: Uri,
-        accept: &'static str,
-        deadline: Instant,
-    ) -> Result<Response<Incoming>, ScrapeError> {
-        let mut request = http::Request::new(Empty::new());
-        *request.uri_mut() = url;
-        request.headers_mut().insert(header::ACCEPT, HeaderValue::from_static(accept));
-        if let Some((_, token)) = &self.token {
-            request.headers_mut().insert(header::AUTHORIZATION, token.clone());
+    async fn ask(&mut self, url: &Uri, accept: &'static str) -> Result<(Parts, Call), ScrapeError> {
+        self.idle.retain(|idle| idle.since.elapsed() < IDLE_TIMEOUT);
+        let is_same_origin = |Idle { last_url, .. }: &mut Idle| {
+            (last_url.scheme(), last_url.authority()) == (url.scheme(), url.authority())
+        };
+        let kept = self.idle.extract_if(.., is_same_origin).next();
+        // The server may have closed it meanwhile.
+        if let Some(Idle { socket, .. }) = kept
+            && let Ok(started) = Call::start(socket, self.request(url, accept)?).await
+        {
+            return Ok(started);
         }
-        let response = timeout_at(deadline, self.client.request(request)).await;
-        response.map_err(|_| ScrapeError::TimedOut)?.map_err(|error| unreachable(&error))
+        let connect = Box::pin(self.access.connector.clone().oneshot(url.clone()));
+        let socket = Box::new(connect.await.map_err(|error| unreachable(&*error))?);
+        Call::start(socket, self.request(url, accept)?).await.map_err(|error| unreachable(&error))
+    }
+
+    fn request(
+        &self,
+        url: &Uri,
+        accept: &'static str,
+    ) -> Result<Request<Empty<Bytes>>, ScrapeError> {
+        let authority = url.authority().map_or("", |authority| authority.as_str());
+        let mut request =
+            Request::get(url.path_and_query().cloned().map_or_else(Uri::default, Uri::from))
+                .header(
+                    header::HOST,
+                    authority.rsplit_once('@').map_or(authority, |(_, host)| host),
+                )
+                .header(header::ACCEPT, HeaderValue::from_static(accept));
+        if let Some((_, token)) = &self.access.token {
+            request = request.header(header::AUTHORIZATION, token);
+        }
+        request.body(Empty::new()).map_err(|error| unreachable(&error))
     }
 
     /// A large page takes all the room that it may need at once, so that no two wait for each other.
     async fn read(
         &self,
-        mut body: Incoming,
+        call: &mut Call,
+        limit: usize,
         mut deadline: Instant,
     ) -> Result<(Vec<u8>, Option<OwnedSemaphorePermit>), ScrapeError> {
-        let stated = body.size_hint().exact().map(|bytes| bytes as usize);
-        let most = stated.unwrap_or(MAX_PAGE_BYTES);
+        let stated = call.stated_bytes();
+        let most = stated.unwrap_or(limit);
         let mut page = Vec::with_capacity(stated.unwrap_or(0).min(SMALL_PAGE_BYTES));
         let mut room = None;
-        while let Some(frame) =
-            timeout_at(deadline, body.frame()).await.map_err(|_| ScrapeError::TimedOut)?
-        {
-            let frame = frame.map_err(|error| unreachable(&error))?;
-            let Some(data) = frame.data_ref() else { continue };
+        loop {
+            let chunk = timeout_at(deadline, call.next_chunk()).await;
+            let chunk = chunk.map_err(|_| ScrapeError::TimedOut)?;
+            let Some(data) = chunk.map_err(|error| unreachable(&error))? else {
+                return Ok((page, room));
+            };
             let length = page.len() + data.len();
-            if length.max(most) > MAX_PAGE_BYTES {
+            if length.max(most) > limit {
                 return Err(ScrapeError::TooLarge);
             }
             if length > SMALL_PAGE_BYTES && room.is_none() {
                 let began = Instant::now();
-                room = Arc::clone(&self.room).acquire_many_owned(most as u32).await.ok();
+                room = Arc::clone(&self.access.room).acquire_many_owned(most as u32).await.ok();
                 // The wait is not the server's fault.
                 deadline += began.elapsed();
                 page.reserve_exact(most - page.len());
             }
-            page.extend_from_slice(data);
+            page.extend_from_slice(&data);
         }
-        Ok((page, room))
     }
 }
 

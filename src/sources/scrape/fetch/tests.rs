@@ -13,7 +13,10 @@ use axum::{
 };
 use futures_util::{FutureExt as _, stream};
 use parking_lot::Mutex;
-use tokio::net::TcpListener;
+use tokio::{
+    io::{AsyncBufReadExt as _, AsyncWriteExt as _, BufReader},
+    net::TcpListener,
+};
 
 use super::*;
 use crate::app::flags::ServeFlags;
@@ -212,4 +215,90 @@ async fn only_eight_pages_of_the_largest_size_are_held_and_a_small_one_never_wai
     held.pop();
     assert_eq!(ninth.await.unwrap().unwrap().body.len(), 257 << 10);
     assert!(matches!(get("/16385").await.unwrap(), Err(ScrapeError::TooLarge)));
+}
+
+/// Answers each request on a socket with the next of `replies`, and then closes the socket.
+/// Returns its URL, and the heads that it has read on each socket.
+async fn serve_raw(replies: &'static [&'static str]) -> (Uri, Arc<Mutex<Vec<Vec<String>>>>) {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
+    let url = format!("http://{}/a?b", listener.local_addr().unwrap()).parse().unwrap();
+    let sockets = Arc::<Mutex<Vec<Vec<String>>>>::default();
+    let heads = sockets.clone();
+    tokio::spawn(async move {
+        loop {
+            let mut socket = BufReader::new(listener.accept().await.unwrap().0);
+            heads.lock().push(Vec::new());
+            for reply in replies {
+                let mut head = String::new();
+                while socket.read_line(&mut head).await.is_ok_and(|bytes| bytes > 2) {}
+                if head.is_empty() {
+                    break;
+                }
+                heads.lock().last_mut().unwrap().push(head);
+                socket.write_all(reply.as_bytes()).await.unwrap();
+            }
+        }
+    });
+    (url, sockets)
+}
+
+const SIZED: &str = "HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nab";
+
+#[tokio::test]
+async fn a_socket_is_used_for_as_long_as_its_server_allows() {
+    const CHUNKED: &str = "HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n\
+                           1\r\na\r\n1\r\nb\r\n0\r\nc: d\r\n\r\n";
+    const CLOSING: &str = "HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-length: 2\r\n\r\nab";
+    const OVERLONG: &str = "HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nabc";
+    const MOVED: &str = "HTTP/1.1 307 Moved\r\nlocation: /c\r\ncontent-length: 1\r\n\r\nx";
+    let cases: [(&[&str], &[usize]); 7] = [
+        (&[SIZED, CHUNKED, SIZED, SIZED], &[4]),
+        (&[MOVED, SIZED, SIZED, SIZED, SIZED], &[5]),
+        (&[SIZED, SIZED, SIZED], &[3, 1]),
+        (&[SIZED, SIZED, ""], &[3, 2]),
+        (&[SIZED, CLOSING, SIZED], &[2, 2]),
+        (&[SIZED, OVERLONG, SIZED], &[2, 2]),
+        (&["HTTP/1.0 200 OK\r\n\r\nab"], &[1, 1, 1, 1]),
+    ];
+    for (replies, expected) in cases {
+        let (url, sockets) = serve_raw(replies).await;
+        let mut connection = Connection::new(&access());
+        for _ in 0..4 {
+            assert_eq!(connection.get(url.clone(), "*/*").await.unwrap().body, b"ab");
+        }
+        let sockets = sockets.lock();
+        assert_eq!(Vec::from_iter(sockets.iter().map(Vec::len)), expected, "{replies:?}");
+        let host = url.authority().unwrap();
+        assert_eq!(
+            sockets[0][0],
+            format!("GET /a?b HTTP/1.1\r\nhost: {host}\r\naccept: */*\r\n\r\n")
+        );
+    }
+}
+
+#[tokio::test]
+async fn each_port_keeps_its_own_socket() {
+    let servers = [serve_raw(&[SIZED; 3]).await, serve_raw(&[SIZED; 3]).await];
+    let mut connection = Connection::new(&access());
+    for (url, _) in servers.iter().cycle().take(6) {
+        connection.get(url.clone(), "*/*").await.unwrap();
+    }
+    for (_, sockets) in servers {
+        assert_eq!(Vec::from_iter(sockets.lock().iter().map(Vec::len)), [3]);
+    }
+}
+
+#[tokio::test]
+async fn a_reply_that_is_cut_short_or_is_no_http_is_an_error() {
+    let cases: [&[&str]; 4] = [
+        &[""],
+        &["SSH-2.0\r\n\r\n"],
+        &["HTTP/1.1 200 OK\r\ncontent-length: 3\r\n\r\nab"],
+        &["HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n1\r\na\r\n"],
+    ];
+    for replies in cases {
+        let (url, _) = serve_raw(replies).await;
+        let result = Connection::new(&access()).get(url, "*/*").await;
+        assert!(matches!(result, Err(ScrapeError::Unreachable(_))), "{replies:?}");
+    }
 }
