@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Instant};
 
-use crate::core::scheduler::Overview;
+use crate::core::{pool::adapter_after_base, scheduler::Overview};
 
 #[derive(Debug, Default)]
 pub struct Listing {
@@ -36,12 +36,9 @@ impl Catalogue {
         Self(all)
     }
 
-    /// The listed name that a request means. SGLang names an adapter as `base:adapter` too.
+    /// The listed name that a request means.
     pub fn resolve<'a>(&self, name: &'a str) -> &'a str {
-        let as_adapter = name.match_indices(':').find_map(|(colon, _)| {
-            let adapter = name[colon + 1..].trim();
-            (self.0.get(adapter)?.base.as_deref() == Some(name[..colon].trim())).then_some(adapter)
-        });
+        let as_adapter = adapter_after_base(name, |adapter| self.0.get(adapter)?.base.as_deref());
         as_adapter.filter(|_| !self.0.contains_key(name)).unwrap_or(name)
     }
 }

@@ -24,7 +24,7 @@ use std::{
 use arc_swap::{ArcSwap, ArcSwapOption, Guard};
 pub use attributes::{Measure, Measures, Node};
 pub use issuers::{IssuedId, Issuer, Issuers};
-pub use models::{Model, ModelList};
+pub use models::{Model, ModelList, adapter_after_base};
 pub use numbered::FIRST_NUMBERED_PORT;
 use parking_lot::Mutex;
 pub use reading::{LoraSlots, NIXL_FAILURES, Rank, Reading, Snapshot};
@@ -88,6 +88,7 @@ pub struct EndpointId(u64);
 pub struct Endpoint {
     pub id: EndpointId,
     pub target: Target,
+    pub issuer: Issuer,
     pub labels: ArcSwap<Labels>,
     pub measures: Measures,
     /// The number of our requests on the endpoint. Only the scheduler writes it.
@@ -102,9 +103,11 @@ pub struct Endpoint {
     pub scrape_now: Signal,
     /// Asks for its list of models to be read soon, because that may have changed.
     pub models_wanted: AtomicBool,
-    /// Whether scrapes go unanswered. Only the scraper writes this field and the next six.
+    /// Whether scrapes go unanswered. Only the scraper writes this field and the next seven.
     pub is_silent: AtomicBool,
     pub is_refusing: AtomicBool,
+    /// Whether its port has been closed since the last reading.
+    pub was_closed: AtomicBool,
     pub is_loading: AtomicBool,
     /// Whether it has joined or returned, and no scrape has yet shown that it can serve.
     pub is_unconfirmed: AtomicBool,
@@ -121,6 +124,7 @@ impl Endpoint {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Self {
             id: EndpointId(NEXT_ID.fetch_add(1, Relaxed)),
+            issuer: Issuer::of(&target),
             target,
             labels: ArcSwap::default(),
             measures: Measures::default(),
@@ -132,6 +136,7 @@ impl Endpoint {
             models_wanted: AtomicBool::new(false),
             is_silent: AtomicBool::new(false),
             is_refusing: AtomicBool::new(false),
+            was_closed: AtomicBool::new(false),
             is_loading: AtomicBool::new(false),
             is_unconfirmed: AtomicBool::new(false),
             restarts: AtomicU32::new(0),

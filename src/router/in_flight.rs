@@ -11,7 +11,7 @@ use super::Router;
 use crate::core::{
     health::Fault,
     payload::{Id, IdKind},
-    pool::{IssuedId, Issuer},
+    pool::IssuedId,
     scheduler::{Assignment, Outcome},
 };
 use crate::telemetry::{Decision, ErrorKind, HoldEnd, Labels};
@@ -72,7 +72,7 @@ impl InFlightGuard {
 
     /// Remembers that the destination has issued an id.
     pub fn issue(&self, id: Id, kind: IdKind) {
-        let issuer = Issuer::of(&self.assignment().endpoint.target);
+        let issuer = self.assignment().endpoint.issuer;
         self.router.ids.issue(IssuedId { id, kind, issuer });
     }
 

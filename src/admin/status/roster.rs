@@ -13,7 +13,6 @@ use lru::LruCache;
 use super::{
     Level, endpoints,
     events::{Events, Kind},
-    history::INTERVAL,
     listed,
     tally::Ratio,
 };
@@ -40,7 +39,6 @@ pub struct Member {
     /// When it ceased to be healthy. One fault often passes through several states.
     pub unwell_since: Option<SystemTime>,
     restarts: u32,
-    restarted_at: Option<SystemTime>,
     hits: Option<Ratio>,
     last_look: u64,
 }
@@ -135,7 +133,6 @@ impl Member {
             reason: String::new(),
             unwell_since: None,
             restarts: endpoint.restarts.load(Relaxed),
-            restarted_at: None,
             hits: None,
             last_look: 0,
         }
@@ -161,16 +158,9 @@ impl Member {
         total.zip(earlier).map(|(total, earlier)| total.since(earlier)).unwrap_or_default()
     }
 
-    /// A restart is counted as the port opens, and again as the counters fall. This tells it once.
-    fn has_restarted(&mut self, time: SystemTime) -> bool {
-        let is_over = |at: &mut SystemTime| match self.state {
-            "healthy" => time > *at + INTERVAL,
-            state => state == "unreachable",
-        };
-        self.restarted_at.take_if(is_over);
+    fn has_restarted(&mut self) -> bool {
         let restarts = self.endpoint.restarts.load(Relaxed);
         std::mem::replace(&mut self.restarts, restarts) != restarts
-            && self.restarted_at.replace(time).is_none()
     }
 
     /// Returns whether the streams that it had open may just have been lost.
@@ -192,7 +182,7 @@ impl Member {
             }
             health => health,
         };
-        let (before, has_restarted) = (self.state, self.has_restarted(time));
+        let (before, has_restarted) = (self.state, self.has_restarted());
         (self.state, self.reason) = (state, reason);
         self.unwell_since = (state != "healthy").then(|| self.unwell_since.unwrap_or(time));
 

@@ -92,7 +92,6 @@ fn a_fault_is_dated_from_its_start_through_every_state_until_it_is_mended() {
     assert_eq!(rig.pass(60).problems[0].duration_ms, 180_000);
     endpoint.is_loading.store(false, Relaxed);
     endpoint.scraping.lock().fault = None;
-    endpoint.restarts.fetch_add(1, Relaxed);
     assert!(rig.pass(60).well);
     let events = rig.events();
     let starts = Vec::from_iter(events.iter().map(|text| &text[..9]));

@@ -49,14 +49,10 @@ impl ModelList {
         Some(&self.models[self.models.binary_search_by(|model| (*model.name).cmp(name)).ok()?])
     }
 
-    /// The model that a request names. SGLang names an adapter as `base:adapter` too.
+    /// The model that a request names.
     pub fn resolve(&self, name: &str) -> Option<&Model> {
-        self.find(name).or_else(|| {
-            name.match_indices(':').find_map(|(colon, _)| {
-                let adapter = self.find(name[colon + 1..].trim())?;
-                (adapter.parent.as_deref() == Some(name[..colon].trim())).then_some(adapter)
-            })
-        })
+        let base_of = |adapter: &str| self.find(adapter)?.parent.as_deref();
+        self.find(name).or_else(|| self.find(adapter_after_base(name, base_of)?))
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
@@ -67,6 +63,17 @@ impl ModelList {
     pub fn bases(&self) -> impl Iterator<Item = &str> {
         self.models.iter().map(|model| model.parent.as_deref().unwrap_or(&model.name))
     }
+}
+
+/// The adapter in a name of the form `base:adapter`, which SGLang takes too.
+pub fn adapter_after_base<'a>(
+    name: &str,
+    base_of: impl Fn(&str) -> Option<&'a str>,
+) -> Option<&str> {
+    name.match_indices(':').find_map(|(colon, _)| {
+        let adapter = name[colon + 1..].trim();
+        (base_of(adapter)? == name[..colon].trim()).then_some(adapter)
+    })
 }
 
 #[cfg(test)]

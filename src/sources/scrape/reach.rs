@@ -61,6 +61,7 @@ pub async fn watch_port(
             _ => {}
         }
         fault = found;
+        endpoint.was_closed.fetch_or(fault == Some(ErrorKind::ConnectionRefused), Relaxed);
         if endpoint.is_refusing.swap(fault.is_some(), Relaxed) != fault.is_some() {
             on_change();
         }
@@ -104,12 +105,14 @@ pub fn detect_resets(endpoint: &Endpoint, reading: &Reading) {
         (Some(_), None) => info!(endpoint = name, "the engine takes work again"),
         _ => {}
     }
+    // `watch_port` counts a restart that closed the port.
+    let is_counted = endpoint.was_closed.swap(false, Relaxed);
     let both = |field: fn(&Reading) -> Option<u64>| field(before).zip(field(reading));
     if both(|r| r.started_at).is_some_and(|(was, is)| was.abs_diff(is) > START_JITTER_SECONDS)
         || both(|r| r.prefix_queries).is_some_and(|(was, is)| is < was)
     {
         info!(endpoint = name, "the engine has restarted, so its prefixes are forgotten");
-        endpoint.restarts.fetch_add(1, Relaxed);
+        endpoint.restarts.fetch_add(u32::from(!is_counted), Relaxed);
     } else if both(|r| r.device_losses).is_some_and(|(was, is)| is > was) {
         warn!(endpoint = name, "the engine has lost its device");
         endpoint.device_losses.fetch_add(1, Relaxed);

@@ -77,6 +77,41 @@ fn r12_a_new_start_time_or_a_lower_counter_is_a_restart() {
 }
 
 #[tokio::test]
+async fn a_restart_that_closes_the_port_and_resets_the_counters_counts_once() {
+    let counted = |queries| read_page(&format!("vllm:prefix_cache_queries {queries}")).unwrap().1;
+    for is_scraped_first in [false, true] {
+        let socket = tokio::net::TcpSocket::new_v4().unwrap();
+        socket.bind((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
+        let target = Target::new("pod".into(), String::new(), socket.local_addr().unwrap());
+        let pool = Pool::default();
+        pool.replace([Discovered { target, labels: Default::default() }]);
+        let endpoint = pool.members()[0].clone();
+        let scrape = |queries| {
+            reach::detect_resets(&endpoint, &counted(queries));
+            endpoint.publish(counted(queries), 0, Instant::now(), Duration::ZERO);
+        };
+        let (answered, answers) = watch::channel(false);
+        let changed = tokio::sync::Notify::new();
+        let restart = async {
+            scrape(9);
+            answered.send_replace(false);
+            changed.notified().await;
+            is_scraped_first.then(|| scrape(1));
+            answered.send_replace(true);
+            changed.notified().await;
+            scrape(1);
+            assert_eq!(endpoint.restarts.load(Relaxed), 1);
+            scrape(0);
+        };
+        tokio::select! {
+            () = reach::watch_port(&endpoint, answers, true, || changed.notify_one()) => {}
+            () = restart => {}
+        }
+        assert_eq!(endpoint.restarts.load(Relaxed), 2);
+    }
+}
+
+#[tokio::test]
 async fn r04_a_thousand_endpoints_come_and_go_and_leave_no_task_index_or_series() {
     let (address, _) = serve(GAUGES).await;
     let (pool, flags) = (Arc::new(Pool::default()), ServeFlags::default());
