@@ -26,7 +26,6 @@ pub use fetch::{Access, Fetcher, MAX_PAGE_BYTES, ScrapeError};
 pub use measures::CustomMetric;
 pub use models::ListSource;
 use models::Lister;
-#[cfg(any(test, feature = "internals"))]
 pub use models::read_model_list;
 pub use pace::Pace;
 pub use pasted::recover_samples;

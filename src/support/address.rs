@@ -1,6 +1,10 @@
-//! A model server's address, as users write it.
+//! Addresses and URLs, as users write them.
 
-use std::{fmt, io, net::SocketAddr, str::FromStr};
+use std::{
+    fmt, io,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    str::FromStr,
+};
 
 use http::Uri;
 
@@ -18,6 +22,17 @@ pub fn url_of(text: &str) -> Option<Uri> {
 pub fn origin_of(url: &Uri) -> String {
     let authority = url.authority().map_or("", |authority| authority.as_str());
     format!("{}://{authority}", url.scheme_str().unwrap_or("http"))
+}
+
+/// Where this machine reaches a listener that is bound to `address`.
+pub fn local_address_of(mut address: SocketAddr) -> SocketAddr {
+    if address.ip().is_unspecified() {
+        address.set_ip(match address {
+            SocketAddr::V4(_) => Ipv4Addr::LOCALHOST.into(),
+            SocketAddr::V6(_) => Ipv6Addr::LOCALHOST.into(),
+        });
+    }
+    address
 }
 
 /// Takes `HOST:PORT` and base URLs as well as the metrics URL itself.

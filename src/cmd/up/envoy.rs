@@ -2,7 +2,7 @@
 
 use std::{
     convert::Infallible,
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::SocketAddr,
     path::{Path, PathBuf},
     process::Stdio,
     sync::Arc,
@@ -21,6 +21,7 @@ use tokio::{
 use tracing::{error, info};
 
 use super::xds::Xds;
+use crate::support::address::local_address_of;
 
 const START_TIMEOUT: Duration = Duration::from_secs(30);
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
@@ -137,17 +138,10 @@ impl Envoy {
     pub async fn start(
         binary: PathBuf,
         config: Value,
-        mut address: SocketAddr,
+        address: SocketAddr,
         xds: Arc<Xds>,
     ) -> anyhow::Result<Self> {
-        if address.ip().is_unspecified() {
-            let is_v4 = address.is_ipv4();
-            address.set_ip(if is_v4 {
-                Ipv4Addr::LOCALHOST.into()
-            } else {
-                Ipv6Addr::LOCALHOST.into()
-            });
-        }
+        let address = local_address_of(address);
         let run = Run::start(&binary, &config).await?;
         Ok(Self { binary, config, address, xds, run })
     }

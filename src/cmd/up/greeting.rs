@@ -1,16 +1,12 @@
 //! What `usher up` prints once it serves: its addresses, the models, and a request to try.
 
-use std::{
-    collections::BTreeMap,
-    net::{Ipv4Addr, SocketAddr},
-};
+use std::{collections::BTreeMap, net::SocketAddr};
 
 use futures_util::future::join_all;
-use serde::Deserialize;
 use tracing::warn;
 
-use crate::sources::scrape::{Access, Fetcher};
-use crate::support::address::HostPort;
+use crate::sources::scrape::{Access, Fetcher, read_model_list};
+use crate::support::address::{HostPort, local_address_of};
 
 const MOST_NAMED: usize = 20;
 
@@ -24,16 +20,6 @@ pub struct Greeting {
     pub routes_by_model: bool,
 }
 
-#[derive(Deserialize)]
-struct ModelList {
-    data: Vec<Model>,
-}
-
-#[derive(Deserialize)]
-struct Model {
-    id: String,
-}
-
 impl Greeting {
     pub async fn text(&self, access: &Access) -> String {
         let lists = join_all(self.servers.iter().map(|server| list(server, access))).await;
@@ -42,9 +28,8 @@ impl Greeting {
             warn!("the servers have different models, but --route-by-model is off");
         }
         let scheme = if self.has_tls { "https" } else { "http" };
-        let (mut address, mut advice) = (self.address, String::new());
-        if address.ip().is_unspecified() {
-            address.set_ip(Ipv4Addr::LOCALHOST.into());
+        let (address, mut advice) = (local_address_of(self.address), String::new());
+        if address != self.address {
             advice += "It listens on every interface, so others use this machine's name.\n";
         }
         if self.has_tls {
@@ -93,6 +78,5 @@ impl Greeting {
 async fn list(server: &HostPort, access: &Access) -> Option<Vec<String>> {
     let url: http::Uri = format!("http://{server}/v1/models").parse().ok()?;
     let body = Fetcher::new(url.clone(), access).get(url, "application/json").await.ok()?;
-    let list: ModelList = serde_json::from_slice(&body).ok()?;
-    Some(list.data.into_iter().map(|model| model.id).collect())
+    Some(read_model_list(&body)?.names().map(String::from).collect())
 }
