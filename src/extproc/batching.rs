@@ -10,7 +10,7 @@ mod tests;
 
 use std::{
     cell::RefCell,
-    io,
+    io, mem,
     pin::Pin,
     task::{Context, Poll, ready},
     thread,
@@ -19,6 +19,9 @@ use std::{
 
 use pacer::Pacer;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+/// A write of this size is a frame of a large body, and more are likely to follow at once.
+const BULK_BYTES: usize = 8 << 10;
 
 thread_local! {
     static PACER: RefCell<Pacer> = RefCell::default();
@@ -73,17 +76,19 @@ impl Drop for StreamActivity {
     }
 }
 
-/// A buffered connection whose flushes are put off until its thread's batch ends.
+/// A buffered connection whose flushes are put off until its thread's batch ends, or while the frames
+/// of a large body keep coming. h2 flushes after each, which would be a system call for every 16 KiB.
 ///
 /// Its task is then woken and must flush again, as h2 does each time that it is polled.
 pub struct BatchedWrites<T> {
     io: T,
     has_unsent: bool,
+    is_in_bulk: bool,
 }
 
 impl<T> BatchedWrites<T> {
     pub fn new(io: T) -> Self {
-        Self { io, has_unsent: false }
+        Self { io, has_unsent: false, is_in_bulk: false }
     }
 }
 
@@ -103,14 +108,16 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for BatchedWrites<T> {
         cx: &mut Context,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.has_unsent = true;
+        (self.has_unsent, self.is_in_bulk) = (true, bytes.len() >= BULK_BYTES);
         Pin::new(&mut self.io).poll_write(cx, bytes)
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
         let holds = |pacer: &mut Pacer| pacer.holds_write(cx.waker(), Instant::now);
         // Pending would stop h2 from taking further tokens.
-        if !(self.has_unsent && PACER.with_borrow_mut(holds)) {
+        if mem::take(&mut self.is_in_bulk) {
+            cx.waker().wake_by_ref();
+        } else if !(self.has_unsent && PACER.with_borrow_mut(holds)) {
             ready!(Pin::new(&mut self.io).poll_flush(cx))?;
             self.has_unsent = false;
         }

@@ -23,8 +23,8 @@ pub use inbound::Inbound;
 pub use resets::ResetWatcher;
 use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, BufWriter, ReadBuf};
 
-/// Room for a whole frame behind the small ones that h2 has gathered.
-const WRITE_BYTES: usize = 40 << 10;
+/// Room for the four frames of a body's chunk.
+const WRITE_BYTES: usize = 64 << 10;
 
 /// A connection wrapper that filters header blocks and watches for stream resets.
 ///

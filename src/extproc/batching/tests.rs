@@ -216,3 +216,16 @@ fn a_thread_wakes_its_waiting_writers_before_it_blocks() {
     gather_tokens(MICROSECOND);
     assert!(batch.is_woken.0.load(Relaxed));
 }
+
+#[test]
+fn the_frames_of_a_large_body_leave_together_once_no_more_come() {
+    let connection = BatchedWrites::new(BufWriter::with_capacity(4 * BULK_BYTES, Vec::new()));
+    let mut batch = Batch { streams: Vec::new(), connection, is_woken: Arc::default() };
+    for _ in 0..3 {
+        assert_eq!(batch.send(&[0; BULK_BYTES]).len(), 0);
+        assert!(batch.is_woken.0.swap(false, Relaxed));
+    }
+    assert_eq!(batch.send(b"").len(), 3 * BULK_BYTES);
+    assert_eq!(batch.send(b"token").len(), 3 * BULK_BYTES + 5);
+    assert!(!batch.is_woken.0.load(Relaxed));
+}
