@@ -5,15 +5,31 @@ mod family;
 mod mappings;
 mod ranks;
 
+use std::sync::LazyLock;
+
 pub use custom::{CustomEngine, Extraction, MetricSpec, Renames};
 use family::Families;
+use foldhash::HashSet;
 use ranks::Ranking;
 
-use super::exposition::{Sample, sample_lines};
+use super::exposition::{NameStart, Sample, sample_lines_skipping};
 use crate::core::pool::Reading;
 
 const START_TIME: &str = "process_start_time_seconds";
 const DEVICE_LOSSES: &str = "gufo_device_lost_total";
+const RAY: &str = "ray_";
+const SEPARATORS: [char; 2] = [':', '_'];
+
+/// How each name that `read_page` reads begins.
+static WANTED_STARTS: LazyLock<HashSet<NameStart>> = LazyLock::new(|| {
+    let mut names = vec![START_TIME.to_owned(), DEVICE_LOSSES.to_owned()];
+    for Mapping { prefix, names: own, .. } in mappings::ALL {
+        for (ray, separator) in ["", RAY].iter().flat_map(|ray| SEPARATORS.map(|s| (ray, s))) {
+            names.extend(own.iter().map(|name| format!("{ray}{prefix}{separator}{name}")));
+        }
+    }
+    names.iter().filter_map(|name| name.as_bytes().first_chunk().copied()).collect()
+});
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Engine {
@@ -81,16 +97,9 @@ pub fn vllm_names() -> impl Iterator<Item = String> {
 pub fn read_page<'a>(page: &'a str) -> Option<(Engine, Reading)> {
     let mut found: [Option<Families>; mappings::ALL.len()] = Default::default();
     let (mut is_gufo, mut health) = (false, Families::default());
-    let mut unwanted = "";
-    for (name, rest) in sample_lines(page) {
-        // A histogram's buckets are looked up once.
-        if std::ptr::eq(name, unwanted) {
-            continue;
-        }
-        unwanted = name;
+    for (name, rest) in sample_lines_skipping(page, |start| !WANTED_STARTS.contains(start)) {
         is_gufo |= name.starts_with("gufo_");
-        let mut keep = |families: &mut Families<'a>, name| {
-            unwanted = "";
+        let keep = |families: &mut Families<'a>, name| {
             if let Some((sample, _)) = Sample::parse(rest) {
                 families.push(name, sample);
             }
@@ -98,10 +107,10 @@ pub fn read_page<'a>(page: &'a str) -> Option<(Engine, Reading)> {
         if matches!(name, START_TIME | DEVICE_LOSSES) {
             keep(&mut health, name);
         }
-        let name = name.strip_prefix("ray_").unwrap_or(name);
+        let name = name.strip_prefix(RAY).unwrap_or(name);
         for (mapping, families) in mappings::ALL.iter().zip(&mut found) {
             let Some(name) = name.strip_prefix(mapping.prefix) else { continue };
-            let Some(name) = name.strip_prefix([':', '_']) else { continue };
+            let Some(name) = name.strip_prefix(SEPARATORS) else { continue };
             let families = families.get_or_insert_default();
             if mapping.names.contains(&name) {
                 keep(families, name);

@@ -10,19 +10,35 @@ pub struct Sample<'a> {
     pub value: f64,
 }
 
-/// Yields each sample line as its name and the rest, which [`Sample::parse`] reads. Labelled
-/// lines in a row that have one name yield the very same slice for it.
+/// As much of a name as one instruction compares.
+pub type NameStart = [u8; 16];
+
+/// Yields each sample line as its name and the rest, which [`Sample::parse`] reads.
 pub fn sample_lines(page: &str) -> impl Iterator<Item = (&str, &str)> {
-    let (mut start, mut previous) = (0, "");
+    sample_lines_skipping(page, |_| false)
+}
+
+/// Of lines in a row whose names have one start that `is_unwanted`, yields only the first.
+pub fn sample_lines_skipping(
+    page: &str,
+    is_unwanted: impl Fn(&NameStart) -> bool,
+) -> impl Iterator<Item = (&str, &str)> {
+    let (mut next, mut previous, mut unwanted) = (0, "", None::<&NameStart>);
     let ends = memchr::memchr_iter(b'\n', page.as_bytes()).chain([page.len()]);
     ends.filter_map(move |end| {
-        let line = page[std::mem::replace(&mut start, end + 1)..end].trim_ascii_start();
+        let start = std::mem::replace(&mut next, end + 1);
+        let bytes = &page.as_bytes()[start..end];
+        if bytes.starts_with(b"#") || unwanted.is_some() && bytes.first_chunk() == unwanted {
+            return None;
+        }
+        let line = page[start..end].trim_ascii_start();
         // Most lines are buckets, which repeat a name. Comparing is far quicker than scanning.
         let (name, rest) = match line.strip_prefix(previous) {
             Some(rest) if rest.starts_with('{') => (previous, rest),
             _ => split_name(line),
         };
         previous = name;
+        unwanted = name.as_bytes().first_chunk().filter(|start| is_unwanted(start));
         (!name.is_empty()).then_some((name, rest))
     })
 }
@@ -116,6 +132,14 @@ mod tests {
         let page = "ab 1\nab{} 2\nab_c 3\na 4\naé 5\n# a\nb 6";
         let names = Vec::from_iter(sample_lines(page).map(|(name, _)| name));
         assert_eq!(names, ["ab", "ab", "ab_c", "a", "a", "b"]);
+    }
+
+    #[test]
+    fn only_the_repeats_of_an_unwanted_start_are_skipped() {
+        let page = "sixteen_letters_a 1\n# TYPE\nsixteen_letters_b 2\nsixteen_letters 3\n\
+                    sixteen_letters_c 4\nanother_sixteen_a 5\nanother_sixteen_b 6";
+        let lines = sample_lines_skipping(page, |start| start == b"sixteen_letters_");
+        assert_eq!(String::from_iter(lines.map(|(_, rest)| rest)), " 1 3 4 5 6");
     }
 
     #[test]

@@ -255,3 +255,16 @@ fn a_page_leaves_a_bounded_list_of_adapters() {
     let page = format!("vllm:lora_requests_info{{running_lora_adapters=\"{names}\"}} 1");
     assert_eq!(reading(&page).lora.unwrap().running, vec!["a"; 1024]);
 }
+
+#[test]
+fn a_series_is_read_after_one_whose_name_begins_alike() {
+    for name in [
+        "vllm:num_requests_waiting",
+        "ray_vllm_num_requests_waiting",
+        "ray_nv_inference_pending_request_count",
+        "tgi_queue_size",
+    ] {
+        let page = format!("{name}_by_reason_and_more 1\n{name} 2");
+        assert_eq!(read_page(&page).unwrap().1.waiting, Some(2), "{name}");
+    }
+}
