@@ -215,11 +215,19 @@ impl LabelSets {
                 && entry.used_at.is_some_and(|at| now.saturating_duration_since(at) >= IDLE_TIMEOUT)
                 && Arc::strong_count(&entry.series) == 1
         };
-        let release = |(_, Entry { series, owner, size, .. })| {
+        let mut release = |(_, Entry { series, owner, size, .. })| {
             taken[owner as usize] = taken[owner as usize].combine(size, usize::saturating_sub);
             series
         };
-        let expired = Vec::from_iter(entries.extract_if(has_expired).map(release));
+        let mut expired = Vec::new();
+        // A wider set is free to go only after those that it stands in for.
+        loop {
+            let count = expired.len();
+            expired.extend(entries.extract_if(has_expired).map(&mut release));
+            if expired.len() == count {
+                break;
+            }
+        }
         if self.max_tenants.is_some() {
             let in_use = HashSet::<_>::from_iter(entries.keys().map(|labels| &labels.fairness_id));
             self.tenants.lock().retain(|tenant| in_use.contains(tenant));

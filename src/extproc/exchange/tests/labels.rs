@@ -109,6 +109,7 @@ fn idle_sets_make_room_and_no_counter_that_summed_them_falls() {
     assert!(page_at(&rig, start + 9 * MINUTE).contains(r#"fairness_id="gone-0""#));
     for minutes in [10, 11, 12] {
         let after = page_at(&rig, start + minutes * MINUTE);
+        assert!(!after.contains(r#"target_model_name="gone-"#), "{minutes}");
         for name in ["inference_objective_request_total", "inference_model_input_tokens_count"] {
             let model = r#"model_name="m""#;
             assert_eq!(sum(&after, name, model), sum(&before, name, model), "{name}");
