@@ -4,8 +4,9 @@
 //! copy the body. Everything else goes through them.
 
 use bytes::{Buf as _, BufMut, Bytes};
-use envoy_types::pb::envoy::service::ext_proc::v3::{
-    HttpHeaders, ProcessingRequest, ProcessingResponse,
+use envoy_types::pb::envoy::{
+    config::core::v3::Metadata,
+    service::ext_proc::v3::{HttpBody, HttpHeaders, ProcessingRequest, ProcessingResponse},
 };
 use prost::{
     DecodeError, Message,
@@ -21,7 +22,8 @@ use crate::router::headers::Headers;
 /// The initial size of a stream's two buffers. Small ones stay in the CPU's cache, and can grow.
 const BUFFER_BYTES: usize = 1024;
 const YIELD_BYTES: usize = 32 << 10;
-/// The key of `ProcessingRequest.response_body`, with which Envoy begins such a message.
+/// The keys of `request_body` and `response_body`, with which Envoy begins such messages.
+const REQUEST_CHUNK_KEY: u8 = 4 << 3 | WireType::LengthDelimited as u8;
 const REPLY_CHUNK_KEY: u8 = 5 << 3 | WireType::LengthDelimited as u8;
 
 #[derive(Clone, Copy, Debug)]
@@ -39,8 +41,26 @@ pub struct Chunk {
     pub end_of_stream: bool,
 }
 
+impl From<HttpBody> for Chunk {
+    fn from(chunk: HttpBody) -> Self {
+        Self { body: chunk.body.into(), end_of_stream: chunk.end_of_stream }
+    }
+}
+
 #[derive(Message)]
 struct LeanRequest {
+    #[prost(message, tag = "4")]
+    request_body: Option<Chunk>,
+    #[prost(message, tag = "8")]
+    metadata_context: Option<Metadata>,
+    #[prost(bool, tag = "10")]
+    observability_mode: bool,
+    #[prost(message, tag = "11")]
+    protocol_config: Option<()>,
+}
+
+#[derive(Message)]
+struct LeanReply {
     #[prost(message, tag = "5")]
     response_body: Option<Chunk>,
     #[prost(bool, tag = "10")]
@@ -51,6 +71,7 @@ struct LeanRequest {
 
 #[derive(Debug)]
 pub enum Inbound {
+    RequestChunk(Chunk, Option<Metadata>),
     ReplyChunk(Chunk),
     Other(Box<ProcessingRequest>),
 }
@@ -58,13 +79,23 @@ pub enum Inbound {
 impl Inbound {
     pub fn decode(bytes: Bytes) -> Result<Self, DecodeError> {
         if bytes.first() == Some(&REPLY_CHUNK_KEY)
-            && let LeanRequest {
+            && let LeanReply {
                 response_body: Some(chunk),
+                observability_mode: false,
+                protocol_config: None,
+            } = LeanReply::decode(bytes.clone())?
+        {
+            return Ok(Self::ReplyChunk(chunk));
+        }
+        if bytes.first() == Some(&REQUEST_CHUNK_KEY)
+            && let LeanRequest {
+                request_body: Some(chunk),
+                metadata_context,
                 observability_mode: false,
                 protocol_config: None,
             } = LeanRequest::decode(bytes.clone())?
         {
-            return Ok(Self::ReplyChunk(chunk));
+            return Ok(Self::RequestChunk(chunk, metadata_context));
         }
         Ok(Self::Other(Box::new(ProcessingRequest::decode(bytes)?)))
     }

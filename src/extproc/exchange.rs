@@ -18,8 +18,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use envoy_types::pb::envoy::service::ext_proc::v3::{
-    ProcessingRequest, processing_request::Request,
+use envoy_types::pb::envoy::{
+    config::core::v3::Metadata,
+    service::ext_proc::v3::{ProcessingRequest, processing_request::Request},
 };
 use forward::BodyEnd;
 use tracing::{debug, error};
@@ -27,7 +28,7 @@ use upload::Upload;
 
 use super::{
     Modes, ResponseMode, Settings,
-    codec::{Chunk, Inbound, Outbound},
+    codec::{Inbound, Outbound},
     metadata,
     outbox::Outbox,
 };
@@ -105,14 +106,18 @@ impl Exchange {
         if self.settings.is_shadow {
             return self.watch(message, now);
         }
-        let message = match message {
+        let handled = match message {
             Inbound::ReplyChunk(chunk) => {
                 self.response_body(chunk, now);
                 return None;
             }
-            Inbound::Other(message) => *message,
+            Inbound::RequestChunk(chunk, metadata) => {
+                self.note_subset(metadata.as_ref());
+                self.request_body(chunk, now)
+            }
+            Inbound::Other(message) => self.try_handle(*message, now),
         };
-        self.try_handle(message, now).unwrap_or_else(|refusal| {
+        handled.unwrap_or_else(|refusal| {
             self.refuse(&refusal, &RequestSummary::default(), now);
             None
         })
@@ -131,24 +136,25 @@ impl Exchange {
             self.modes = config.try_into()?;
         }
         let metadata = message.metadata_context.as_ref();
-        if self.settings.honours_subset && self.upload.is_undecided() {
-            self.subset = metadata.and_then(metadata::subset).or(self.subset.take());
-        }
+        self.note_subset(metadata);
         match message.request {
             Some(Request::RequestHeaders(headers)) => self.request_headers(headers, now)?,
-            Some(Request::RequestBody(body)) => return self.request_body(body, now),
+            Some(Request::RequestBody(body)) => return self.request_body(body.into(), now),
             Some(Request::RequestTrailers(_)) => return self.request_trailers(),
             Some(Request::ResponseHeaders(headers)) => {
                 self.response_headers(headers, metadata::served(metadata), now);
             }
-            Some(Request::ResponseBody(chunk)) => {
-                let (body, end_of_stream) = (chunk.body.into(), chunk.end_of_stream);
-                self.response_body(Chunk { body, end_of_stream }, now);
-            }
+            Some(Request::ResponseBody(body)) => self.response_body(body.into(), now),
             Some(Request::ResponseTrailers(_)) => self.response_trailers(now),
             None => {}
         }
         Ok(None)
+    }
+
+    fn note_subset(&mut self, metadata: Option<&Metadata>) {
+        if self.settings.honours_subset && self.upload.is_undecided() {
+            self.subset = metadata.and_then(metadata::subset).or(self.subset.take());
+        }
     }
 
     /// How long the stream may now be silent before `handle_idle_timeout` is due.

@@ -3,9 +3,11 @@
 //! Each reader consumes exactly one value. It skips a value of an unexpected type, because the
 //! engine, not the picker, decides whether a request makes sense.
 
+mod runs;
+
 use std::{borrow::Cow, fmt, ops::Range};
 
-use wide::u8x32;
+use runs::{UNESCAPED, take_plain, take_simply_escaped};
 
 /// Bounds recursion. Tool schemas, the deepest thing that clients send, nest a few dozen levels.
 const MAX_DEPTH: u32 = 256;
@@ -199,8 +201,11 @@ impl<'a> Cursor<'a> {
             if let [b'\\', escaped, after @ ..] = rest
                 && let unescaped @ 1.. = UNESCAPED[usize::from(*escaped)]
             {
-                out.iter_mut().for_each(|out| out.push(unescaped));
                 rest = after;
+                if let Some(out) = &mut out {
+                    out.push(unescaped);
+                    rest = take_simply_escaped(rest, out);
+                }
                 continue;
             }
             self.at = self.bytes.len() - rest.len();
@@ -323,41 +328,6 @@ fn check_utf8(bytes: &[u8]) -> Result<()> {
     Ok(())
 }
 
-/// What each byte stands for after a backslash, or else 0. A table mispredicts no branch.
-const UNESCAPED: [u8; 256] = {
-    let (escaped, meant) = (b"ntrbf\"\\/", b"\n\t\r\x08\x0C\"\\/");
-    let (mut table, mut at) = ([0; 256], 0);
-    while at < escaped.len() {
-        table[escaped[at] as usize] = meant[at];
-        at += 1;
-    }
-    table
-};
-
-/// Appends what comes before the first quote, backslash or control character, and returns the rest.
-#[inline(always)]
-fn take_plain<'a>(mut bytes: &'a [u8], mut out: Option<&mut Vec<u8>>) -> &'a [u8] {
-    while let Some(window) = bytes.first_chunk::<32>() {
-        let lanes = u8x32::from(*window);
-        let stops = lanes.simd_eq(u8x32::splat(b'"'))
-            | lanes.simd_eq(u8x32::splat(b'\\'))
-            | lanes.min(u8x32::splat(0x1F)).simd_eq(lanes);
-        let stops = stops.to_bitmask();
-        // A copy of a fixed size and a cut are faster than a copy of the right size.
-        out.iter_mut().for_each(|out| out.extend_from_slice(window));
-        if stops != 0 {
-            let plain = stops.trailing_zeros() as usize;
-            out.iter_mut().for_each(|out| out.truncate(out.len() - (window.len() - plain)));
-            return &bytes[plain..];
-        }
-        bytes = &bytes[window.len()..];
-    }
-    let is_plain = |byte: &&u8| !matches!(byte, b'"' | b'\\' | ..0x20);
-    let (plain, rest) = bytes.split_at(bytes.iter().take_while(is_plain).count());
-    out.iter_mut().for_each(|out| out.extend_from_slice(plain));
-    rest
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -429,6 +399,15 @@ mod tests {
         #[test]
         fn decodes_what_serde_json_encodes(text in r#"(.|[\x00-\x20"\\/]){0,200}"#) {
             prop_assert_eq!(decoded(&serde_json::to_string(&text).unwrap()), text);
+        }
+
+        #[test]
+        fn reads_long_strings_as_serde_json_does(
+            text in r#""(a{0,70}|é|\\[n"\\/]|\\\\|\\u00e9){0,40}(|\\x|\t|")b{0,150}""#,
+        ) {
+            let ours = Cursor::document(text.as_bytes(), Cursor::string).ok().flatten();
+            let theirs = serde_json::from_str::<String>(&text).ok();
+            prop_assert_eq!(ours.as_deref(), theirs.as_deref().map(str::as_bytes));
         }
     }
 }

@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
+
 use super::{Exchange, Upload, forward::BodyEnd, progress::Progress, upload::append};
 use crate::core::payload::{Api, ModelSearch};
 use crate::router::{BodyPlan, FREE_BYTES, ParseJob};
@@ -61,7 +63,7 @@ impl Exchange {
 
     pub(super) fn look_at(
         &mut self,
-        chunk: Vec<u8>,
+        chunk: Bytes,
         is_last: bool,
         now: Instant,
     ) -> Option<ParseJob> {

@@ -48,7 +48,7 @@ impl Exchange {
             }
             Request::RequestHeaders(_) => {}
             Request::RequestBody(chunk) if matches!(self.upload, Upload::Looking(_)) => {
-                return self.look_at(chunk.body, chunk.end_of_stream, now);
+                return self.look_at(chunk.body.into(), chunk.end_of_stream, now);
             }
             Request::RequestBody(chunk) => {
                 // A request whose body is past a limit is compared by load alone.
@@ -57,7 +57,7 @@ impl Exchange {
                     match length <= self.settings.max_body_bytes && self.upload_claim.resize(length)
                     {
                         true => {
-                            append(body, chunk.body, &self.headers);
+                            append(body, chunk.body.into(), &self.headers);
                             progress.note(length, &self.settings.budget, now);
                         }
                         false => self.stop_reading(now),

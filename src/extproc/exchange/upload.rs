@@ -6,7 +6,8 @@ use std::{
     time::Instant,
 };
 
-use envoy_types::pb::envoy::service::ext_proc::v3::{HttpBody, HttpHeaders};
+use bytes::Bytes;
+use envoy_types::pb::envoy::service::ext_proc::v3::HttpHeaders;
 use tracing::{info, warn};
 
 use super::{
@@ -19,7 +20,7 @@ use super::{
 };
 use crate::extproc::{
     RequestMode, ResponseMode,
-    codec::{Side, headers_of},
+    codec::{Chunk, Side, headers_of},
     outbox::Changes,
 };
 use crate::router::{
@@ -158,7 +159,7 @@ impl Exchange {
 
     pub(super) fn request_body(
         &mut self,
-        chunk: HttpBody,
+        chunk: Chunk,
         now: Instant,
     ) -> Result<Option<ParseJob>, Refusal> {
         let is_buffered = self.modes.request == RequestMode::Buffered;
@@ -190,7 +191,7 @@ impl Exchange {
                 *bytes += chunk.body.len();
                 match is_buffered {
                     true => self.outbox.answer_body(Side::Request, Changes::default()),
-                    false => self.outbox.stream_body(Side::Request, chunk.body.into(), is_last),
+                    false => self.outbox.stream_body(Side::Request, chunk.body, is_last),
                 }
             }
             // Some Envoy releases send the last chunk twice.
@@ -310,9 +311,9 @@ impl Exchange {
 }
 
 /// Grows the body by doubling, but not past its declared length, so that it ends with none to spare.
-pub(super) fn append(body: &mut Vec<u8>, chunk: Vec<u8>, headers: &Headers) {
+pub(super) fn append(body: &mut Vec<u8>, chunk: Bytes, headers: &Headers) {
     if body.is_empty() {
-        return *body = chunk;
+        return *body = chunk.into();
     }
     let length = body.len() + chunk.len();
     if length > body.capacity() {
