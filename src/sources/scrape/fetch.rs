@@ -84,7 +84,7 @@ impl Fetcher {
     }
 
     pub async fn get(&mut self, url: Uri, accept: &'static str) -> Result<Bytes, ScrapeError> {
-        Ok(self.connection.get(url, accept).await?.body.into())
+        Ok(self.connection.get(url, accept).await?.body)
     }
 
     async fn scrape_metrics(

@@ -4,7 +4,7 @@
 //! keeps a task and its buffers for each. Here the caller's task drives the socket, so a page that
 //! has arrived is read in one go, and between scrapes nothing is kept but the socket.
 
-use std::{future::poll_fn, pin::pin};
+use std::{future::poll_fn, ops::RangeInclusive, pin::pin};
 
 use bytes::Bytes;
 use futures_util::FutureExt as _;
@@ -18,8 +18,9 @@ use hyper_rustls::MaybeHttpsStream;
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 
-/// The longest head of a reply, and the most that one read takes.
-const BUFFER_BYTES: usize = 64 << 10;
+/// The size of one read. The least is also the longest head of a reply that is sure to fit.
+const READ_BYTES: RangeInclusive<usize> = 16 << 10..=128 << 10;
+const USUAL_HEAD_BYTES: usize = 1 << 10;
 
 pub type Socket = Box<MaybeHttpsStream<TokioIo<TcpStream>>>;
 
@@ -31,12 +32,15 @@ pub struct Call {
 }
 
 impl Call {
+    /// A body of up to `likely_bytes` takes one read, if it has all arrived.
     pub async fn start(
         socket: Socket,
         request: Request<Empty<Bytes>>,
+        likely_bytes: usize,
     ) -> hyper::Result<(Parts, Self)> {
+        let bytes = (likely_bytes + USUAL_HEAD_BYTES).clamp(*READ_BYTES.start(), *READ_BYTES.end());
         let (mut sender, connection) =
-            http1::Builder::new().max_buf_size(BUFFER_BYTES).handshake(socket).await?;
+            http1::Builder::new().read_buf_exact_size(Some(bytes)).handshake(socket).await?;
         let mut driver = Driver(Some(Box::new(connection)));
         let (head, body) = driver.until(sender.send_request(request)).await?.into_parts();
         Ok((head, Self { driver, sender, body }))

@@ -60,7 +60,7 @@ pub struct Page {
     /// Where it was found, after any redirects.
     pub url: Uri,
     pub headers: HeaderMap,
-    pub body: Vec<u8>,
+    pub body: Bytes,
     _room: Option<OwnedSemaphorePermit>,
 }
 
@@ -68,6 +68,7 @@ pub struct Page {
 pub struct Connection {
     access: Access,
     idle: Vec<Idle>,
+    last_page_bytes: usize,
 }
 
 struct Idle {
@@ -78,7 +79,7 @@ struct Idle {
 
 impl Connection {
     pub fn new(access: &Access) -> Self {
-        Self { access: access.clone(), idle: Vec::new() }
+        Self { access: access.clone(), idle: Vec::new(), last_page_bytes: 0 }
     }
 
     /// Any status but a success is an error. Redirects are followed within the URL's origin, so
@@ -95,6 +96,7 @@ impl Connection {
             self.idle.extend(call.into_socket().map(keep));
             if head.status.is_success() {
                 let (body, room) = body?;
+                self.last_page_bytes = body.len();
                 return Ok(Page { url, headers: head.headers, body, _room: room });
             }
             // The key may have been rotated.
@@ -119,13 +121,16 @@ impl Connection {
         let kept = self.idle.extract_if(.., is_same_origin).next();
         // The server may have closed it meanwhile.
         if let Some(Idle { socket, .. }) = kept
-            && let Ok(started) = Call::start(socket, self.request(url, accept)?).await
+            && let Ok(started) =
+                Call::start(socket, self.request(url, accept)?, self.last_page_bytes).await
         {
             return Ok(started);
         }
         let connect = Box::pin(self.access.connector.clone().oneshot(url.clone()));
         let socket = Box::new(connect.await.map_err(|error| unreachable(&*error))?);
-        Call::start(socket, self.request(url, accept)?).await.map_err(|error| unreachable(&error))
+        Call::start(socket, self.request(url, accept)?, self.last_page_bytes)
+            .await
+            .map_err(|error| unreachable(&error))
     }
 
     fn request(
@@ -153,17 +158,19 @@ impl Connection {
         call: &mut Call,
         limit: usize,
         mut deadline: Instant,
-    ) -> Result<(Vec<u8>, Option<OwnedSemaphorePermit>), ScrapeError> {
+    ) -> Result<(Bytes, Option<OwnedSemaphorePermit>), ScrapeError> {
         let stated = call.stated_bytes();
         let most = stated.unwrap_or(limit);
-        let mut page = Vec::with_capacity(stated.unwrap_or(0).min(SMALL_PAGE_BYTES));
-        let mut room = None;
+        let (mut page, mut room) = (Vec::new(), None);
         loop {
             let chunk = timeout_at(deadline, call.next_chunk()).await;
             let chunk = chunk.map_err(|_| ScrapeError::TimedOut)?;
             let Some(data) = chunk.map_err(|error| unreachable(&error))? else {
-                return Ok((page, room));
+                return Ok((page.into(), room));
             };
+            if stated == Some(data.len()) {
+                return Ok((data, None));
+            }
             let length = page.len() + data.len();
             if length.max(most) > limit {
                 return Err(ScrapeError::TooLarge);
@@ -175,6 +182,9 @@ impl Connection {
                 deadline += began.elapsed();
                 page.reserve_exact(most - page.len());
             }
+            page.reserve_exact(
+                stated.unwrap_or(0).min(SMALL_PAGE_BYTES).saturating_sub(page.len()),
+            );
             page.extend_from_slice(&data);
         }
     }

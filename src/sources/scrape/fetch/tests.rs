@@ -264,7 +264,7 @@ async fn a_socket_is_used_for_as_long_as_its_server_allows() {
         let (url, sockets) = serve_raw(replies).await;
         let mut connection = Connection::new(&access());
         for _ in 0..4 {
-            assert_eq!(connection.get(url.clone(), "*/*").await.unwrap().body, b"ab");
+            assert_eq!(connection.get(url.clone(), "*/*").await.unwrap().body, "ab");
         }
         let sockets = sockets.lock();
         assert_eq!(Vec::from_iter(sockets.iter().map(Vec::len)), expected, "{replies:?}");
