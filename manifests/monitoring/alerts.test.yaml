@@ -220,6 +220,11 @@ tests:
       - { series: 'usher_shared_state_connected{instance="b"}', values: 1 0x2 1x7 }
       - { series: 'usher_tokenizer_up{instance="a"}', values: 1 0x10 }
       - { series: 'usher_tokenizer_up{instance="b"}', values: 1 0x2 1x7 }
+      - { series: 'usher_tokenizer_up{instance="refusing"}', values: 1x11 }
+      - { series: 'llm_d_epp_token_producer_render_failures_total{instance="refusing"}', values: 0+5x11 }
+      - { series: 'usher_tokenizer_up{instance="choosy"}', values: 1x11 }
+      - { series: 'llm_d_epp_token_producer_render_failures_total{instance="choosy"}', values: 0+5x11 }
+      - { series: 'llm_d_epp_token_producer_render_duration_seconds_count{instance="choosy", result="success"}', values: 0+1x11 }
       - { series: 'usher_kv_events_connected{namespace="n", job="u", instance="a", endpoint_name="p"}', values: 1 0x10 }
       - { series: 'usher_kv_events_connected{namespace="n", job="u", instance="b", endpoint_name="p"}', values: 1x11 }
       - { series: 'usher_kv_events_connected{namespace="n", job="u", instance="a", endpoint_name="q"}', values: 1 0x2 1x7 }
@@ -248,6 +253,10 @@ tests:
           - exp_labels: { instance: a, severity: warning }
             exp_annotations:
               summary: a cannot use its tokenizer.
+              runbook_url: docs/reference/alerts.md#ushertokenizerdown
+          - exp_labels: { instance: refusing, severity: warning }
+            exp_annotations:
+              summary: refusing cannot use its tokenizer.
               runbook_url: docs/reference/alerts.md#ushertokenizerdown
       - alertname: UsherKvEventsDisconnected
         eval_time: 7m

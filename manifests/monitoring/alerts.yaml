@@ -150,7 +150,12 @@ groups:
           runbook_url: docs/reference/alerts.md#usherkveventsdisconnected
 
       - alert: UsherTokenizerDown
-        expr: usher_tokenizer_up == 0
+        # A 400 or a 500 may be one request's fault, so it never lowers the gauge.
+        expr: |
+          usher_tokenizer_up == 0
+          or usher_tokenizer_up
+            and on (job, instance) rate(llm_d_epp_token_producer_render_failures_total[2m]) > 0
+            unless on (job, instance) rate(llm_d_epp_token_producer_render_duration_seconds_count{result="success"}[2m]) > 0
         for: 5m
         labels: { severity: warning }
         annotations:
