@@ -4,16 +4,21 @@ use std::env;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    // Linux maps code in runs of 64 KiB or more, so code that is scattered makes all of it resident.
-    // The script's patterns need the names that `.cargo/config.toml` asks for.
-    if env::var("PROFILE")? == "release"
-        && env::var("CARGO_CFG_TARGET_OS")? == "linux"
-        && env::var("CARGO_ENCODED_RUSTFLAGS")? == "-Csymbol-mangling-version=v0"
-    {
+    if takes_code_layout() {
         let script = env::current_dir()?.join("code-layout.ld");
         println!("cargo::rerun-if-changed={}", script.display());
         println!("cargo::rustc-link-arg-bins=-T{}", script.display());
     }
     let files = protox::compile(["usher/replica/v1/events.proto"], ["proto"])?;
     Ok(prost_build::compile_fds(files)?)
+}
+
+/// The script needs the names that `.cargo/config.toml` asks for, and the LLD that rustup's
+/// toolchains link with on this target. GNU ld would take many minutes over its patterns.
+fn takes_code_layout() -> bool {
+    let is = |name, value| env::var(name).is_ok_and(|own| own == value);
+    is("PROFILE", "release")
+        && is("TARGET", "x86_64-unknown-linux-gnu")
+        && is("CARGO_ENCODED_RUSTFLAGS", "-Csymbol-mangling-version=v0")
+        && env::var_os("RUSTUP_TOOLCHAIN").is_some()
 }
