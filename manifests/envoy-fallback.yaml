@@ -167,8 +167,9 @@ static_resources:
               initial_stream_window_size: 262144
               initial_connection_window_size: 2147483647
               max_concurrent_streams: 100000
-              # A burst of new requests must not be taken for a flood, which ends the connection.
+              # A burst of requests or refusals must not be taken for a flood, which ends the connection.
               max_outbound_frames: 1000000
+              max_outbound_control_frames: 1000000
       # usher's certificate is self-signed, so it is not verified. Remove this block if usher
       # runs with --secure-serving=false.
       transport_socket:

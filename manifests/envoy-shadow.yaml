@@ -85,8 +85,9 @@ static_resources:
           "@type": &options type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
           explicit_http_config:
             http2_protocol_options:
-              # A burst of new requests must not be taken for a flood, which ends the connection.
+              # A burst of requests or refusals must not be taken for a flood, which ends the connection.
               max_outbound_frames: 1000000
+              max_outbound_control_frames: 1000000
       transport_socket: &unverified_tls
         name: envoy.transport_sockets.tls
         typed_config:
@@ -106,4 +107,5 @@ static_resources:
               # A shadow that hangs is dropped, so that Envoy does not keep its messages.
               connection_keepalive: { interval: 5s, timeout: 5s }
               max_outbound_frames: 1000000
+              max_outbound_control_frames: 1000000
       transport_socket: *unverified_tls

@@ -174,4 +174,4 @@ def test_no_shipped_config_takes_a_burst_to_a_picker_for_a_flood(path):
     for picker in pickers:
         (options,) = picker["typed_extension_protocol_options"].values()
         http2 = options["explicit_http_config"]["http2_protocol_options"]
-        assert http2["max_outbound_frames"] == 1_000_000
+        assert http2["max_outbound_frames"] == http2["max_outbound_control_frames"] == 1_000_000
